@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FOLDERS := schemas pipelines model jobs dags
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/ctxunits demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install build/linked
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=build/linked $(BIN)/lint-imports --no-logo
+
+# The package as it installs, made of links: for tools that cannot follow an editable install.
+build/linked:
+	mkdir -p $@/ctxunits
+	ln -s $(addprefix ../../../,src/ctxunits/__init__.py $(FOLDERS)) $@/ctxunits/

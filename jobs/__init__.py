@@ -1,0 +1,1 @@
+"""What users run: engines, the jobs that compose stages, and the command line."""

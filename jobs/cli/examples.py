@@ -1,0 +1,5 @@
+"""Commands that show examples."""
+
+import typer
+
+commands = typer.Typer()

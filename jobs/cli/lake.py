@@ -1,0 +1,5 @@
+"""Commands that build and maintain the lake."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that map logs."""
+
+import typer
+
+commands = typer.Typer()

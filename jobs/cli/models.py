@@ -1,0 +1,5 @@
+"""Commands that train and judge models."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that report on quality."""
+
+import typer
+
+commands = typer.Typer()

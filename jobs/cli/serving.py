@@ -1,0 +1,5 @@
+"""Commands that export and score."""
+
+import typer
+
+commands = typer.Typer()

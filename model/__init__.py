@@ -1,0 +1,1 @@
+"""From shards to scores: the loader, kernels, networks, trainer and export."""

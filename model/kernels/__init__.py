@@ -1,0 +1,1 @@
+"""The kernels: segment attention, the dense MoE and context compression."""

@@ -1,0 +1,1 @@
+"""The ranking networks and the parts that they share."""

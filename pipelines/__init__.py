@@ -1,0 +1,1 @@
+"""From logs to shards: sources, stages, quality checks and tables."""

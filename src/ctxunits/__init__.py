@@ -1,0 +1,1 @@
+"""Exposure logs to context units, packed shards and trained ranking models."""
