@@ -1,0 +1,102 @@
+"""Loads `pipeline.yaml`. It needs no data engine, so it also runs on a bare training host."""
+
+import difflib
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import ConfigError
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which would hide the first, and keeps `007` and `no` as text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value} is repeated"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def plain(self, node: yaml.ScalarNode) -> object:
+        """The value if it reads back as written, else the text, which a typed key still parses."""
+        value = yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+        return value if str(value).lower() == node.value.lower() else node.value
+
+
+for _tag in ("int", "bool"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.plain)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def load_config(path: str | os.PathLike[str]) -> Config:
+    """The config in a YAML file, with its relative paths made absolute."""
+    file = Path(path)
+    try:
+        written = yaml.load(file.read_bytes(), _Loader)
+    except OSError as error:
+        raise ConfigError(f"{file}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{file}: line {line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{file}: {str(error).splitlines()[0]}; save it as UTF-8") from None
+    return parse_config(written, file)
+
+
+def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml") -> Config:
+    """The config that `file` would give if it held `written`, which is plain dicts and lists."""
+    if not isinstance(written, dict):
+        raise ConfigError(f"{file}: a config is a mapping, with keys such as output and sources")
+    if "file" in written:
+        raise ConfigError(f"{file}: file: unknown key")
+    try:
+        config = Config.model_validate(written)
+    except ValidationError as error:
+        raise ConfigError(f"{file}: {_first_problem(error)}") from None
+    folder = Path(file).absolute().parent
+    sources = {
+        name: source.model_copy(update={"path": tuple(_locate(p, folder) for p in source.path)})
+        for name, source in config.sources.items()
+        if source.format != "catalog"
+    }
+    located = {"output": _locate(config.output, folder), "sources": config.sources | sources}
+    return config.model_copy(update={**located, "file": str(file)})
+
+
+def _locate(path: str, folder: Path) -> str:
+    return path if "://" in path else os.path.normpath(folder / Path(path).expanduser())
+
+
+def _first_problem(error: ValidationError) -> str:
+    # A misspelt key also shows as a missing one, and the misspelling is the more useful report.
+    problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    key = ".".join(str(part) for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(str(problem["loc"][-1]), _all_keys(), n=1)
+        unknown = [name for name in close if name != problem["loc"][-1]]
+        message = f"unknown key; did you mean {unknown[0]}?" if unknown else "unknown key"
+    elif problem["type"] == "missing":
+        message = "this key is required"
+    elif problem["type"] != "value_error":
+        message = f"{message[0].lower()}{message[1:]}, not {problem['input']!r:.60}"
+    elif not key or message.split(" ")[0].endswith(":"):
+        # A section's own check starts its message with the key inside the section.
+        return f"{key}.{message}".removeprefix(".")
+    return f"{key}: {message}"
+
+
+def _all_keys() -> set[str]:
+    schema = Config.model_json_schema()
+    return {
+        key for part in (schema, *schema["$defs"].values()) for key in part.get("properties", ())
+    }

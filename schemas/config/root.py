@@ -1,0 +1,85 @@
+"""The whole of `pipeline.yaml`."""
+
+from typing import Annotated, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from ctxunits.schemas.config.base import Section
+from ctxunits.schemas.config.rules import (
+    Action,
+    History,
+    Limits,
+    Matching,
+    Splits,
+    Targets,
+    Units,
+)
+from ctxunits.schemas.config.sources import Name, Role, Source, Text
+
+
+class Config(Section):
+    """How logs become examples, and how models train on them."""
+
+    output: Name = "lake"
+    """The lake's folder or URL. Like every path, it is relative to the config file."""
+    timezone: str = "UTC"
+    """Where a day starts, and the zone of times that name none."""
+    null_ids: tuple[Text, ...] = ()
+    """Values that stand for a missing id, besides a blank."""
+    sources: Annotated[dict[Name, Source], Field(min_length=1)]
+    """The logs and tables, by name."""
+    actions: Annotated[dict[Name, Action], Field(min_length=1)] = Field({"click": Action()})
+    """The actions that become labels. The first is the main one."""
+    units: Units = Units()
+    matching: Matching = Matching()
+    history: History = History()
+    targets: Targets = Targets()
+    splits: Splits = Splits()
+    limits: Limits = Limits()
+    file: SkipJsonSchema[str] = Field(default="pipeline.yaml", exclude=True)
+    """Where the config was loaded from, for messages."""
+
+    def sources_of(self, *roles: Role) -> dict[str, Source]:
+        return {name: source for name, source in self.sources.items() if source.role in roles}
+
+    @property
+    def action_names(self) -> tuple[str, ...]:
+        """The actions that become labels, then those that only a source of events names."""
+        of_events = {source.action for source in self.sources_of("events").values()}
+        return (*self.actions, *sorted(a for a in of_events if a and a not in self.actions))
+
+    @model_validator(mode="after")
+    def _zones_exist(self) -> Self:
+        zones = {f"sources.{name}.timezone": s.timezone for name, s in self.sources.items()}
+        for key, zone in {"timezone": self.timezone, **zones}.items():
+            try:
+                ZoneInfo("UTC" if zone is None else zone)
+            except (ZoneInfoNotFoundError, ValueError, OSError):
+                raise ValueError(f"{key}: {zone!r} is no time zone, such as Asia/Tokyo") from None
+        return self
+
+    @model_validator(mode="after")
+    def _actions_are_declared(self) -> Self:
+        for index, (name, action) in enumerate(self.actions.items()):
+            if action.after is not None and action.after not in list(self.actions)[:index]:
+                raise ValueError(f"actions.{name}.after: {action.after} is not declared above it")
+        for name, source in self.sources_of("exposures", "actions").items():
+            used = {f"labels.{label}": label for label in source.labels}
+            for key, label in {**used, "action": source.action}.items():
+                if label is not None and label not in self.actions:
+                    raise ValueError(f"sources.{name}.{key}: declare {label} under actions")
+        return self
+
+    @model_validator(mode="after")
+    def _rows_have_times(self) -> Self:
+        if not self.sources_of("exposures"):
+            raise ValueError("sources: at least one needs the role exposures")
+        if not any("time" in source.columns for source in self.sources_of("requests").values()):
+            for name, source in self.sources_of("exposures", "candidates").items():
+                if "time" not in source.columns:
+                    raise ValueError(
+                        f"sources.{name}.columns.time: map it here or in a source of requests"
+                    )
+        return self

@@ -1,0 +1,158 @@
+"""Where a log is, and how its fields map to canonical columns."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ctxunits.schemas.config.base import Duration, Section
+
+Role = Literal["exposures", "candidates", "requests", "actions", "events", "items", "users"]
+Format = Literal["parquet", "csv", "jsonl", "delta", "catalog"]
+TimeUnit = Literal["s", "ms", "us", "ns"]
+
+_REQUEST = ("request_id", "user_id", "time", "domain")
+ROLE_COLUMNS: dict[Role, tuple[str, ...]] = {
+    "exposures": (*_REQUEST, "item_id", "position", "position_offset", "label_time"),
+    "candidates": (*_REQUEST, "item_id"),
+    "requests": _REQUEST,
+    "actions": (*_REQUEST, "item_id", "action", "position", "position_offset"),
+    "events": ("user_id", "time", "domain", "item_id", "action"),
+    "items": ("item_id", "time", "available_time"),
+    "users": ("user_id", "time", "available_time"),
+}
+"""The keys that each role may have under `columns`, besides features."""
+
+_NEEDED: dict[Role, tuple[str, ...]] = {
+    "exposures": ("item_id",),
+    "candidates": ("item_id",),
+    "requests": ("request_id",),
+    "actions": ("item_id", "time"),
+    "events": ("user_id", "item_id", "time"),
+    "items": ("item_id",),
+    "users": ("user_id",),
+}
+
+DEFAULT_DOMAIN = "default"
+"""The domain of a unit whose logs name none."""
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Text = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float)]
+"""Text, which YAML may have taken for a number."""
+Name = Annotated[Text, Field(min_length=1)]
+Names = Annotated[
+    tuple[Name, ...], BeforeValidator(_as_list, json_schema_input_type=str | list[str])
+]
+"""One name, or a list of them."""
+
+
+class Csv(Section):
+    """The dialect of a delimited file, where it should not be left to the sniffer."""
+
+    separator: str | None = Field(default=None, min_length=1, max_length=1)
+    """The character between fields."""
+    quote: str | None = Field(default='"', min_length=1, max_length=1)
+    """The character around a field that holds the separator; null turns quoting off."""
+    names: tuple[Name, ...] | None = None
+    """The names of the columns of a file that has no header."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. It is needed only where a number such as 1,234 could be read two ways."""
+    encoding: str = "utf-8"
+    """The text encoding, by its Python name, such as cp1252 or utf-16."""
+
+
+class Pairs(Section):
+    """The two members of each entry in a list of named values."""
+
+    name: str = "name"
+    """The member that holds the field's name."""
+    value: str = "value"
+    """The member that holds the field's value."""
+
+
+class Source(Section):
+    """One log or table."""
+
+    role: Role
+    """What a row stands for."""
+    path: Annotated[Names, Field(min_length=1)]
+    """Files, folders, globs or URLs. `{day}` stands for YYYY-MM-DD, and only narrows the scan."""
+    format: Format | None = None
+    """By default it follows from each file's name. With `catalog`, `path` is a table's name."""
+    csv: Csv = Csv()
+
+    json_text: Names = ()
+    """Text columns that hold JSON, so that paths can reach into them."""
+    split: dict[str, Name] = Field(default={})
+    """Text columns that hold lists, each with its delimiter."""
+    pairs: dict[str, Pairs] = Field(default={})
+    """Lists of name and value, so that `fields.price` is the value named price."""
+    explode: Names = ()
+    """Lists that give a row per entry: side by side, or one inside another."""
+    shuffled: bool = False
+    """Whether the order of an exploded list says nothing of position."""
+    where: str | None = None
+    """A row-wise SQL condition, applied after `explode`. Other rows count as filtered."""
+
+    columns: dict[str, Name] = Field(default={})
+    """For each canonical column or feature: a column name or a row-wise SQL expression."""
+    domain: Name | None = None
+    """The domain of every row."""
+    action: Name | None = None
+    """The action of every row."""
+    labels: dict[str, Name] = Field(default={})
+    """For each action that an exposure row carries: the column or expression that is true."""
+    label_delay: Duration | None = None
+    """How long after its row a label is known. By default, when its window closes."""
+    first_position: Literal[0, 1] = 1
+    """The logged position of the top item."""
+    time_format: str | None = None
+    """The strftime format of times that are neither ISO 8601 nor epoch numbers."""
+    time_unit: TimeUnit | None = None
+    """The unit of epoch times. By default, the one that gives a date from 1973 to 5138."""
+    timezone: str | None = None
+    """The zone of this source's times that name none, if it is not the pipeline's."""
+
+    complete: bool = False
+    """Whether the log is finished, so that labels need not wait for later rows."""
+    unmatched_domain: Name | None = None
+    """Actions that match no exposure are kept as events of this domain, and not set aside."""
+
+    @model_validator(mode="after")
+    def _fits_role(self) -> Self:
+        for key in _NEEDED[self.role]:
+            if key not in self.columns:
+                raise ValueError(f"columns.{key}: a source of {self.role} needs it")
+        if self.role in ("exposures", "candidates", "actions"):
+            self._need_either("request_id", "user_id")
+        if self.role in ("exposures", "candidates"):
+            self._need_either("request_id", "time")
+        if self.role == "actions" and not (self.action or "action" in self.columns):
+            raise ValueError("action: name the action, or map `action` under columns")
+        for key in ("domain", "action"):
+            if getattr(self, key) and key in self.columns:
+                raise ValueError(f"{key}: it is also mapped under columns; keep one")
+        only_for = {
+            "domain": "domain" in ROLE_COLUMNS[self.role],
+            "action": "action" in ROLE_COLUMNS[self.role],
+            "labels": self.role == "exposures",
+            "label_delay": self.role == "exposures",
+            "unmatched_domain": self.role == "actions",
+        }
+        for key, allowed in only_for.items():
+            if not allowed and getattr(self, key) not in (None, {}):
+                raise ValueError(f"{key}: a source of {self.role} cannot have it")
+        if self.label_delay is not None and "label_time" in self.columns:
+            raise ValueError("label_delay: label_time is also mapped under columns; keep one")
+        return self
+
+    def _need_either(self, first: str, second: str) -> None:
+        if first not in self.columns and second not in self.columns:
+            raise ValueError(f"columns: a source of {self.role} needs {first} or {second}")
