@@ -55,7 +55,8 @@ def test_rows_are_in_the_file_of_their_day(folder):
 def test_logs_have_duplicates_position_bias_and_skewed_activity(folder):
     shown = read(folder, "search", "feed")
     assert 0 < len(shown) - len(shown.unique()) < 0.02 * len(shown)
-    rates = shown.join(pl.read_parquet(folder / "truth"), on=ITEM).group_by("pos").mean()
+    truth = shown.join(pl.read_parquet(folder / "truth"), on=ITEM)
+    rates = truth.group_by("pos").agg(pl.col("probability").mean())
     assert rates.sort("pos")["probability"].is_sorted(descending=True)
     activity = shown.drop_nulls("uid").group_by("uid").len()["len"]
     assert activity.max() > 5 * activity.median()
