@@ -1,0 +1,142 @@
+"""The files of a lake's shard sets and day pointers, on a local disk or an object store.
+
+days/DAY.json               the pointer that publishes a day
+shards/SET/manifest.json    written after the set's shards
+shards/SET/UNIQUE.tar
+"""
+
+import json
+import os
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from ctxunits.pipelines.shards.manifest import FORMAT_VERSION, Manifest, Pointer
+from ctxunits.schemas.errors import ConfigError, InputError
+
+
+def new_set_name() -> str:
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:12]}"
+
+
+class ShardStore:
+    """It holds only its address, so it can be sent to tasks and forked workers."""
+
+    def __init__(
+        self, lake: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
+    ) -> None:
+        self._options = storage_options or {}
+        self.lake = os.fspath(lake).rstrip("/")
+        try:
+            self._root: str = fsspec.url_to_fs(self.lake, **self._options)[1]
+        except (ImportError, ValueError) as error:
+            raise ConfigError(f"{self.lake}: {error}") from error
+        self._protocol = fsspec.utils.get_protocol(self.lake)
+
+    @property
+    def _files(self) -> Any:
+        # Cached listings would hide a day that another process has published since.
+        return fsspec.filesystem(self._protocol, **{"use_listings_cache": False, **self._options})
+
+    def url(self, path: str) -> str:
+        return f"{self.lake}/{path}"
+
+    def read(self, path: str, start: int | None = None, stop: int | None = None) -> bytes:
+        data: bytes = self._files.cat_file(f"{self._root}/{path}", start=start, end=stop)
+        return data
+
+    def write(self, path: str, data: bytes) -> None:
+        """Readers see all of the file or none of it, even after a crash."""
+        if not isinstance(self._files, LocalFileSystem):
+            self._files.pipe_file(f"{self._root}/{path}", data)
+            return
+        target = Path(self._root, path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        self._write_json(_manifest_path(manifest.name), manifest.to_json())
+
+    def manifest(self, shard_set: str) -> Manifest:
+        self.require_set(shard_set)
+        return Manifest.from_json(self._read_json(_manifest_path(shard_set)))
+
+    def require_set(self, shard_set: str) -> None:
+        try:
+            self._files.info(f"{self._root}/{_manifest_path(shard_set)}")
+        except FileNotFoundError:
+            raise InputError(
+                f"{self.url(_manifest_path(shard_set))}: this version of the data is gone, as "
+                "after `forget` or `clean`; start again from the days that are published now"
+            ) from None
+
+    def set_names(self) -> list[str]:
+        """Every set with files, published or not. For upkeep: readers follow pointers."""
+        return self._list("shards")
+
+    def remove_set(self, shard_set: str) -> None:
+        self._files.rm(f"{self._root}/shards/{shard_set}", recursive=True)
+
+    def publish(self, pointer: Pointer) -> None:
+        self._write_json(_pointer_path(pointer.day), asdict(pointer))
+
+    def unpublish(self, day: str) -> None:
+        self._files.rm_file(f"{self._root}/{_pointer_path(day)}")
+
+    def published_days(self) -> list[str]:
+        return [name.removesuffix(".json") for name in self._list("days") if name.endswith(".json")]
+
+    def pointers(self, days: Iterable[str] | None = None) -> dict[str, Pointer]:
+        """The pointers of those days that are published, or of all, in order of day."""
+        wanted = None if days is None else set(days)
+        return {
+            day: Pointer(**self._read_json(_pointer_path(day)))
+            for day in self.published_days()
+            if wanted is None or day in wanted
+        }
+
+    def _list(self, folder: str) -> list[str]:
+        try:
+            paths = self._files.ls(f"{self._root}/{folder}", detail=False)
+        except FileNotFoundError:
+            return []
+        names = (PurePosixPath(path).name for path in paths)
+        return sorted(name for name in names if not name.startswith("."))
+
+    def _write_json(self, path: str, content: dict[str, Any]) -> None:
+        self.write(path, json.dumps({"format_version": FORMAT_VERSION, **content}).encode())
+
+    def _read_json(self, path: str) -> dict[str, Any]:
+        try:
+            content: dict[str, Any] = json.loads(self.read(path))
+        except ValueError as error:
+            raise InputError(f"{self.url(path)}: damaged: {error}") from error
+        version = content.pop("format_version", None)
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{self.url(path)}: format version {version}, but this release reads "
+                f"version {FORMAT_VERSION}"
+            )
+        return content
+
+
+def _manifest_path(shard_set: str) -> str:
+    return f"shards/{shard_set}/manifest.json"
+
+
+def _pointer_path(day: str) -> str:
+    return f"days/{day}.json"
