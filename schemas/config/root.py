@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from ctxunits.schemas.config.base import Section
+from ctxunits.schemas.config.features import Declared, Features
+from ctxunits.schemas.config.quality import Quality
 from ctxunits.schemas.config.rules import (
     Action,
     History,
@@ -16,7 +18,7 @@ from ctxunits.schemas.config.rules import (
     Targets,
     Units,
 )
-from ctxunits.schemas.config.sources import Name, Role, Source, Text
+from ctxunits.schemas.config.sources import ROLE_COLUMNS, ROLE_SCOPES, Name, Role, Source, Text
 
 
 class Config(Section):
@@ -32,12 +34,14 @@ class Config(Section):
     """The logs and tables, by name."""
     actions: Annotated[dict[Name, Action], Field(min_length=1)] = Field({"click": Action()})
     """The actions that become labels. The first is the main one."""
+    features: Features = Features()
     units: Units = Units()
     matching: Matching = Matching()
     history: History = History()
     targets: Targets = Targets()
     splits: Splits = Splits()
     limits: Limits = Limits()
+    quality: Quality = Quality()
     file: SkipJsonSchema[str] = Field(default="pipeline.yaml", exclude=True)
     """Where the config was loaded from, for messages."""
 
@@ -49,6 +53,29 @@ class Config(Section):
         """The actions that become labels, then those that only a source of events names."""
         of_events = {source.action for source in self.sources_of("events").values()}
         return (*self.actions, *sorted(a for a in of_events if a and a not in self.actions))
+
+    def features_of(self, role: Role) -> dict[str, Declared]:
+        """The declared features that a source of this role may carry."""
+        return {
+            name: feature
+            for scope in ROLE_SCOPES[role]
+            for name, feature in self.features.of(scope).items()
+            if not feature.outcome or role in ("exposures", "events")
+        }
+
+    @model_validator(mode="after")
+    def _columns_are_known(self) -> Self:
+        for name, source in self.sources.items():
+            features = self.features_of(source.role)
+            weights = [feature.weights for feature in features.values() if feature.weights]
+            known = (*ROLE_COLUMNS[source.role], *features, *weights)
+            for key in source.columns:
+                if key not in known:
+                    raise ValueError(
+                        f"sources.{name}.columns.{key}: unknown key; a source of {source.role} "
+                        f"maps {', '.join(known)}"
+                    )
+        return self
 
     @model_validator(mode="after")
     def _zones_exist(self) -> Self:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ctxunits.schemas.config.base import Duration, Section
+from ctxunits.schemas.features import Scope
 
 Role = Literal["exposures", "candidates", "requests", "actions", "events", "items", "users"]
 Format = Literal["parquet", "csv", "jsonl", "delta", "catalog"]
@@ -21,6 +22,17 @@ ROLE_COLUMNS: dict[Role, tuple[str, ...]] = {
     "users": ("user_id", "time", "available_time"),
 }
 """The keys that each role may have under `columns`, besides features."""
+
+ROLE_SCOPES: dict[Role, tuple[Scope, ...]] = {
+    "exposures": ("item", "context", "user"),
+    "candidates": ("item", "context", "user"),
+    "requests": ("context", "user"),
+    "actions": ("item", "context", "user"),
+    "events": ("item", "context", "user"),
+    "items": ("item",),
+    "users": ("user",),
+}
+"""The features that each role may carry. An action's are used only if it is kept as an event."""
 
 _NEEDED: dict[Role, tuple[str, ...]] = {
     "exposures": ("item_id",),
