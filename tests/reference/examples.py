@@ -1,0 +1,140 @@
+"""Rules 10 to 13: each request's pages, with the history and labels that they may see."""
+
+from dataclasses import dataclass
+from math import ceil, inf
+
+from tests.reference.rows import Ledger, day_of, usable_rows
+from tests.reference.units import build_units, rank, split_at_pauses, table_values
+
+
+@dataclass
+class Expected:
+    pages: list[dict]
+    """Lines as `dump` prints them, before a long page is dealt into several examples."""
+    ledger: Ledger
+    days: list
+    """The days that have a request."""
+
+
+def expect(records, config, as_of):
+    """What a build of every day gives, from each source's rows as a list of dicts."""
+    world = World(records, config, as_of)
+    pages = [page for unit in world.units for page in world.pages(unit)]
+    days = sorted({day_of(page["time"], config.timezone) for page in pages})
+    return Expected(pages, world.ledger, days)
+
+
+def dealt_sizes(items, max_items):
+    """The sizes of the examples that a page is dealt into, round-robin."""
+    hands = ceil(items / max_items)
+    return sorted(len(range(hand, items, hands)) for hand in range(hands))
+
+
+class World:
+    """All that the logs say, up to the as-of time."""
+
+    def __init__(self, records, config, as_of):
+        self.config, self.ledger = config, Ledger()
+        rows = list(usable_rows(records, config, as_of, self.ledger))
+        self.units = build_units(rows, config, self.ledger)
+        self.tables = [row for row in rows if row.role in ("items", "users")]
+        self.horizons = {name: self.horizon(name, rows, as_of) for name in config.actions}
+
+    def horizon(self, action, rows, as_of):
+        """Rule 13: the time up to which an action's logs can be trusted to be whole."""
+        sources = {
+            name: source
+            for name, source in self.config.sources_of("actions").items()
+            if source.action in (action, None)
+        }
+        if not sources:
+            return inf
+        return min(
+            as_of if source.complete else max((r.time for r in rows if r.source == name), default=0)
+            for name, source in sources.items()
+        )
+
+    def pages(self, unit):
+        """Rule 12."""
+        first = unit.first
+        if first.role == "events" or first.domain in self.config.targets.history_only:
+            return
+        history = self.history(first.user_id, first.time)
+        for page in split_at_pauses(unit.candidates or unit.shown, self.config.targets.page_pause):
+            yield {
+                **self.heading(unit),
+                "user_id": first.user_id,
+                "time": first.time,
+                "target": [self.target_item(row, unit) for row in page],
+                "history": history,
+            }
+
+    def target_item(self, row, unit):
+        shown = next((other for other in unit.shown if other.item_id == row.item_id), None)
+        item = {"item_id": row.item_id, "features": self.item_features(row, unit)}
+        if shown is None:
+            return item | {"exposed": False, "position": None, "labels": []}
+        masked = [
+            name
+            for name, action in self.config.actions.items()
+            if shown.time + action.window > self.horizons[name]
+        ]
+        labels = sorted(shown.feedback)
+        return item | {
+            "exposed": True,
+            "position": shown.position,
+            "labels": labels,
+            "masked": sorted(masked),
+        }
+
+    def history(self, user_id, time):
+        """Rules 10 and 11."""
+        rules = self.config.history
+        known = [
+            unit
+            for unit in self.units
+            if user_id is not None
+            and unit.first.user_id == user_id
+            and 0 < time - unit.known <= rules.lookback
+        ]
+        known.sort(
+            key=lambda u: (u.known, u.first.domain, u.first.request_id or "", u.first.item_id)
+        )
+        kept = []
+        for unit in reversed(known):
+            domain = unit.first.domain
+            of_domain = sum(other.first.domain == domain for other in kept)
+            if len(kept) < rules.max_units and of_domain < rules.domain_caps.get(domain, inf):
+                kept.insert(0, unit)
+        return [self.as_known(unit, time) for unit in kept]
+
+    def as_known(self, unit, time):
+        shown = [row for row in unit.shown if row.time < time]
+        return {
+            **self.heading(unit),
+            "time": min(row.time for row in shown),
+            "items": [
+                {
+                    "item_id": row.item_id,
+                    "position": row.position,
+                    "feedback": sorted(name for name, at in row.feedback.items() if at < time),
+                    "features": self.item_features(row, unit),
+                }
+                for row in sorted(shown, key=lambda row: (rank(row), row.time, row.item_id))
+            ],
+        }
+
+    def heading(self, unit):
+        first, features = unit.first, self.config.features
+        versions = [r for r in self.tables if r.role == "users" and r.user_id == first.user_id]
+        values = table_values(versions, first.time) | first.values
+        return {
+            "request_id": first.request_id,
+            "domain": first.domain,
+            "features": {name: values.get(name) for name in (*features.context, *features.user)},
+        }
+
+    def item_features(self, row, unit):
+        versions = [r for r in self.tables if r.role == "items" and r.item_id == row.item_id]
+        values = table_values(versions, unit.first.time) | row.values
+        return {name: values.get(name) for name in self.config.features.item}
