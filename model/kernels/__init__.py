@@ -1,1 +1,12 @@
-"""The kernels: segment attention, the dense MoE and context compression."""
+"""The operators that the networks spend their time in.
+
+Each folder has one entry point, a `reference` that is its specification, and Triton `kernels`
+that `fused` registers with PyTorch.
+"""
+
+from ctxunits.model.kernels.attention import segment_attention
+from ctxunits.model.kernels.compression import Compressed, compress
+from ctxunits.model.kernels.moe import dense_moe
+from ctxunits.model.kernels.startup import use_kernels
+
+__all__ = ["Compressed", "compress", "dense_moe", "segment_attention", "use_kernels"]

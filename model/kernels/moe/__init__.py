@@ -1,0 +1,46 @@
+"""The dense mixture of SwiGLU experts, as one wide SwiGLU.
+
+Shapes: T tokens, d width, X experts, F hidden size of all experts together.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ctxunits.model.kernels.backend import uses_triton
+
+EXPERT_SIZE_STEP = 16
+
+
+def dense_moe(tokens: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """The sum of all experts' outputs, each weighted by the router's softmax.
+
+    Args:
+        tokens: [T, d].
+        router: [X, d].
+        gate_up: [F, 2, d]: the gate row and the up row of each hidden unit, expert by expert.
+        down: [d, F].
+
+    Returns:
+        [T, d].
+    """
+    experts, hidden = router.shape[0], gate_up.shape[0]
+    if gate_up.shape[1:] != (2, tokens.shape[1]) or down.shape[1] != hidden:
+        shapes = f"{tuple(gate_up.shape)} and {tuple(down.shape)}"
+        raise ValueError(f"expected gate_up [F, 2, d] and down [d, F], got {shapes}")
+    if hidden % (experts * EXPERT_SIZE_STEP):
+        raise ValueError(f"each expert's hidden size must be a multiple of {EXPERT_SIZE_STEP}")
+
+    logits = F.linear(tokens, router)
+    precise = torch.promote_types(logits.dtype, torch.float32)
+    if uses_triton(tokens.device):
+        from ctxunits.model.kernels.moe.fused import fused_experts
+
+        # The router's product ran under autocast, if that is on, so its dtype is the one to use.
+        tokens, gate_up, down = (part.to(logits.dtype) for part in (tokens, gate_up, down))
+        return fused_experts(tokens, logits.log_softmax(1, precise), gate_up, down)
+
+    gates, ups = F.linear(tokens, gate_up[:, 0]), F.linear(tokens, gate_up[:, 1])
+    activations = (F.silu(gates) * ups).unflatten(1, (experts, hidden // experts))
+    weights = logits.softmax(1, precise).to(activations.dtype)
+    return F.linear((activations * weights[:, :, None]).flatten(1), down)

@@ -1,0 +1,47 @@
+"""Arithmetic on packed rows, where `offsets` [S + 1] bounds S segments. None of it syncs."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return F.pad(lengths.cumsum(0), (1, 0)).int()
+
+
+def lengths_of(offsets: Tensor) -> Tensor:
+    return offsets[1:] - offsets[:-1]
+
+
+def segment_ids(offsets: Tensor, rows: int) -> Tensor:
+    """The segment of each row: `[0, 2, 2, 5]` gives `[0, 0, 2, 2, 2]`."""
+    positions = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
+    return torch.searchsorted(offsets, positions, right=True) - 1
+
+
+def ranges(starts: Tensor, offsets: Tensor, rows: int) -> Tensor:
+    """Runs that begin at `starts` and are as long as the segments, end to end.
+
+    Starts `[10, 20]` and offsets `[0, 2, 5]` give `[10, 11, 20, 21, 22]`.
+    """
+    shifts = starts - offsets[:-1]
+    return torch.arange(rows, device=offsets.device) + shifts[segment_ids(offsets, rows)]
+
+
+def segment_sum(values: Tensor, ids: Tensor, segments: int) -> Tensor:
+    """Sums in at least float32, since a long segment would saturate bf16."""
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    return values.new_zeros(segments, *values.shape[1:]).index_add(0, ids, values)
+
+
+def segment_mean(values: Tensor, offsets: Tensor) -> Tensor:
+    """The mean of each segment of `values` [N, d], or zero for an empty one."""
+    sums = segment_sum(values, segment_ids(offsets, values.shape[0]), offsets.shape[0] - 1)
+    return sums / lengths_of(offsets).clamp(min=1)[:, None]
+
+
+def segment_softmax(logits: Tensor, ids: Tensor, segments: int) -> Tensor:
+    floor = logits.new_full((segments,), torch.finfo(logits.dtype).min)
+    peaks = floor.scatter_reduce(0, ids, logits.detach(), "amax")
+    weights = (logits - peaks[ids]).exp()
+    return weights / segment_sum(weights, ids, segments).index_select(0, ids)

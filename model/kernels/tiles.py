@@ -1,0 +1,26 @@
+"""What the Triton kernels of every operator share."""
+
+import triton
+import triton.language as tl
+
+
+def tile_count(rows: int, tile: int) -> int:
+    """`triton.cdiv` for symbolic sizes."""
+    return (rows + tile - 1) // tile
+
+
+def padded_width(width: int) -> int:
+    """The tile width that holds `width` columns: a power of two that `tl.dot` accepts."""
+    return max(16, 1 << (int(width) - 1).bit_length())
+
+
+@triton.jit
+def find_segments(offsets: tl.tensor, segments: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The segment of each row, by binary search."""
+    low = rows * 0
+    span = segments + tl.zeros([], tl.int32)
+    while span > 1:
+        half = span // 2
+        low = tl.where(tl.load(offsets + low + half) <= rows, low + half, low)
+        span -= half
+    return low
