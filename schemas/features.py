@@ -35,6 +35,8 @@ class Feature:
     """Whether an id list has aligned weights."""
     outcome: bool = False
     """Whether it is a result of showing the item: seen in history once known, never in a target."""
+    candidates_only: bool = False
+    """Whether an item feature has a row per candidate, where the others have one per item."""
 
 
 ITEM_ID = Feature("item_id", "item", "categorical")

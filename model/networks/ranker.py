@@ -12,7 +12,7 @@ from ctxunits.schemas.batch import Batch
 class Predictions(NamedTuple):
     """Float32 logits for each candidate, with P positions."""
 
-    click: Tensor  # [C, 1 + P]: column p is position p, and column 0 an unknown position
+    click: Tensor  # [C, 1 + P]: column p is position p; column 0 is for no known position
     exposure: Tensor  # [C]
     position: Tensor  # [C, P]
 
@@ -23,18 +23,20 @@ class Predictions(NamedTuple):
 
 
 class LossTerm(NamedTuple):
-    """A loss as a sum and a count, so that ranks and accumulated batches combine exactly.
+    """A loss as a sum over rows, so that ranks and accumulated batches combine exactly.
 
-    The objective is the sum over terms of `weight * total / rows`.
+    The objective is the sum over terms of `weight * total / rows`, with rows from `loss_rows`.
     """
 
     total: Tensor
-    rows: Tensor
     weight: float
 
 
 class Ranker(nn.Module, ABC):
     """A network that scores a batch's candidates. Its embedding tables have sparse gradients."""
+
+    action: int = 0
+    """The column of the labels that `click` predicts."""
 
     @abstractmethod
     def forward(self, batch: Batch[Tensor]) -> Predictions: ...
@@ -44,8 +46,12 @@ class Ranker(nn.Module, ABC):
         """Runs the network and compares it with the batch's labels."""
 
     @abstractmethod
+    def loss_rows(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
+        """The number of rows behind each of `losses`, from the labels alone."""
+
+    @abstractmethod
     def fit_scalers(self, batches: Iterable[Batch[Tensor]]) -> None:
-        """Fits the encoding of numbers to a sample of training batches, before the first step."""
+        """Fits what is not learned, such as the bins of numbers, to some training batches."""
 
     @abstractmethod
     def regions(self) -> list[nn.Module]:
@@ -54,3 +60,6 @@ class Ranker(nn.Module, ABC):
     @abstractmethod
     def flops(self, batch: Batch[Tensor]) -> float:
         """The matrix-product FLOPs of a forward pass, estimated from a batch on the host."""
+
+    def start_epoch(self, epoch: int) -> None:
+        """Hears of each epoch, counted from 0, for a loss that changes with it."""

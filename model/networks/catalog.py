@@ -1,0 +1,34 @@
+"""The networks by name, with their sizes and options."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ctxunits.model.networks import unicon
+from ctxunits.model.networks.options import with_options
+from ctxunits.model.networks.ranker import Ranker
+from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.features import FeatureSchema
+
+
+class Family(NamedTuple):
+    build: Callable[[Any, FeatureSchema], Ranker]
+    sizes: Mapping[str, Any]
+
+
+FAMILIES = {
+    "unicon": Family(unicon.UniCon, unicon.SIZES),
+}
+
+
+def network_config(model: str, size: str, options: Mapping[str, Any] | None = None) -> Any:
+    """A size's config with some options changed. Given `asdict(config)`, it gives `config` back."""
+    if model not in FAMILIES:
+        raise ConfigError(f"no model is named {model!r}; choose from {', '.join(FAMILIES)}")
+    sizes = FAMILIES[model].sizes
+    if size not in sizes:
+        raise ConfigError(f"{model} has no size {size!r}; choose from {', '.join(sizes)}")
+    return with_options(sizes[size], options or {})
+
+
+def build_network(model: str, config: Any, schema: FeatureSchema) -> Ranker:
+    return FAMILIES[model].build(config, schema)

@@ -1,0 +1,220 @@
+"""Turns each feature of a batch into a vector, the same way for every network.
+
+Shapes: N rows, e embedding size; the rest as in `schemas.batch`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import torch
+from torch import Tensor, nn
+
+from ctxunits.model.kernels.segments import lengths_of, segment_ids
+from ctxunits.schemas.batch import Batch, Lists
+from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.features import ITEM_ID, MISSING_ID, Feature, FeatureSchema
+
+# Small, so that an id which training never saw says next to nothing.
+TABLE_INIT_STD = 0.01
+FIT_ROWS = 200_000
+
+
+@dataclass(frozen=True)
+class EmbeddingConfig:
+    size: int = 16
+    item_rows: int = 2**17
+    """The rows of the item id's table. Ids share a row when their hashes agree modulo the size."""
+    rows: int = 2**15
+    """The rows of any other table."""
+    tables: dict[str, int] = field(default_factory=dict)
+    """The rows of single features' tables, by name."""
+    number_bins: int = 8
+
+    def __post_init__(self) -> None:
+        if min(self.item_rows, self.rows, *self.tables.values()) < 2:
+            raise ValueError("a table needs at least 2 rows")
+
+    def rows_for(self, feature: Feature) -> int:
+        default = self.item_rows if feature.name == ITEM_ID.name else self.rows
+        return self.tables.get(feature.name, default)
+
+
+def table_rows(hashes: Tensor, rows: int) -> Tensor:
+    """Row 0 is kept for a missing value."""
+    return torch.where(hashes == MISSING_ID, 0, hashes % (rows - 1) + 1)
+
+
+class Table(nn.Embedding):
+    """A sparse embedding table. Each has its own `reset_parameters`, for recipes that reset it."""
+
+    def __init__(self, rows: int, size: int) -> None:
+        super().__init__(rows, size, sparse=True)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=TABLE_INIT_STD)
+
+
+class IdEmbedding(nn.Module):
+    def __init__(self, rows: int, size: int) -> None:
+        super().__init__()
+        self.rows = rows
+        self.table = Table(rows, size)
+
+    def forward(self, hashes: Tensor) -> Tensor:
+        vectors: Tensor = self.table(table_rows(hashes, self.rows))
+        return vectors
+
+
+class ListEmbedding(IdEmbedding):
+    """The mean of a list's vectors, each scaled by the signed logarithm of its weight."""
+
+    def members(self, lists: Lists[Tensor]) -> Tensor:
+        vectors = super().forward(lists.values)
+        if lists.weights is None:
+            return vectors
+        weights = lists.weights.nan_to_num()
+        return vectors * (weights.sign() * weights.abs().log1p())[:, None]
+
+    def forward(self, lists: Lists[Tensor]) -> Tensor:  # type: ignore[override]
+        vectors, lengths = self.members(lists), lengths_of(lists.offsets)
+        owners = segment_ids(lists.offsets, vectors.shape[0])
+        sums = vectors.new_zeros(lengths.shape[0], vectors.shape[1]).index_add(0, owners, vectors)
+        return sums / lengths.clamp(min=1)[:, None]
+
+
+class NumberEmbedding(nn.Module):
+    """A piecewise-linear function of each column, with its knots at the training quantiles.
+
+    It works on signed logarithms, so the last bin of a heavy tail still tells values apart.
+    Infinities count as the extremes, and a missing value has a weight of its own.
+    """
+
+    knots: Tensor  # [width, bins + 1]
+
+    def __init__(self, width: int, bins: int, size: int) -> None:
+        super().__init__()
+        self.register_buffer("knots", torch.linspace(0, bins, bins + 1).repeat(width, 1))
+        self.projection = nn.Linear(width * (bins + 1), size, bias=False)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        logs = self._logs(numbers)[:, :, None]
+        filled = (logs - self.knots[:, :-1]) / self.knots.diff().clamp(min=1e-6)
+        filled = (filled.clamp(0, 1) - 0.5).nan_to_num()
+        vectors: Tensor = self.projection(torch.cat([filled, logs.isnan()], dim=2).flatten(1))
+        return vectors
+
+    def fit(self, numbers: Tensor) -> None:
+        levels = torch.linspace(0, 1, self.knots.shape[1], device=numbers.device)
+        for knots, column in zip(self.knots, self._logs(numbers).T, strict=True):
+            values = column[column.isfinite()]
+            if len(values):
+                # Half by rows and half by distinct values, lest a common value take every knot.
+                knots.copy_((values.quantile(levels) + values.unique().quantile(levels)) / 2)
+
+    def _logs(self, numbers: Tensor) -> Tensor:
+        numbers = numbers[:, None] if numbers.dim() == 1 else numbers
+        return numbers.sign() * numbers.abs().log1p()
+
+
+class VectorEmbedding(nn.Module):
+    """A pretrained vector, standardised as in training and passed through an MLP."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * size), nn.GELU(), nn.Linear(4 * size, size), nn.LayerNorm(size)
+        )
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        standard = (vectors.reshape(-1, len(self.mean)) - self.mean) / self.deviation
+        embedded: Tensor = self.mlp(standard.nan_to_num().clamp(-10, 10))
+        return embedded
+
+    def fit(self, vectors: Tensor) -> None:
+        vectors = vectors.reshape(-1, len(self.mean))
+        whole = vectors[vectors.isfinite().all(1)]
+        if len(whole) > 1:
+            self.mean.copy_(whole.mean(0))
+            self.deviation.copy_(whole.std(0).clamp(min=1e-6))
+
+
+def encoder_for(feature: Feature, config: EmbeddingConfig) -> nn.Module:
+    match feature.kind:
+        case "categorical":
+            return IdEmbedding(config.rows_for(feature), config.size)
+        case "ids" | "text":
+            return ListEmbedding(config.rows_for(feature), config.size)
+        case "numeric":
+            return NumberEmbedding(feature.width, config.number_bins, config.size)
+        case "vector":
+            return VectorEmbedding(feature.width, config.size)
+
+
+class FieldEmbeddings(nn.Module):
+    """Embeds features that have the same rows, as [N, fields, e]."""
+
+    def __init__(self, features: Sequence[Feature], config: EmbeddingConfig) -> None:
+        super().__init__()
+        self.features = tuple(features)
+        self.size = config.size
+        self.width = len(self.features) * config.size
+        self.encoders = nn.ModuleDict({_key(f): encoder_for(f, config) for f in self.features})
+
+    def forward(self, columns: Mapping[str, Any], rows: int, device: torch.device) -> Tensor:
+        if not self.features:
+            return torch.zeros(rows, 0, self.size, device=device)
+        pairs = zip(self.features, self.encoders.values(), strict=True)
+        return torch.stack([encode(columns[feature.name]) for feature, encode in pairs], dim=1)
+
+    def fit(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        for feature, encoder in zip(self.features, self.encoders.values(), strict=True):
+            if isinstance(encoder, NumberEmbedding | VectorEmbedding):
+                values = torch.cat([columns[feature.name] for columns in samples])
+                encoder.fit(values[:: 1 + len(values) // FIT_ROWS])
+
+
+def _key(feature: Feature) -> str:
+    """A module's name may hold no dot, nor be that of a method."""
+    return "of_" + quote(feature.name).replace(".", "%2E")
+
+
+class Fields(NamedTuple):
+    item: Tensor  # [I, fields, e]
+    candidate: Tensor  # [C, fields, e]: what only candidates have
+    context: Tensor  # [U, fields, e]
+    user: Tensor  # [U, fields, e]
+
+
+class Embeddings(nn.Module):
+    def __init__(self, schema: FeatureSchema, config: EmbeddingConfig) -> None:
+        super().__init__()
+        if unknown := config.tables.keys() - {feature.name for feature in schema.features}:
+            raise ConfigError(f"embeddings.tables: no feature is named {min(unknown)!r}")
+        of_items = schema.of("item")
+        self.item = FieldEmbeddings([f for f in of_items if not f.candidates_only], config)
+        self.candidate = FieldEmbeddings([f for f in of_items if f.candidates_only], config)
+        self.context = FieldEmbeddings(schema.of("context"), config)
+        self.user = FieldEmbeddings(schema.of("user"), config)
+
+    def forward(self, batch: Batch[Tensor]) -> Fields:
+        items, units, device = batch.items, batch.units, batch.unit_offsets.device
+        return Fields(
+            self.item(items.features, items.positions.shape[0], device),
+            self.candidate(items.features, batch.labels.exposed.shape[0], device),
+            self.context(units.features, units.ages.shape[0], device),
+            self.user(units.features, units.ages.shape[0], device),
+        )
+
+    @torch.no_grad()
+    def fit(self, sample: Sequence[Batch[Tensor]]) -> None:
+        for group in (self.item, self.candidate):
+            group.fit([batch.items.features for batch in sample])
+        for group in (self.context, self.user):
+            group.fit([batch.units.features for batch in sample])

@@ -1,0 +1,64 @@
+"""UniCon's options and sizes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ctxunits.model.kernels.attention import MAX_HEAD_SIZE
+from ctxunits.model.kernels.moe import EXPERT_SIZE_STEP
+from ctxunits.model.networks.embeddings import EmbeddingConfig
+from ctxunits.model.networks.heads import HeadConfig
+
+
+@dataclass(frozen=True)
+class UniConConfig:
+    width: int = 32
+    blocks: int = 2
+    attention_heads: int = 2
+    experts: int = 4
+    expert_size: int = 32
+    keep_ratio: float | tuple[float, ...] = 0.5
+    """The share of history units that each block but the last passes on: one for all, or each."""
+    keep_by: Literal["score", "recency", "random"] = "score"
+    gumbel_scale: float = 0.1
+    """Of the noise on keep scores in training. At 1 it would swamp an untrained model's scores."""
+    temperature: float = 1.0
+    embeddings: EmbeddingConfig = field(default_factory=EmbeddingConfig)
+    heads: HeadConfig = field(default_factory=HeadConfig)
+
+    def __post_init__(self) -> None:
+        head_size, rest = divmod(self.width, self.attention_heads)
+        if rest or head_size > MAX_HEAD_SIZE:
+            raise ValueError(f"attention_heads must cut width into parts of up to {MAX_HEAD_SIZE}")
+        if self.expert_size % EXPERT_SIZE_STEP:
+            raise ValueError(f"expert_size must be a multiple of {EXPERT_SIZE_STEP}")
+        if len(self.keep_ratios) != self.blocks - 1:
+            raise ValueError("keep_ratio must be one number, or one for each block but the last")
+        if not all(0 <= ratio <= 1 for ratio in self.keep_ratios):
+            raise ValueError("keep_ratio must be from 0 to 1")
+        if self.temperature <= 0:
+            raise ValueError("temperature must be above 0")
+
+    @property
+    def keep_ratios(self) -> tuple[float, ...]:
+        if isinstance(self.keep_ratio, int | float):
+            return (self.keep_ratio,) * (self.blocks - 1)
+        return self.keep_ratio
+
+
+def _paper_size(blocks: int) -> UniConConfig:
+    return UniConConfig(
+        width=512,
+        blocks=blocks,
+        attention_heads=4,
+        expert_size=2048,
+        embeddings=EmbeddingConfig(size=32, item_rows=2**22, rows=2**18),
+        heads=HeadConfig(hidden=128),
+    )
+
+
+SIZES = {
+    "tiny": UniConConfig(),
+    "small": _paper_size(3),
+    "mid": _paper_size(6),
+    "large": _paper_size(12),
+}

@@ -1,0 +1,195 @@
+"""Equations 7 to 11 and 15 to 18: the Transformer layers of a block, and compression between them.
+
+Shapes: T tokens, d width; the rest as in `schemas.batch`.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ctxunits.model.kernels import Compressed, compress, dense_moe, segment_attention
+from ctxunits.model.kernels.segments import (
+    lengths_of,
+    ranges,
+    segment_ids,
+    segment_mean,
+    segment_softmax,
+)
+from ctxunits.model.networks.layout import target_units
+from ctxunits.model.networks.unicon.config import UniConConfig
+
+
+class Leading(NamedTuple):
+    """The first tokens of each example's target: its candidates, or all of them."""
+
+    offsets: Tensor  # [E + 1]
+    total: int
+
+
+class Stream(NamedTuple):
+    """The units that are still in play."""
+
+    tokens: Tensor  # [T, d]
+    unit_offsets: Tensor  # [U + 1]
+    example_offsets: Tensor  # [E + 1]
+    log_gates: Tensor | None = None
+    """[U], in training. All zero, but their gradient says what keeping each unit was worth."""
+
+    @property
+    def instance_offsets(self) -> Tensor:
+        return self.unit_offsets[self.example_offsets]
+
+    @property
+    def key_bias(self) -> Tensor | None:
+        """The gates act on key logits. On the tokens, the next RMSNorm would cancel them."""
+        if self.log_gates is None:
+            return None
+        return self.log_gates.index_select(0, segment_ids(self.unit_offsets, self.tokens.shape[0]))
+
+    def target_rows(self, leading: Leading) -> Tensor:
+        return ranges(self.unit_offsets[target_units(self.example_offsets)], *leading)
+
+
+class RMSNorm(nn.RMSNorm):
+    """Keeps the tokens' dtype under autocast."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps).to(x.dtype)
+
+
+class DenseMoE(nn.Module):
+    def __init__(self, config: UniConConfig) -> None:
+        super().__init__()
+        width, hidden = config.width, config.experts * config.expert_size
+        self.router = _weight(config.experts, width)
+        self.gate_up = _weight(2 * hidden, width)
+        self.down = _weight(width, hidden, gain=(2 * config.blocks) ** -0.5)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return dense_moe(tokens, self.router, self.gate_up.unflatten(0, (-1, 2)), self.down)
+
+
+class Layer(nn.Module):
+    """Pre-norm attention and dense MoE, for queries that may be only some of the keys."""
+
+    def __init__(self, config: UniConConfig) -> None:
+        super().__init__()
+        width, self.config = config.width, config
+        self.attention_norm, self.moe_norm = RMSNorm(width), RMSNorm(width)
+        self.query = _weight(width, width)
+        self.key_value = _weight(2 * width, width)
+        self.output = _weight(width, width, gain=0.25 * (2 * config.blocks) ** -0.5)
+        self.moe = DenseMoE(config)
+
+    def project(self, normed_queries: Tensor, normed_keys: Tensor) -> tuple[Tensor, Tensor]:
+        heads = self.config.attention_heads
+        return (
+            F.linear(normed_queries, self.query).unflatten(1, (heads, -1)),
+            F.linear(normed_keys, self.key_value).unflatten(1, (2, heads, -1)),
+        )
+
+    def finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
+        tokens = tokens + F.linear(attended.flatten(1), self.output)
+        mixed: Tensor = self.moe(self.moe_norm(tokens))
+        return tokens + mixed
+
+    def attend_across(
+        self, tokens: Tensor, offsets: Tensor, normed_keys: Tensor, stream: Stream
+    ) -> Tensor:
+        """The layer's output for some of the stream's tokens, which see their whole examples."""
+        projected = self.project(self.attention_norm(tokens), normed_keys)
+        attended = segment_attention(
+            *projected, offsets, stream.instance_offsets, key_bias=stream.key_bias
+        )
+        return self.finish(tokens, attended)
+
+
+class IntraLayer(Layer):
+    """Attention within each unit."""
+
+    def forward(self, tokens: Tensor, unit_offsets: Tensor) -> Tensor:
+        normed = self.attention_norm(tokens)
+        projected = self.project(normed, normed)
+        attended = segment_attention(*projected, unit_offsets, unit_offsets, short=True)
+        return self.finish(tokens, attended)
+
+
+class InterLayer(Layer):
+    """Attention across each example, which then passes on only the units nearest its target.
+
+    The choice needs only the layer's input, so it is made first. Dropped units serve as keys and
+    values, but their own outputs, which nothing would read, are never computed.
+    """
+
+    def __init__(self, config: UniConConfig, keep_ratio: float) -> None:
+        super().__init__(config)
+        self.keep_ratio = keep_ratio
+
+    def forward(self, stream: Stream, targets: Leading) -> Stream:
+        normed = self.attention_norm(stream.tokens)
+        kept = stream if self.keep_ratio == 1 else self.keep(stream, normed, targets)
+        return kept._replace(
+            tokens=self.attend_across(kept.tokens, kept.instance_offsets, normed, stream)
+        )
+
+    def keep(self, stream: Stream, normed: Tensor, targets: Leading) -> Stream:
+        tokens, unit_offsets, example_offsets, log_gates = stream
+        units = unit_offsets.shape[0] - 1
+        probes, noise = self.probes(stream, normed, targets), self._noise(units, tokens.device)
+        kept = compress(
+            tokens, normed, probes, unit_offsets, example_offsets, self.keep_ratio, noise
+        )
+        if self.training and self.config.keep_by == "score":
+            opened = self._straight_through(kept, noise, example_offsets)
+            log_gates = (opened if log_gates is None else log_gates + opened)[kept.units]
+        return Stream(kept.tokens, kept.unit_offsets, kept.example_offsets, log_gates)
+
+    def probes(self, stream: Stream, normed: Tensor, targets: Leading) -> Tensor:
+        """The target's mean query, taken back through the key weights: [E, d].
+
+        A unit's mean key is linear in its mean token, so this scores units with no keys at hand.
+        """
+        width = normed.shape[1]
+        if self.config.keep_by != "score":
+            return normed.new_zeros(targets.offsets.shape[0] - 1, width)
+        means = segment_mean(normed.index_select(0, stream.target_rows(targets)), targets.offsets)
+        return F.linear(means, self.query) @ self.key_value[:width] * width**-0.5
+
+    def _noise(self, units: int, device: torch.device) -> Tensor | None:
+        """With neither scores nor noise all units tie, and the latest win."""
+        if self.config.keep_by == "random" or (self.training and self.config.keep_by == "score"):
+            uniform = torch.rand(units, device=device).clamp(1e-6, 1 - 1e-6)
+            return -(-uniform.log()).log() * self.config.gumbel_scale
+        return None
+
+    def _straight_through(self, kept: Compressed, noise: Tensor | None, offsets: Tensor) -> Tensor:
+        """The logarithm of a gate that is 1 going forward, and a relaxed top-k going back.
+
+        The relaxation is a softmax over the example's history, so dropped units learn too.
+        """
+        logits = (kept.scores if noise is None else kept.scores + noise) / self.config.temperature
+        logits = logits.index_fill(0, target_units(offsets), -1e30)
+        examples, places = (
+            segment_ids(offsets, logits.shape[0]),
+            lengths_of(kept.example_offsets) - 1,
+        )
+        relaxed = places[examples] * segment_softmax(logits, examples, places.shape[0])
+        return relaxed - relaxed.detach()
+
+
+class LastLayer(Layer):
+    """Attention across each example, for the candidates alone: [C, d]."""
+
+    def forward(self, stream: Stream, candidates: Leading) -> Tensor:
+        tokens = stream.tokens.index_select(0, stream.target_rows(candidates))
+        normed = self.attention_norm(stream.tokens)
+        return self.attend_across(tokens, candidates.offsets, normed, stream)
+
+
+def _weight(outputs: int, inputs: int, gain: float = 1.0) -> nn.Parameter:
+    return nn.Parameter(torch.randn(outputs, inputs) * gain * inputs**-0.5)

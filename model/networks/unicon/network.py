@@ -1,0 +1,87 @@
+"""Equations 3 to 6: tokens, a stack of blocks, and the heads."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ctxunits.model.kernels.segments import lengths_of, ranges
+from ctxunits.model.networks.heads import Heads
+from ctxunits.model.networks.ranker import LossTerm, Predictions, Ranker
+from ctxunits.model.networks.unicon.config import UniConConfig
+from ctxunits.model.networks.unicon.flops import forward_flops
+from ctxunits.model.networks.unicon.layers import InterLayer, IntraLayer, LastLayer, Leading, Stream
+from ctxunits.model.networks.unicon.sharing import distinct_units
+from ctxunits.model.networks.unicon.tokenizer import AgeEmbedding, Tokenizer
+from ctxunits.schemas.batch import Batch
+from ctxunits.schemas.features import FeatureSchema
+
+
+class UniCon(Ranker):
+    """Block n is `intra[n]` and then `inter[n]`, or `last` in the last block."""
+
+    def __init__(self, config: UniConConfig, schema: FeatureSchema) -> None:
+        super().__init__()
+        self.config, self.extra_tokens = config, schema.extra_tokens
+        self.tokenizer = Tokenizer(schema, config)
+        self.age = AgeEmbedding(config.width)
+        self.intra = nn.ModuleList(IntraLayer(config) for _ in range(config.blocks))
+        self.inter = nn.ModuleList(InterLayer(config, ratio) for ratio in config.keep_ratios)
+        self.last = LastLayer(config)
+        self.heads = Heads(config.width, config.heads)
+
+    def forward(self, batch: Batch[Tensor]) -> Predictions:
+        candidates = Leading(batch.labels.offsets, batch.labels.exposed.shape[0])
+        targets = self.whole_targets(candidates)
+
+        tokens = self.age(self._first_layer(batch), batch.units.ages, batch.unit_offsets)
+        stream = Stream(tokens, batch.unit_offsets, batch.example_offsets)
+        for inter, intra in zip(self.inter, list(self.intra)[1:], strict=True):
+            stream = inter(stream, targets)
+            stream = stream._replace(tokens=intra(stream.tokens, stream.unit_offsets))
+        predictions: Predictions = self.heads(self.last(stream, candidates))
+        return predictions
+
+    def whole_targets(self, candidates: Leading) -> Leading:
+        offsets, examples = candidates.offsets, candidates.offsets.shape[0] - 1
+        before = torch.arange(examples + 1, dtype=offsets.dtype, device=offsets.device)
+        extra = self.extra_tokens
+        return Leading(offsets + extra * before, candidates.total + extra * examples)
+
+    def _first_layer(self, batch: Batch[Tensor]) -> Tensor:
+        """The tokenizer and the first intra-context layer, once for each distinct unit."""
+        items, context, user = self.tokenizer.embed(batch)
+        distinct = distinct_units(batch)
+        if distinct is None:
+            whole: Tensor = self.intra[0](
+                *self.tokenizer(items, context, user, batch.units.item_offsets)
+            )
+            return whole
+
+        tokens, offsets = self.tokenizer(
+            items.index_select(0, distinct.items),
+            context.index_select(0, distinct.units),
+            user.index_select(0, distinct.units),
+            distinct.item_offsets,
+        )
+        total = items.shape[0] + self.extra_tokens * context.shape[0]
+        rows = ranges(offsets[distinct.stand_ins], batch.unit_offsets, total)
+        return torch.index_select(self.intra[0](tokens, offsets), 0, rows)
+
+    def losses(self, batch: Batch[Tensor]) -> dict[str, LossTerm]:
+        return self.heads.losses(self(batch), batch.labels)
+
+    def loss_rows(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
+        return {task: rows.sum() for task, rows in self.heads.training_sets(batch.labels).items()}
+
+    def fit_scalers(self, batches: Iterable[Batch[Tensor]]) -> None:
+        sample = list(batches)
+        self.tokenizer.embeddings.fit(sample)
+        self.heads.fit([batch.labels for batch in sample])
+
+    def regions(self) -> list[nn.Module]:
+        return [self.age, *self.intra, *self.inter, self.last, self.heads]
+
+    def flops(self, batch: Batch[Tensor]) -> float:
+        sizes = lengths_of(batch.unit_offsets).numpy()
+        return forward_flops(self.config, sizes, batch.example_offsets.numpy(), self.extra_tokens)
