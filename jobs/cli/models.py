@@ -1,5 +1,8 @@
 """Commands that train and judge models."""
 
+import json
+import os
+import tempfile
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -8,7 +11,32 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from ctxunits.schemas.training import Kernels
+
 commands = typer.Typer()
+
+DAY = ["%Y-%m-%d"]
+ConfigFile = Annotated[Path, Argument(help="The pipeline.yaml whose lake to read.")]
+FirstDay = Annotated[datetime | None, Option("--from", formats=DAY, help="The first day to use.")]
+LastDay = Annotated[datetime | None, Option("--to", formats=DAY, help="The last day to use.")]
+Device = Annotated[str | None, Option(help="cpu or cuda. By default CUDA, if there is a GPU.")]
+KernelChoice = Annotated[Kernels | None, Option(help="auto is Triton on CUDA, torch elsewhere.")]
+
+
+@commands.command()
+def demo(
+    folder: Annotated[
+        Path | None, Argument(help="Where to put it all. By default a new temporary folder.")
+    ] = None,
+) -> None:
+    """Simulate logs, build and validate them, and train a small UniCon."""
+    from ctxunits.jobs import demo
+
+    result = demo.demo(folder or tempfile.mkdtemp(prefix="ctxunits-demo-"))
+    _print_table(_parts(result.metrics))
+    print(f"Test AUC {result.metrics['test']['auc']:.3f}; best possible {result.best_auc:.3f}")
+    print(f"Config: {result.config}")
+    print(f"Run:    {result.run}")
 
 
 @commands.command()
@@ -18,7 +46,7 @@ def simulate(
         Literal["small", "standard"], Option(help="The settings that the other options change.")
     ] = "small",
     days: Annotated[int | None, Option(help="How many days.")] = None,
-    start: Annotated[datetime | None, Option(formats=["%Y-%m-%d"], help="The first day.")] = None,
+    start: Annotated[datetime | None, Option(formats=DAY, help="The first day.")] = None,
     requests: Annotated[int | None, Option(help="Requests a day.")] = None,
     users: Annotated[int | None, Option(help="How many users.")] = None,
     items: Annotated[int | None, Option(help="Items in the catalogue.")] = None,
@@ -47,6 +75,101 @@ def simulate(
     counts = ", ".join(f"{name} {rows:,}" for name, rows in logs.rows.items())
     print(f"{logs.days[0]} to {logs.days[-1]}, rows: {counts}")
     print(f"Next: ctxunits build {logs.config}")
+
+
+@commands.command()
+def train(
+    config: ConfigFile,
+    out: Annotated[Path, Option(help="The run's folder. A run that was stopped there resumes.")],
+    model: Annotated[str | None, Option(help="The network, such as unicon.")] = None,
+    size: Annotated[str | None, Option(help="Its size, such as tiny or large.")] = None,
+    seed: Annotated[int | None, Option(help="Decides the first weights and batch order.")] = None,
+    epochs: Annotated[int | None, Option(help="The most passes over the training days.")] = None,
+    max_steps: Annotated[int | None, Option(help="The most optimiser steps.")] = None,
+    first: FirstDay = None,
+    last: LastDay = None,
+    start_from: Annotated[
+        Path | None, Option(help="An earlier run, to continue on the days that it has not seen.")
+    ] = None,
+    device: Device = None,
+    kernels: KernelChoice = None,
+) -> None:
+    """Train a model. Options here override the config's training section."""
+    from ctxunits.jobs import train
+    from ctxunits.jobs.config import load_config
+
+    changes = _given(
+        model=model,
+        size=size,
+        seed=seed,
+        epochs=epochs,
+        max_steps=max_steps,
+        device=device,
+        kernels=kernels,
+    )
+    days = _iso(first), _iso(last)
+    metrics = train.train(load_config(config), out, days=days, start_from=start_from, **changes)
+    if _is_first_rank():
+        _print_table(_parts(metrics))
+        print(f"Metrics: {out / 'metrics.json'}")
+
+
+@commands.command()
+def evaluate(
+    config: ConfigFile,
+    run: Annotated[Path, Option(help="A run's folder, for its best checkpoint, or a checkpoint.")],
+    day: Annotated[datetime | None, Option(formats=DAY, help="The one day to use.")] = None,
+    first: FirstDay = None,
+    last: LastDay = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    device: Device = None,
+    kernels: KernelChoice = None,
+) -> None:
+    """Measure a checkpoint on any days, by domain and history length. By default, its test part."""
+    from ctxunits.jobs.config import load_config
+    from ctxunits.model import training
+
+    if day and (first or last):
+        raise typer.BadParameter("give either --day, or --from and --to")
+    days = (_iso(day or first), _iso(day or last)) if day or first or last else None
+    options = _given(device=device, kernels=kernels)
+    report = training.evaluate(load_config(config).output, run, days, **options)
+    if not _is_first_rank():
+        return
+    if as_json:
+        print(json.dumps(report, indent=2, ensure_ascii=False))
+        return
+    _print_table(
+        {"all": report, "without position": report["without_position"]}
+        | {f"domain {name}": part for name, part in report["by_domain"].items()}
+        | {f"history {name}": part for name, part in report["by_history"].items()}
+    )
+
+
+def _parts(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    parts = {name: metrics[name] for name in ("valid", "test")}
+    return parts | {"test, without position": metrics["test"]["without_position"]}
+
+
+def _print_table(reports: dict[str, dict[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from ctxunits.model.training.reports import HEADINGS, figure
+
+    headings = (Column(heading, justify="right") for heading in ("rows", *HEADINGS.values()))
+    table = Table("", *headings, box=None, pad_edge=False)
+    for name, report in reports.items():
+        table.add_row(name, f"{report['rows']:,}", *(figure(report[key]) for key in HEADINGS))
+    Console(markup=False, emoji=False).print(table)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _iso(day: datetime | None) -> str | None:
+    return day.date().isoformat() if day else None
 
 
 def _given(**options: Any) -> dict[str, Any]:

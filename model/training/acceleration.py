@@ -1,0 +1,76 @@
+"""What makes a network fast on a GPU: bf16, compiled regions, and uploads beside the work."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ctxunits.model.networks.ranker import Ranker
+from ctxunits.schemas.batch import Batch
+
+RECOMPILE_LIMIT = 64
+"""Regions share their code but not their settings, and each variant counts as a recompilation."""
+
+PEAK_TFLOPS = {
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "B200": 2250,
+    "L40S": 362,
+}
+"""NVIDIA's figures for dense bf16. The first name that matches counts."""
+
+
+class Uploader:
+    """Moves pinned batches to the device on a side stream, while the last step is still running.
+
+    An empty batch becomes the stand-in, whose results the caller must drop: ranks exchange
+    gradients and table rows in every pass, so one with nothing to do must still make a pass.
+    """
+
+    def __init__(self, device: torch.device, stand_in: Batch[Tensor]) -> None:
+        self._device, self._stand_in = device, stand_in
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
+    def __call__(self, batch: Batch[Tensor]) -> Batch[Tensor]:
+        batch = batch if len(batch) else self._stand_in
+        if self._stream is None:
+            return batch
+        main_stream = torch.cuda.current_stream(self._device)
+
+        def upload(array: Tensor) -> Tensor:
+            uploaded = array.to(self._device, non_blocking=True)
+            uploaded.record_stream(main_stream)
+            return uploaded
+
+        with torch.cuda.stream(self._stream):
+            batch = batch.map(upload)
+        main_stream.wait_stream(self._stream)
+        return batch
+
+
+def accelerate(network: Ranker, compile: bool, recompute: bool) -> None:
+    if compile:
+        torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
+        # Regions are already small enough for DDP to overlap its reductions with them.
+        torch._dynamo.config.optimize_ddp = False
+    for region in network.regions():
+        if recompute:
+            # Compiled inside the checkpoint: a graph break within one would undo the compiling.
+            forward = torch.compile(region.forward, dynamic=True, disable=not compile)
+            region.forward = partial(checkpoint, forward, use_reentrant=False)
+        elif compile:
+            region.compile(dynamic=True)
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((1e12 * peak for model, peak in PEAK_TFLOPS.items() if model in name), None)

@@ -1,0 +1,93 @@
+"""Using a checkpoint: loading its network, and measuring it on any days."""
+
+import os
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import torch
+
+from ctxunits.model.kernels import use_kernels
+from ctxunits.model.networks.catalog import build_network, network_config
+from ctxunits.model.networks.ranker import Ranker
+from ctxunits.model.training.acceleration import Uploader
+from ctxunits.model.training.checkpoints import Checkpoint, Run
+from ctxunits.model.training.ranks import Ranks, join_ranks
+from ctxunits.model.training.reports import report
+from ctxunits.model.training.seeds import seed_device
+from ctxunits.model.training.splits import DayRange, Part, mature_versions
+from ctxunits.model.training.tables import Table, deferred_tables, place_network
+from ctxunits.pipelines.shards.snapshot import Snapshot
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.features import FeatureSchema
+from ctxunits.schemas.training import Kernels
+
+MAX_TOKENS = {"cpu": 8_192, "cuda": 131_072}
+"""Tokens in a batch that is only scored, and so keeps no activations."""
+
+
+class TrainedNetwork(NamedTuple):
+    network: Ranker
+    schema: FeatureSchema
+    checkpoint: Checkpoint
+
+
+def load_network(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> TrainedNetwork:
+    """The best checkpoint's network, with its averaged weights and whole tables, ready to score."""
+    checkpoint = Checkpoint.best(run)
+    network, tables = make_network(checkpoint.run, Ranks(torch.device(device)))
+    checkpoint.load(network, tables)
+    return TrainedNetwork(network.eval(), checkpoint.run.schema, checkpoint)
+
+
+def evaluate(
+    lake: str | os.PathLike[str],
+    run: str | os.PathLike[str],
+    days: DayRange | Part | None = None,
+    *,
+    device: str = "auto",
+    kernels: Kernels = "auto",
+) -> dict[str, Any]:
+    """Measures a run's best checkpoint on the mature days of a range, or else on its test part."""
+    lake, checkpoint = os.fspath(lake), Checkpoint.best(run)
+    part = days or checkpoint.run.split.test
+    if not isinstance(part, Part):
+        part = Part(mature_versions(lake, part))
+    with join_ranks(device) as ranks:
+        use_kernels(kernels, ranks.device)
+        network, tables = make_network(checkpoint.run, ranks)
+        checkpoint.load(network, tables)
+        measured = measure(network, checkpoint.run, lake, part, ranks)
+    return {**measured, "checkpoint": str(checkpoint.path), "data": asdict(part)}
+
+
+def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[Table]]:
+    """The run's network on this rank's device, with its tables yet to be drawn or loaded."""
+    training = run.training
+    config = network_config(training.model, training.size, run.network_config)
+    seed_device(ranks.device, training.seed)
+    with deferred_tables():
+        network = build_network(training.model, config, run.schema)
+    return network, place_network(network, ranks, training.shard_embeddings)
+
+
+def measure(network: Ranker, run: Run, lake: str, part: Part, ranks: Ranks) -> dict[str, Any]:
+    options = loader_options(run, ranks) | {"shuffle": False}
+    options["max_tokens"] = max(MAX_TOKENS[ranks.device.type], run.training.max_tokens or 0)
+    stand_in = next(iter(part.loader(lake, **options | {"rank": 0, "world_size": 1})), None)
+    if stand_in is None:
+        raise InputError(f"{lake}: {part} has no examples")
+    loader = part.loader(lake, **options)
+    domains = Snapshot.open(lake, part.days, versions=part.versions).schema.domains
+    return report(network, loader, domains, ranks, Uploader(ranks.device, stand_in))
+
+
+def loader_options(run: Run, ranks: Ranks) -> dict[str, Any]:
+    return {
+        "schema": run.schema,
+        "max_tokens": run.training.max_tokens,
+        "max_units": run.training.max_units,
+        "seed": run.training.seed,
+        "rank": ranks.rank,
+        "world_size": ranks.count,
+        "pin_memory": ranks.device.type == "cuda",
+    }

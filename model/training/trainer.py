@@ -1,0 +1,211 @@
+"""Trains a network on a lake's shards: epochs, validation, early stopping and checkpoints."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ctxunits.model.kernels import use_kernels
+from ctxunits.model.training.acceleration import Uploader, accelerate
+from ctxunits.model.training.checkpoints import Checkpoint, Run, save_checkpoint, write_json
+from ctxunits.model.training.evaluation import loader_options, make_network, measure
+from ctxunits.model.training.monitor import Monitor
+from ctxunits.model.training.optimizers import Optimizers
+from ctxunits.model.training.ranks import Ranks, join_ranks
+from ctxunits.model.training.reports import describe
+from ctxunits.model.training.runs import new_run, resumed_run
+from ctxunits.model.training.seeds import derive_seed
+from ctxunits.model.training.splits import DayRange, SplitRule
+from ctxunits.model.training.step import Step
+from ctxunits.schemas.batch import Batch
+from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.training import Training
+
+SCALER_TOKENS = 262_144
+"""The size of the sample of training examples to which numbers' encodings are fitted."""
+
+
+def train(
+    lake: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    training: Training | None = None,
+    *,
+    days: DayRange = (None, None),
+    split: SplitRule | None = None,
+    start_from: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Trains into the folder `out`, or resumes the run there, and returns its `metrics.json`.
+
+    With `start_from`, another run's folder, it continues from that run's best checkpoint on the
+    days that it has not trained on. Under `torchrun`, every rank makes this same call.
+    """
+    lake, folder, training = os.fspath(lake), Path(out), training or Training()
+    with join_ranks(training.device) as ranks:
+        use_kernels(training.kernels, ranks.device)
+        checkpoint = Checkpoint.latest(folder)
+        if checkpoint and not (folder / "metrics.json").exists():
+            run = resumed_run(checkpoint, training)
+        else:
+            earlier = Checkpoint.best(start_from) if start_from else None
+            run = new_run(lake, training, split or SplitRule(), days, ranks.device, earlier)
+            if checkpoint and checkpoint.run.split != run.split:
+                raise ConfigError(
+                    f"{folder}: holds a finished run on other data; train into another folder"
+                )
+            run = resumed_run(checkpoint, training) if checkpoint else run
+            checkpoint = checkpoint or earlier
+        # A day published meanwhile must not give the ranks different data.
+        run = ranks.share(run)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"{folder}: cannot write there ({error.strerror})") from error
+        with closing(_Trainer(lake, folder, run, checkpoint, ranks)) as trainer:
+            trainer.fit()
+            return trainer.test()
+
+
+class _Trainer:
+    def __init__(
+        self, lake: str, folder: Path, run: Run, checkpoint: Checkpoint | None, ranks: Ranks
+    ) -> None:
+        self.lake, self.folder, self.run, self.ranks = lake, folder, run, ranks
+        self.training, self.progress = run.training, run.progress
+        self.network, self.tables = make_network(run, ranks)
+        self.optimizers = Optimizers(self.network, self.tables, run.training)
+
+        options = loader_options(run, ranks)
+        self.loader = run.split.train.loader(lake, **options)
+        sample = iter(run.split.train.loader(lake, **options | {"rank": 0, "world_size": 1}))
+        first = next(sample)
+        upload = Uploader(ranks.device, stand_in=first)
+        if checkpoint:
+            checkpoint.load(self.network, self.tables, self.optimizers)
+        else:
+            self.optimizers.reset_tables(epoch=0)
+            batches = first, *islice(sample, SCALER_TOKENS // options["max_tokens"])
+            self.network.fit_scalers(map(upload, batches))
+
+        compile = run.training.compile
+        compile = ranks.device.type == "cuda" if compile is None else compile
+        accelerate(self.network, compile, run.training.recompute)
+        self.step = Step(self.network, self.tables, self.optimizers, ranks, upload)
+        self.monitor = Monitor(folder, self.network, ranks, run.progress.step)
+
+    def fit(self) -> None:
+        training, progress, split = self.training, self.progress, self.run.split
+        self.monitor.say(
+            f"Training {training.model} {training.size} on {self.ranks.count} × "
+            f"{self.ranks.device.type}: {split.train}; validating on {split.valid}"
+        )
+        if progress.step:
+            self.monitor.say(f"Resuming {self.folder} after step {progress.step}")
+        if self.ranks.is_first and not self._is_done():
+            (self.folder / "metrics.json").unlink(missing_ok=True)
+        while not self._is_done():
+            self._run_epoch()
+
+    def test(self) -> dict[str, Any]:
+        """Measures the best checkpoint on the test part, and writes `metrics.json`."""
+        best = Checkpoint.best(self.folder)
+        best.load(self.network, self.tables)
+        test = measure(self.network, self.run, self.lake, self.run.split.test, self.ranks)
+        in_tables = {id(table.weight) for table in self.tables}
+        metrics = {
+            "model": self.training.model,
+            "size": self.training.size,
+            "seed": self.training.seed,
+            "valid": best.run.progress.validations[-1]["valid"],
+            "test": test,
+            "checkpoint": str(best.path.relative_to(self.folder)),
+            "best_step": best.run.progress.step,
+            "steps": self.progress.step,
+            "dense_parameters": sum(
+                weight.numel()
+                for weight in self.network.parameters()
+                if id(weight) not in in_tables
+            ),
+            "speed": self.monitor.speeds,
+            "data": asdict(self.run.split),
+            "started_from": self.run.started_from,
+        }
+        if self.ranks.is_first:
+            write_json(self.folder / "metrics.json", metrics)
+        return metrics
+
+    def close(self) -> None:
+        self.monitor.close()
+
+    def _run_epoch(self) -> None:
+        training, progress = self.training, self.progress
+        if progress.loader is None:
+            self.loader.set_epoch(progress.epoch)
+            if progress.epoch and training.reset_embeddings:
+                self.optimizers.reset_tables(progress.epoch)
+        else:
+            self.loader.load_state_dict(progress.loader)
+        self.network.start_epoch(progress.epoch)
+        self.monitor.restart_clock()
+
+        numbered = self._numbered_batches()
+        while batches := dict(islice(numbered, training.accumulate)):
+            results = self.step(batches, derive_seed(training.seed, progress.epoch))
+            progress.step += 1
+            self.monitor.record(progress, batches, results)
+            every = training.validate_every
+            validate = self._is_out_of_steps() or bool(every and progress.step % every == 0)
+            if validate or progress.step % training.checkpoint_every == 0:
+                self._log()
+                self._save(validate)
+                if self._is_done():
+                    return
+            elif progress.step % training.log_every == 0:
+                self._log()
+        self._log()
+        progress.epoch, progress.batch, progress.loader = progress.epoch + 1, 0, None
+        self._save(validate=not self._is_validated())
+
+    def _numbered_batches(self) -> Iterator[tuple[int, Batch[Tensor]]]:
+        for batch in self.monitor.timed(self.loader):
+            number = self.progress.batch + self.ranks.rank
+            self.progress.batch += self.ranks.count
+            self.progress.loader = self.loader.state_dict()
+            yield number, batch
+
+    def _log(self) -> None:
+        share = self.progress.batch / (len(self.loader) * self.ranks.count)
+        self.monitor.log(self.progress, min(share, 1))
+
+    def _save(self, validate: bool) -> None:
+        progress = self.progress
+        if validate:
+            with self.optimizers.averaged():
+                valid = measure(self.network, self.run, self.lake, self.run.split.valid, self.ranks)
+            entry = {"checkpoint": progress.name, "step": progress.step, "valid": valid}
+            progress.validations.append(entry)
+            self.monitor.log_validation(progress.step, valid)
+            self.monitor.say(f"valid  {describe(valid)}{'  best' * (progress.best is entry)}")
+        save_checkpoint(
+            self.folder, self.run, self.network, self.tables, self.optimizers, self.ranks
+        )
+        self.monitor.restart_clock()
+
+    def _is_validated(self) -> bool:
+        return any(entry["step"] == self.progress.step for entry in self.progress.validations)
+
+    def _is_done(self) -> bool:
+        """A run ends only at a validation, so that it always has a best checkpoint."""
+        training, progress = self.training, self.progress
+        return self._is_validated() and (
+            progress.epoch >= training.epochs
+            or progress.validations_since_best >= training.patience
+            or self._is_out_of_steps()
+        )
+
+    def _is_out_of_steps(self) -> bool:
+        return self.training.max_steps is not None and self.progress.step >= self.training.max_steps

@@ -1,0 +1,92 @@
+"""How to train: the `training` section of a config, as a dataclass that needs no pydantic."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from ctxunits.schemas.errors import ConfigError
+
+Kernels = Literal["auto", "triton", "torch"]
+
+
+class OptionError(ConfigError, ValueError):
+    """Also a ValueError, so that loading a config adds the file's name to the message."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """Which model to train, and how."""
+
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid", "use_attribute_docstrings": True}
+
+    model: str = "unicon"
+    size: str = "tiny"
+    options: dict[str, Any] = field(default_factory=dict)
+    """Changes to the model's own settings at that size."""
+    seed: int = 0
+
+    epochs: int = 8
+    """The most passes over the training part."""
+    max_steps: int | None = None
+    """The most optimiser steps."""
+    patience: int = 2
+    """Training stops after this many validations in a row without a better log loss."""
+    validate_every: int | None = None
+    """Steps between validations, besides the one that ends each epoch."""
+    max_tokens: int | None = None
+    """Tokens in one batch of one rank. The default depends on the device."""
+    max_units: int | None = None
+    """A shorter history than the shards hold."""
+    accumulate: int = 1
+    """Batches of each rank in one step."""
+
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """What updates the dense matrices. Other dense weights always use AdamW."""
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.01
+    max_gradient_norm: float = 1.0
+    warmup_steps: int = 50
+    ema: float = 0.999
+    """The decay of the average of dense weights that is validated and served; 0 for none."""
+    embedding_learning_rate: float = 0.05
+    """Adagrad's, for the id tables."""
+    embedding_epsilon: float = 1e-3
+    """Added to Adagrad's divisor. An id whose gradients stay below it moves only a little."""
+    embedding_scale: float = 0.01
+    """The standard deviation of the id tables' first values."""
+    reset_embeddings: bool = False
+    """Whether each later epoch starts the id tables afresh, and warms up again."""
+
+    device: str = "auto"
+    """`auto` takes CUDA where there is one."""
+    kernels: Kernels = "auto"
+    compile: bool | None = None
+    """Whether the network's repeated regions are compiled. By default they are on CUDA."""
+    recompute: bool = False
+    """Activation checkpointing: the regions run again in the backward pass, to save memory."""
+    shard_embeddings: bool = False
+    """Whether each rank holds a slice of each id table, instead of a copy."""
+    checkpoint_every: int = 2_000
+    """Steps between checkpoints, besides the one at each validation."""
+    log_every: int = 100
+
+    def __post_init__(self) -> None:
+        for name in _POSITIVE:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise OptionError(f"{name}: must be above 0, not {value}")
+        for name in _NOT_NEGATIVE:
+            if (value := getattr(self, name)) is not None and not value >= 0:
+                raise OptionError(f"{name}: must be 0 or more, not {value}")
+        if not 0 <= self.ema < 1:
+            raise OptionError(f"ema: must be 0 or more and below 1, not {self.ema}")
+        if self.optimizer not in ("adamw", "muon"):
+            raise OptionError(f"optimizer: must be adamw or muon, not {self.optimizer}")
+
+
+_POSITIVE = (
+    "epochs", "max_steps", "patience", "validate_every", "max_tokens", "accumulate",
+    "learning_rate", "max_gradient_norm", "embedding_epsilon", "checkpoint_every", "log_every",
+)  # fmt: skip
+_NOT_NEGATIVE = (
+    "seed", "max_units", "weight_decay", "warmup_steps", "embedding_learning_rate",
+    "embedding_scale",
+)  # fmt: skip
