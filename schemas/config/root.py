@@ -19,6 +19,7 @@ from ctxunits.schemas.config.rules import (
     Units,
 )
 from ctxunits.schemas.config.sources import ROLE_COLUMNS, ROLE_SCOPES, Name, Role, Source, Text
+from ctxunits.schemas.training import Training
 
 
 class Config(Section):
@@ -42,6 +43,7 @@ class Config(Section):
     splits: Splits = Splits()
     limits: Limits = Limits()
     quality: Quality = Quality()
+    training: Training = Field(default_factory=Training)
     file: SkipJsonSchema[str] = Field(default="pipeline.yaml", exclude=True)
     """Where the config was loaded from, for messages."""
 
