@@ -1,0 +1,78 @@
+"""One day's metrics and ledger, summed over buckets. It is stored with the day's units."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import date
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctxunits.pipelines.quality.metrics import HEAVIEST_USERS
+
+Counts = dict[str, float]
+
+_COMBINED_BY = {"lowest": "value_min", "highest": "value_max"}
+
+
+@dataclass(frozen=True)
+class DayMetrics:
+    day: date
+    as_of: int
+    metrics: dict[str, dict[str, Counts]]
+    """By metric, subject and key, as `metrics.py` lists them."""
+    ledger: dict[str, dict[str, int]]
+    """Rows by source and entry."""
+
+    def subjects(self, metric: str) -> list[str]:
+        return list(self.metrics.get(metric, {}))
+
+    def counts(self, metric: str, subject: str | None = None) -> Counts:
+        """A metric's values by key, for one subject or added over all."""
+        subjects = self.metrics.get(metric, {})
+        return pooled(subjects.values()) if subject is None else subjects.get(subject, {})
+
+    def total(self, metric: str, subject: str | None = None, hours: int | None = None) -> float:
+        """The sum over keys. For a metric kept by hour, `hours` takes just the day's first."""
+        counts = self.counts(metric, subject)
+        return sum(value for key, value in counts.items() if hours is None or int(key) < hours)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"day": self.day.isoformat()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(**stored | {"day": date.fromisoformat(stored["day"])})
+
+
+def pooled(many: Iterable[Counts]) -> Counts:
+    total: Counts = {}
+    for counts in many:
+        for key, value in counts.items():
+            total[key] = total.get(key, 0) + value
+    return total
+
+
+def summarize(day: date, as_of: int, metrics: pa.Table, ledger: pa.Table) -> DayMetrics:
+    """One day's part of any number of buckets' `METRICS` and `LEDGER` rows."""
+    keys = ["metric", "subject", "key"]
+    combined = (
+        metrics.filter(pc.equal(metrics["day"], day))
+        .group_by(keys, use_threads=False)
+        .aggregate([("value", "sum"), ("value", "min"), ("value", "max")])
+        .sort_by([(key, "ascending") for key in keys])
+    )
+    nested: dict[str, dict[str, Counts]] = {}
+    for row in combined.to_pylist():
+        counts = nested.setdefault(row["metric"], {}).setdefault(row["subject"], {})
+        counts[row["key"]] = row[_COMBINED_BY.get(row["metric"], "value_sum")]
+    if users := nested.get("user_units"):
+        heaviest = sorted(users[""].items(), key=lambda user: -user[1])
+        users[""] = dict(heaviest[:HEAVIEST_USERS])
+
+    entries: dict[str, dict[str, int]] = {}
+    of_day = ledger.filter(pc.equal(ledger["day"], day))
+    for row in of_day.sort_by([("source", "ascending"), ("entry", "ascending")]).to_pylist():
+        source = entries.setdefault(row["source"], {})
+        source[row["entry"]] = source.get(row["entry"], 0) + row["rows"]
+    return DayMetrics(day, as_of, nested, entries)

@@ -1,0 +1,146 @@
+"""The gate: suites made from the config, validated by Great Expectations, read into a verdict."""
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import date
+from math import nan
+from typing import Any
+
+import pyarrow as pa
+
+from ctxunits.pipelines.quality.checks import FACTS, PHRASES, readings
+from ctxunits.pipelines.quality.day import DayMetrics
+from ctxunits.pipelines.quality.rows import row_table, sampled_units
+from ctxunits.pipelines.quality.validator import ExpectationError, Json, shared_validator
+from ctxunits.pipelines.quality.verdict import Finding, Verdict
+from ctxunits.pipelines.shards.manifest import DayCounts
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.quality import Floor
+from ctxunits.schemas.errors import ConfigError
+
+Values = dict[str, dict[str, float]]
+ReadUnits = Callable[[int], pa.Table]
+"""Reads the day's units whose `user_hash` is at most the given number."""
+
+_GX_SEVERITY = {"block": "critical", "warn": "warning"}
+
+
+class Gate:
+    """Make one as early as possible: Great Expectations starts to load at once, in parallel."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._validator = shared_validator()
+
+    def judge(
+        self,
+        today: DayMetrics,
+        earlier: Mapping[date, DayMetrics],
+        override: str | None,
+        units: ReadUnits,
+    ) -> Verdict:
+        """`earlier` holds the `baseline_days` before the day, whether they were stopped or not.
+
+        `units` is called only if the config has expectations on rows.
+        """
+        values: Values = {}
+        for check, subject, value in readings(today, earlier, self._config):
+            values.setdefault(check, {})[subject] = value
+        suite = [*self._built_in(values), *self._written("metrics")]
+        results = {"metrics": self._validate("metrics", _metrics_table(values), suite)}
+
+        # Expectations on rows pass on no rows, and an empty day is stopped anyway.
+        suites = {table: list(self._written(table)) for table in ("units", "items")}
+        if any(suites.values()) and today.total("units"):
+            sample = sampled_units(units, today.total("units"), self._config.quality.max_units)
+            for table, suite in suites.items():
+                if suite:
+                    results[table] = self._validate(table, row_table(sample, table), suite)
+
+        failed = [
+            one for suite in results.values() for one in suite["results"] if not one["success"]
+        ]
+        order = [*PHRASES, "expectations"]
+        findings = sorted(
+            (finding for outcome in failed for finding in self._findings(outcome, values)),
+            key=lambda f: (f.severity != "block", order.index(f.check), f.message),
+        )
+        return Verdict(today.day, tuple(findings), values, results, override)
+
+    def _validate(self, name: str, table: Any, suite: list[Json]) -> Json:
+        try:
+            return self._validator.validate(name, table, suite)
+        except ExpectationError as error:
+            meta, cause = error.args
+            raise ConfigError(
+                f"{self._config.file}: {meta['key']}: {' '.join(cause.split())}"
+            ) from None
+
+    def _built_in(self, values: Values) -> Iterator[Json]:
+        """One expectation bounds a check's worst subject, so cost does not grow with features."""
+        for check, limits in self._config.quality.checks:
+            extreme = "min" if isinstance(limits, Floor) else "max"
+            for severity, limit in limits:
+                if limit is not None and check in values:
+                    yield {
+                        "type": f"expect_column_{extreme}_to_be_between",
+                        "kwargs": {"column": check, f"{extreme}_value": limit},
+                        "severity": _GX_SEVERITY[severity],
+                        "meta": {"key": f"quality.checks.{check}.{severity}"},
+                    }
+
+    def _written(self, table: str) -> Iterator[Json]:
+        for index, expectation in enumerate(self._config.quality.expectations):
+            if expectation.table == table:
+                yield {
+                    "type": expectation.type,
+                    "kwargs": expectation.kwargs,
+                    "severity": _GX_SEVERITY[expectation.severity],
+                    "meta": {"key": f"quality.expectations.{index}"},
+                }
+
+    def _findings(self, outcome: Json, values: Values) -> Iterator[Finding]:
+        key = outcome["expectation_config"]["meta"]["key"]
+        match key.split("."):
+            case [_, "checks", check, "block" | "warn" as severity]:
+                limits = getattr(self._config.quality.checks, check)
+                limit, sign = getattr(limits, severity), -1 if isinstance(limits, Floor) else 1
+                for subject, value in values[check].items():
+                    blocks = limits.block is not None and sign * value > sign * limits.block
+                    if sign * value > sign * limit and blocks == (severity == "block"):
+                        action = self._config.action_names[0]
+                        message = PHRASES[check].format(value=value, subject=subject, action=action)
+                        yield Finding(check, severity, message, f"{key}: {limit:g}")
+            case [_, _, index]:
+                written, result = self._config.quality.expectations[int(index)], outcome["result"]
+                column = f" on {written.kwargs['column']}" if "column" in written.kwargs else ""
+                message = f"{written.type}{column} fails"
+                if "unexpected_count" in result:
+                    message += (
+                        f" in {result['unexpected_count']:,} of {result['element_count']:,} rows"
+                    )
+                elif isinstance(result.get("observed_value"), int | float):
+                    message += f" with {result['observed_value']:g}"
+                yield Finding("expectations", written.severity, message, key)
+
+
+def miscounts(metrics: DayMetrics, packed: DayCounts) -> list[str]:
+    """Where a day's shards disagree with its units, as faults for `Verdict.with_faults`."""
+    pairs = {
+        "requests": (packed.requests, metrics.total("targets")),
+        "target items": (packed.candidates, metrics.total("target_items")),
+    }
+    return [
+        f"the shards hold {in_shards:,} {what}, but the units hold {in_units:,.0f}"
+        for what, (in_shards, in_units) in pairs.items()
+        if in_shards != in_units
+    ]
+
+
+def _metrics_table(values: Values) -> dict[str, list[Any]]:
+    """A row per subject and a column per check, null where the check was not made."""
+    subjects = sorted({subject for by_subject in values.values() for subject in by_subject})
+    columns = {
+        check: [values.get(check, {}).get(subject, nan) for subject in subjects]
+        for check in (*PHRASES, *FACTS)
+    }
+    return {"subject": subjects, **columns}
