@@ -5,7 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ctxunits.schemas.config.base import DAY, HOUR, MINUTE, SECOND, Duration, Section
+from ctxunits.schemas.config.base import DAY, HOUR, SECOND, Duration, Section
+from ctxunits.schemas.derived import (
+    ACTIVITY,
+    HISTORY_COUNTS_PREFIX,
+    HOUR_OF_DAY,
+    ITEM_STATISTICS,
+    WEEKDAY,
+)
 from ctxunits.schemas.features import (
     DOMAIN,
     ITEM_ID,
@@ -15,13 +22,6 @@ from ctxunits.schemas.features import (
     Kind,
     Scope,
 )
-
-HOUR_OF_DAY = Feature("local_hour", "context", "categorical")
-WEEKDAY = Feature("local_weekday", "context", "categorical")
-ACTIVITY = "user_activity"
-ITEM_STATISTICS = "item_statistics"
-HISTORY_COUNTS_PREFIX = "history_of_"
-"""With a feature's name after it, it names a candidate's counts in the example's own history."""
 
 _SCOPES: tuple[Scope, ...] = ("item", "context", "user")
 _RESERVED = {
@@ -44,9 +44,8 @@ class Declared(Section):
     max_length: int = Field(default=64, ge=1, le=10_000)
     """Of an id list or a text, the first this many ids or tokens are kept."""
     outcome: bool = False
-    """For an item feature: whether it results from showing the item, as watch time does."""
-    delay: Duration = 30 * MINUTE
-    """For an outcome: how long after the item is shown it is known."""
+    """For an item feature: whether it results from showing the item, as watch time does. It
+    becomes known with the labels in its row."""
 
     @model_validator(mode="after")
     def _fits_kind(self) -> Self:
@@ -56,8 +55,6 @@ class Declared(Section):
             raise ValueError("width: only a vector has it")
         if self.kind != "ids" and self.weights is not None:
             raise ValueError("weights: only an id list has them")
-        if not self.outcome and self.delay != Declared.model_fields["delay"].default:
-            raise ValueError("delay: only an outcome has it; add `outcome: true`")
         return self
 
 
@@ -158,9 +155,11 @@ class Features(Section):
             tallies = (2 + len(activity.domains)) * len(activity.windows)
             yield Feature(ACTIVITY, "user", "numeric", width=tallies * tally + 1)
         if self.derived.item_statistics:
-            yield Feature(ITEM_STATISTICS, "item", "numeric", width=tally)
+            yield Feature(ITEM_STATISTICS, "item", "numeric", width=tally, candidates_only=True)
         for name in self.counted:
-            yield Feature(HISTORY_COUNTS_PREFIX + name, "item", "numeric", width=tally)
+            yield Feature(
+                HISTORY_COUNTS_PREFIX + name, "item", "numeric", width=tally, candidates_only=True
+            )
 
     def _countable(self, name: str) -> bool:
         feature = self.item.get(name)

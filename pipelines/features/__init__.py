@@ -1,0 +1,18 @@
+"""Features, each stateless or point-in-time, and written once for training and serving."""
+
+from ctxunits.pipelines.features.item_statistics import (
+    ItemCounts,
+    count_items,
+    counts_reach,
+    counts_schema,
+)
+from ctxunits.pipelines.features.timelines import featurize, timeline_reach
+
+__all__ = [
+    "ItemCounts",
+    "count_items",
+    "counts_reach",
+    "counts_schema",
+    "featurize",
+    "timeline_reach",
+]

@@ -1,0 +1,66 @@
+"""Timelines as logged to timelines as stored: the one way in, for shards and for serving."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ctxunits.pipelines.features.activity import count_activity
+from ctxunits.pipelines.features.clock import hour_and_weekday
+from ctxunits.pipelines.features.encoding import encode_features, fixed_lists
+from ctxunits.pipelines.features.item_statistics import ItemCounts
+from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.shards.timelines import Timelines
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.derived import ACTIVITY, HOUR_OF_DAY, ITEM_STATISTICS, WEEKDAY
+
+
+def timeline_reach(config: Config) -> int:
+    """How long before a target a unit may have become known, and still matter to it.
+
+    The oldest unit of a history has a user token too, whose windows lie further back.
+    """
+    activity = config.features.derived.activity
+    if not activity:
+        return config.history.lookback
+    time_to_known = max(config.units.max_span, config.matching.known_delay)
+    return config.history.lookback + time_to_known + max(activity.windows)
+
+
+def featurize(timelines: Timelines, config: Config, counts: ItemCounts | None) -> Timelines:
+    """Encodes the logged features, and adds the derived ones that shards store.
+
+    Each user's timeline must be whole for `timeline_reach` before its first target. With no
+    `counts`, no item was ever seen.
+    """
+    features, derived = config.features, config.features.derived
+    units = encode_features(timelines.units, {**features.context, **features.user})
+    items = encode_features(timelines.items, features.item)
+    if derived.clock:
+        hours, weekdays = hour_and_weekday(units["time"].to_numpy(), config.timezone)
+        units = units.append_column(f"feature.{HOUR_OF_DAY.name}", pa.array(hours))
+        units = units.append_column(f"feature.{WEEKDAY.name}", pa.array(weekdays))
+    if derived.activity:
+        activity = count_activity(timelines, config.action_names, derived.activity)
+        units = units.append_column(f"feature.{ACTIVITY}", fixed_lists(activity))
+    if derived.item_statistics:
+        tallies = _item_statistics(timelines, counts, len(config.action_names))
+        items = items.append_column(f"feature.{ITEM_STATISTICS}", fixed_lists(tallies))
+    return Timelines(units, items)
+
+
+def _item_statistics(
+    timelines: Timelines, counts: ItemCounts | None, actions: int
+) -> NDArray[np.float32]:
+    """A tally for each row of a target. Only candidates' tallies are read, so the rest are 0."""
+    units, items = timelines.units, timelines.items
+    tallies = np.zeros((len(items), 1 + actions), np.float32)
+    if counts is None:
+        return tallies
+    targets = units["day"].is_valid().to_numpy()
+    lengths = units["rows"].to_numpy().astype(np.int64)
+    if targets.all():
+        return counts.look_up(hash_ids(items["item_id"]), units["time"].to_numpy().copy(), lengths)
+    rows = np.flatnonzero(np.repeat(targets, lengths))
+    hashes = hash_ids(items["item_id"].take(rows))
+    tallies[rows] = counts.look_up(hashes, units["time"].to_numpy()[targets], lengths[targets])
+    return tallies
