@@ -12,6 +12,8 @@ from pydantic import ValidationError
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+
 
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, which would hide the first, and keeps `007` and `no` as text."""
@@ -78,10 +80,10 @@ def _locate(path: str, folder: Path) -> str:
 
 def _first_problem(error: ValidationError) -> str:
     # A misspelt key also shows as a missing one, and the misspelling is the more useful report.
-    problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    problem = min(error.errors(), key=lambda found: found["type"] not in _UNKNOWN_KEY)
     key = ".".join(str(part) for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "extra_forbidden":
+    if problem["type"] in _UNKNOWN_KEY:
         close = difflib.get_close_matches(str(problem["loc"][-1]), _all_keys(), n=1)
         unknown = [name for name in close if name != problem["loc"][-1]]
         message = f"unknown key; did you mean {unknown[0]}?" if unknown else "unknown key"

@@ -72,9 +72,9 @@ class Limits(Section):
     """Entries in one list of a row, and rows made from one row by `explode`."""
     text_length: PositiveInt = 65_536
     """Bytes in one mapped text value."""
-    line_length: int = Field(default=16 * 2**20, gt=0, le=2**30)
+    line_length: int = Field(default=8 * 2**20, gt=0, le=2**30)
     """Bytes in one line of a CSV or JSON Lines file."""
-    nesting: PositiveInt = 16
-    """Steps in the path to a nested field."""
+    nesting: int = Field(default=64, gt=1, le=256)
+    """Levels of lists and objects in one JSON value."""
     rows_per_user_day: PositiveInt = 1_000_000
     """Rows of one user on one day."""

@@ -128,7 +128,7 @@ class Source(Section):
     time_format: str | None = None
     """The strftime format of times that are neither ISO 8601 nor epoch numbers."""
     time_unit: TimeUnit | None = None
-    """The unit of epoch times. By default, the one that gives a date from 1973 to 5138."""
+    """The unit of epoch times. By default, the one that gives a date from 1990 to 2199."""
     timezone: str | None = None
     """The zone of this source's times that name none, if it is not the pipeline's."""
 
@@ -136,6 +136,10 @@ class Source(Section):
     """Whether the log is finished, so that labels need not wait for later rows."""
     unmatched_domain: Name | None = None
     """Actions that match no exposure are kept as events of this domain, and not set aside."""
+
+    @property
+    def is_table(self) -> bool:
+        return self.role in ("items", "users")
 
     @model_validator(mode="after")
     def _fits_role(self) -> Self:

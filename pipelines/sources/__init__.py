@@ -1,0 +1,15 @@
+"""Reads logs as canonical rows: finds the files, parses each, and maps its batches."""
+
+from ctxunits.pipelines.sources.batches import Mapped
+from ctxunits.pipelines.sources.files import SourceFile, find_files, missing_sources
+from ctxunits.pipelines.sources.reader import SourceReader
+from ctxunits.pipelines.sources.verification import verify_columns
+
+__all__ = [
+    "Mapped",
+    "SourceFile",
+    "SourceReader",
+    "find_files",
+    "missing_sources",
+    "verify_columns",
+]

@@ -1,0 +1,182 @@
+"""Parses CSV and its kin as people and spreadsheets save them. Every value is read as text."""
+
+import codecs
+import collections
+import contextlib
+import csv
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.csv
+
+from ctxunits.pipelines.sources.batches import RawBatch
+from ctxunits.pipelines.sources.files import open_file
+from ctxunits.schemas.config.sources import Csv
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import Reason
+
+Pick = Callable[[list[str]], list[str]]
+"""Chooses the wanted ones among a file's column names."""
+
+_SEPARATORS = [",", ";", "\t", "|"]
+_HEAD_LINES = 50
+_HEAD_BYTES = 2**18
+
+
+@dataclass(frozen=True)
+class _Header:
+    separator: str
+    names: list[str]
+    lines: int
+    """The lines above the first row."""
+
+
+def read_delimited(path: str, options: Csv, pick: Pick, line_length: int) -> Iterator[RawBatch]:
+    try:
+        header = _find_header(path, options, pick)
+        if header is not None:
+            yield from _read_rows(path, options, header, pick(header.names), line_length)
+    except UnicodeError:
+        raise InputError(
+            f"{path}: it is not {options.encoding} text; save it as UTF-8, or set csv.encoding "
+            "(such as cp1252 or utf-16)"
+        ) from None
+
+
+def _find_header(path: str, options: Csv, pick: Pick) -> _Header | None:
+    with open_file(path) as stream:
+        head = codecs.getincrementaldecoder(options.encoding)().decode(stream.read(_HEAD_BYTES))
+    lines = list(itertools.islice(io.StringIO(head.lstrip("\ufeff"), newline=""), _HEAD_LINES))
+    if not "".join(lines).strip():
+        return None
+    if options.names:
+        return _Header(options.separator or _sniff(lines), list(options.names), 0)
+    header = _best_header(lines, options.separator or ",", options, pick)
+    if options.separator or 1 < len(pick(header.names)) < len(header.names):
+        return header
+    sniffed = _best_header(lines, _sniff(lines), options, pick)
+    return max(header, sniffed, key=lambda found: len(pick(found.names)))
+
+
+def _sniff(lines: list[str]) -> str:
+    from clevercsv import Detector  # Slow to import, and a plain comma needs no sniffing.
+
+    sample = "".join(line[:2000].rstrip("\r\n") + "\n" for line in lines if line.strip())
+    dialect = Detector().detect(sample, delimiters=_SEPARATORS)
+    return (dialect and dialect.delimiter) or ","
+
+
+def _best_header(lines: list[str], separator: str, options: Csv, pick: Pick) -> _Header:
+    """The first row that names the most wanted columns, which passes over a title."""
+    reader = csv.reader(lines, **_dialect(separator, options), skipinitialspace=separator != " ")
+    rows = []
+    with contextlib.suppress(csv.Error):
+        for row in reader:
+            rows.append(_Header(separator, [name.strip() for name in row], reader.line_num))
+    filled = [row for row in rows if any(row.names)] or [_Header(separator, [""], 0)]
+    return max(filled, key=lambda row: len(pick(row.names)))
+
+
+def _dialect(separator: str, options: Csv) -> dict[str, Any]:
+    quoting = csv.QUOTE_MINIMAL if options.quote else csv.QUOTE_NONE
+    return {"delimiter": separator, "quotechar": options.quote, "quoting": quoting}
+
+
+def _read_rows(
+    path: str, options: Csv, header: _Header, wanted: list[str], line_length: int
+) -> Iterator[RawBatch]:
+    if repeated := [name for name, count in collections.Counter(wanted).items() if count > 1]:
+        raise InputError(f"{path}: the header has the column {repeated[0]} twice")
+    numbered = [str(index) for index in range(len(header.names))]
+    uneven: collections.deque[str] = collections.deque()
+
+    def keep_aside(row: Any) -> str:
+        uneven.append(row.text)
+        return "skip"
+
+    quotes_checked = options.quote is None
+    with open_file(path) as stream:
+        batches = _parse(stream, options, header, numbered, line_length, keep_aside)
+        # The parser may find uneven rows after its last batch, so an empty one follows.
+        for frame in itertools.chain(
+            batches, [pl.DataFrame(schema=dict.fromkeys(numbered, pl.Binary))]
+        ):
+            lines = [uneven.popleft() for _ in range(len(uneven))]
+            spans_lines = (
+                any("\n" in line for line in lines) or frame[:, -1].bin.contains(b"\n").any()
+            )
+            if spans_lines and not quotes_checked:
+                _check_quotes(path, options, header, line_length)
+                quotes_checked = True
+            if frame[:, 0].null_count():
+                frame = frame.filter(pl.any_horizontal(pl.all().is_not_null()))
+            try:
+                named = frame.select(
+                    pl.nth(header.names.index(name)).cast(pl.String).alias(name) for name in wanted
+                )
+            except pl.exceptions.PolarsError:
+                raise UnicodeError from None
+            detail = f"not {len(numbered)} fields: "
+            filled = (line for line in lines if line.replace(header.separator, "").strip())
+            bad = [(Reason.UNREADABLE, detail + line[:200]) for line in filled]
+            yield RawBatch(named, bad, typeless=True, header=tuple(header.names))
+
+
+def _parse(
+    stream: pa.NativeFile,
+    options: Csv,
+    header: _Header,
+    names: list[str],
+    line_length: int,
+    on_uneven_row: Callable[[Any], str],
+) -> Iterator[pl.DataFrame]:
+    reading = pa.csv.ReadOptions(
+        use_threads=False,
+        block_size=line_length,
+        skip_rows=header.lines,
+        column_names=names,
+        encoding=options.encoding,
+    )
+    parsing = pa.csv.ParseOptions(
+        delimiter=header.separator,
+        quote_char=options.quote or False,
+        newlines_in_values=options.quote is not None,
+        invalid_row_handler=on_uneven_row,
+    )
+    converting = pa.csv.ConvertOptions(
+        column_types=dict.fromkeys(names, pa.binary()), null_values=[""], strings_can_be_null=True
+    )
+    try:
+        with pa.csv.open_csv(stream, reading, parsing, converting) as batches:
+            for batch in batches:
+                yield pl.DataFrame(batch)
+    except pa.ArrowInvalid as error:
+        if "straddl" in str(error):
+            raise OSError(
+                f"a row is longer than limits.line_length ({line_length} bytes), or a quote is "
+                "never closed"
+            ) from None
+        # Arrow refuses a file that has a header and nothing more.
+        if "Empty CSV" not in str(error) and "Could not skip initial" not in str(error):
+            raise
+
+
+def _check_quotes(path: str, options: Csv, header: _Header, line_length: int) -> None:
+    """A quote left open would swallow the rows after it, and Arrow's parser does not mind."""
+    csv.field_size_limit(max(csv.field_size_limit(), line_length))
+    with open_file(path) as stream:
+        lines = io.TextIOWrapper(stream, options.encoding, newline="")
+        rows = itertools.islice(lines, header.lines, None)
+        reader = csv.reader(rows, **_dialect(header.separator, options), strict=True)
+        try:
+            collections.deque(reader, maxlen=0)
+        except csv.Error:
+            raise InputError(
+                f"{path}: a quote is left open at or before line {header.lines + reader.line_num}; "
+                "close it, or set csv.quote to null if the file uses no quoting"
+            ) from None

@@ -1,0 +1,117 @@
+"""Evaluates a source's entries on one batch, and blames each failure on its key and file."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import polars as pl
+
+from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources.batches import RawBatch
+from ctxunits.pipelines.sources.expressions import Expression, NotSqlError, Path, parse
+from ctxunits.pipelines.sources.fields import Fields
+from ctxunits.pipelines.sources.files import partitions_of
+from ctxunits.pipelines.sources.layout import Layout, find_name
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import Reason
+
+
+class Entries:
+    """The value of each key of a source, such as `columns.time` or `where`, for each row."""
+
+    def __init__(self, layout: Layout, batch: RawBatch, file: str) -> None:
+        self.layout, self.batch, self.file = layout, batch, file
+        folders, frame = partitions_of(file), batch.frame
+        for name in layout.columns_among(folders):
+            if name not in frame.columns:
+                frame = frame.with_columns(pl.lit(folders[name], pl.String).alias(name))
+        with self.blame("columns"):
+            self.fields = Fields(frame, layout)
+
+    @contextmanager
+    def blame(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"{self.layout.place}.{key}: in {self.file}, {cause}") from error
+
+    def absent(self) -> dict[str, Path]:
+        """For each key that reads a field which the batch lacks, that field."""
+        needs = {"explode": self.layout.exploded}
+        for key in self.layout.entries:
+            with self.blame(key):
+                needs[key] = tuple(path for path, _ in self._expression(key).fields)
+        return {
+            key: path
+            for key, paths in needs.items()
+            for path in paths
+            if self.fields.get(path) is None
+        }
+
+    def no_column(self, key: str, path: Path) -> InputError:
+        entry = self.layout.entries.get(key)
+        reads_as_name = entry and re.fullmatch(r"[\w-]+", entry.text)
+        name = entry.text if entry and reads_as_name else ".".join(path)
+        has = " ".join(", ".join(self.batch.header or self.batch.frame.columns).split())
+        hint = "" if self.batch.sparse else f" (it has {has:.300})"
+        return InputError(f"{self.layout.place}.{key}: {self.file} has no column {name}{hint}")
+
+    def require_columns(self, absent: dict[str, Path]) -> None:
+        """In a file with fixed columns, only those of features may be lacking."""
+        for key, path in () if self.batch.sparse else absent.items():
+            entry = self.layout.entries.get(key)
+            # A field inside a column may be lacking from one batch, as in JSON text.
+            if not (entry and entry.feature) and not find_name(path[0], self.fields.names):
+                raise self.no_column(key, path)
+
+    def list_of(self, key: str) -> Path:
+        """The innermost exploded list that a key reads from, or () if it reads from none."""
+        return max(map(self.fields.list_of, self.layout.paths_of(key)), key=len, default=())
+
+    def raw(self, key: str) -> pl.Series:
+        nothing = pl.Series(dtype=pl.String).clear
+        if key not in self.layout.entries:
+            return nothing(self.fields.height)
+        with self.blame(key):
+            expression = self._expression(key)
+            found = (self.fields.get(path) for path, _ in expression.fields)
+            columns = [nothing(self.fields.height) if c is None else c for c in found]
+            decimal = self.layout.source.csv.decimal
+            return expression.evaluate(columns, self.fields.height, self.batch.typeless, decimal)
+
+    def read(
+        self,
+        key: str,
+        convert: Callable[[pl.Series], pl.Series],
+        reason: Reason = Reason.UNREADABLE,
+    ) -> pl.Series:
+        """A key's converted values. A row whose value is there but unreadable gets a fault."""
+        raw = self.raw(key)
+        with self.blame(key):
+            converted = convert(raw)
+        if converted.null_count() > raw.null_count():
+            self.fields.fault(converted.is_null() & ~values.is_blank(raw), reason, key, raw)
+        limits = self.layout.limits
+        if converted.dtype == pl.String and values.is_text(raw):
+            too_long = converted.str.len_bytes() > limits.text_length
+            self.fields.fault(too_long, Reason.OVER_LIMIT, f"limits.text_length: {key}")
+        elif values.is_list(converted):
+            too_long = converted.list.len() > limits.list_length
+            self.fields.fault(too_long, Reason.OVER_LIMIT, f"limits.list_length: {key}")
+            if converted.dtype == pl.List(pl.String):
+                longest = converted.list.eval(pl.element().str.len_bytes()).list.max()
+                too_long = longest > limits.text_length
+                self.fields.fault(too_long, Reason.OVER_LIMIT, f"limits.text_length: {key}")
+        return converted
+
+    def _expression(self, key: str) -> Expression:
+        entry = self.layout.entries[key]
+        column = Expression((((entry.text,), "any"),))
+        if entry.implied or self.fields.get((entry.text,)) is not None:
+            return column
+        try:
+            return parse(entry.text, entry.use)
+        except NotSqlError:
+            # A name such as `@timestamp` or `User ID`, which this batch happens to lack.
+            return column

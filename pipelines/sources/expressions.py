@@ -1,0 +1,86 @@
+"""Row-wise SQL, with each field given the type that its use asks for.
+
+Text files have no types, and other files may change theirs. So `is_bot = false` reads `is_bot` as
+a flag and `price * 2` reads `price` as a number, whatever the file holds. SQLGlot finds the fields
+and their uses; Polars computes.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import polars as pl
+
+from ctxunits.pipelines.sources import values
+
+Path = tuple[str, ...]
+Use = Literal["any", "text", "number", "equal", "ordered", "flag", "list", "ids"]
+
+_PLAIN_PATH = re.compile(r"(?!(?i:true|false|null)$)[^\W\d]\w*(\.[^\W\d]\w*)*")
+_NO_NUMBER = -(2**63)
+
+
+class NotSqlError(ValueError):
+    """The text does not parse, so it can only be a column's name."""
+
+
+@dataclass(frozen=True)
+class Expression:
+    """A field, or SQL over the columns `_0`, `_1` and so on, which stand for `fields`."""
+
+    fields: tuple[tuple[Path, Use], ...]
+    sql: str | None = None
+
+    def evaluate(
+        self, columns: list[pl.Series], rows: int, typeless: bool, decimal: str | None
+    ) -> pl.Series:
+        if self.sql is None:
+            return columns[0]
+        typed = {
+            f"_{index}": _as_used(column, use, typeless, decimal)
+            for index, (column, (_, use)) in enumerate(zip(columns, self.fields, strict=True))
+        }
+        frame = pl.DataFrame(typed or {"_": pl.repeat(True, rows, eager=True)})
+        try:
+            expression = pl.sql_expr(self.sql)
+            if typed and not expression.meta.is_row_separable(schema=frame.schema):
+                raise ValueError("it must depend on one row only")
+            return frame.with_columns(expression.alias("value"))["value"]
+        except pl.exceptions.PolarsError as error:
+            cause = str(error).splitlines()[0]
+            named = re.sub(r"\b_(\d+)\b", lambda at: ".".join(self.fields[int(at[1])][0]), cause)
+            raise ValueError(named) from None
+
+
+@cache
+def parse(text: str, use: Use = "any") -> Expression:
+    """Raises ValueError for what is no row-wise expression. `use` is that of its result."""
+    if _PLAIN_PATH.fullmatch(text):
+        return Expression(((tuple(text.split(".")), "any"),))
+    # Imported here since it takes longer than reading a small log, and most mappings are names.
+    from ctxunits.pipelines.sources.sql import analyse
+
+    return Expression(*analyse(text, use))
+
+
+def _as_used(column: pl.Series, use: Use, typeless: bool, decimal: str | None) -> pl.Series:
+    if column.dtype.is_temporal():
+        return column
+    if use == "text":
+        return values.to_text(column, typeless)
+    if use == "flag":
+        return values.to_flag(column)
+    if use == "list":
+        return values.to_list(column)
+    if use == "ids":
+        return values.each_entry(values.to_list(column), lambda ids: values.to_text(ids, typeless))
+    if use == "any":
+        return column.cast(pl.String) if values.is_text(column) else column
+    numbers = values.to_number(column, decimal)
+    if use == "ordered" and numbers.is_null().all():
+        return column
+    if use == "equal" and numbers.null_count() > column.null_count():
+        # `user <> 0` is true of the user "ann", where a null would drop her rows.
+        return values.null_where(numbers.fill_null(_NO_NUMBER), values.is_blank(column))
+    return numbers

@@ -1,0 +1,128 @@
+"""Parses JSON Lines a block at a time, setting aside the lines that cannot be read."""
+
+import codecs
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import polars as pl
+
+from ctxunits.pipelines.sources.batches import RawBatch
+from ctxunits.pipelines.sources.files import open_file
+from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import Reason
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+# Python writes these for floats that JSON has no word for.
+_NOT_FINITE = r"([:,\[]\s*)(NaN|-?Infinity)\b"
+_ROW = "\0"
+
+
+def read_json_lines(path: str, layout: Layout, block_size: int) -> Iterator[RawBatch]:
+    for index, (block, too_long) in enumerate(blocks(path, block_size, layout.limits.line_length)):
+        if index == 0 and block.lstrip()[:1] == b"[" and b"\n{" not in block:
+            raise InputError(f"{path}: it holds a JSON array; write one object on each line")
+        frame, bad = parse_block(block, layout.json_schema, layout.limits.nesting)
+        bad += [(Reason.OVER_LIMIT, f"limits.line_length: {start}") for start in too_long]
+        yield RawBatch(frame, bad, sparse=True)
+
+
+def blocks(path: str, size: int, line_length: int) -> Iterator[tuple[bytes, list[str]]]:
+    """Runs of whole lines, each with the starts of any lines that were too long to keep."""
+    size = min(size, line_length)
+    with open_file(path) as stream:
+        rest, skipping = stream.read(3).removeprefix(codecs.BOM_UTF8), False
+        while piece := stream.read(size):
+            if b"\n" not in piece:
+                piece = piece.replace(b"\r", b"\n")
+            end, too_long = piece.find(b"\n"), []
+            if not skipping and len(rest) + (len(piece) if end < 0 else end) > line_length:
+                too_long, rest, skipping = (
+                    [(rest + piece)[:200].decode(errors="replace")],
+                    b"",
+                    True,
+                )
+            if skipping:
+                piece, skipping = (b"", True) if end < 0 else (piece[end:], False)
+            block, newline, rest = (rest + piece).rpartition(b"\n")
+            if newline or too_long:
+                yield block, too_long
+        if rest.strip():
+            yield rest, []
+
+
+def parse_block(
+    block: bytes, schema_of: Callable[[bytes], dict[str, pl.DataType]], nesting: int
+) -> tuple[pl.DataFrame, list[tuple[Reason, str]]]:
+    """A row for each line that is JSON, and the reason and text of each other line."""
+    # The parser needs a column to count rows by, even where no wanted field is present.
+    schema = schema_of(block) or {_ROW: pl.String()}
+    if not _may_be_too_deep(block, nesting):
+        try:
+            return _parse(block, schema), []
+        except pl.exceptions.PolarsError:
+            pass
+    lines = pl.Series(block.decode(errors="replace").replace("\ufeff", "").split("\n"))
+    lines = lines.str.strip_chars()
+    lines = lines.filter(lines != "")
+    lines, deep, garbled = _screen(lines, nesting)
+    garbled |= ~deep & ~lines.str.starts_with("{")
+    if "\ufffd".encode() not in block:
+        garbled |= ~deep & lines.str.contains("\ufffd", literal=True)
+    bad = [
+        *((Reason.OVER_LIMIT, f"limits.nesting: {x}") for x in lines.filter(deep).str.head(200)),
+        *((Reason.UNREADABLE, f"not JSON: {x}") for x in lines.filter(garbled).str.head(200)),
+    ]
+    return _parse(_joined(lines.filter(~deep & ~garbled)), schema), bad
+
+
+def decode_text(
+    text: pl.Series, type_of: Callable[[bytes], pl.DataType], nesting: int
+) -> tuple[pl.Series, pl.Series]:
+    """The JSON values in a text column, and which rows hold something else."""
+    text = text.str.strip_chars().replace("", None).fill_null("null")
+    lines = '{"":' + text.str.replace_all(r"[\r\n]", " ") + "}"
+    lines, deep, garbled = _screen(lines, nesting)
+    block = _joined(lines.set(deep | garbled, "{}"))
+    return _parse(block, {"": type_of(block)}).to_series(), deep | garbled
+
+
+def _parse(block: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame:
+    if not block or block.isspace():
+        return pl.DataFrame(schema=schema)
+    # Here `ignore_errors` only makes a field of another shape null; bad syntax still raises.
+    return pl.read_ndjson(block, schema=schema, ignore_errors=True)
+
+
+def _joined(lines: pl.Series) -> bytes:
+    joined: bytes = lines.str.join("\n").cast(pl.Binary).item()
+    return joined
+
+
+def _screen(lines: pl.Series, nesting: int) -> tuple[pl.Series, pl.Series, pl.Series]:
+    """The lines with non-finite numbers mended, which are too deep, and which are no JSON."""
+    brackets = lines.str.replace_all(_STRING + r"|[^\[\]{}]", "").str.replace_many(
+        {"{": "[", "}": "]"}
+    )
+    for _ in range(nesting):
+        if not brackets.str.contains("[]", literal=True).any():
+            break
+        brackets = brackets.str.replace_all("[]", "", literal=True)
+    deep = brackets.str.contains("[]", literal=True) | (brackets.str.len_bytes() > nesting)
+    shallow = lines.set(deep, "{}")
+    garbled = shallow.str.json_path_match("$").is_null()
+    if garbled.any():
+        mended = shallow.str.replace_all(_NOT_FINITE, '${1}"${2}"').str.replace_all('"NaN"', "null")
+        fixed = garbled & mended.str.json_path_match("$").is_not_null()
+        lines, garbled = mended.zip_with(fixed, lines), garbled & ~fixed
+    return lines, deep, garbled
+
+
+def _may_be_too_deep(block: bytes, nesting: int) -> bool:
+    """A quick look, since the parser recurses and would overflow its stack."""
+    brackets = np.frombuffer(block.translate(_STEPS, _NOT_BRACKETS), np.int8)
+    return len(brackets) > 0 and int(np.ptp(np.cumsum(brackets, dtype=np.int32))) >= nesting
+
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))

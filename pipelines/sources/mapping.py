@@ -1,0 +1,200 @@
+"""Maps a batch of raw columns to canonical rows. It reads no file and keeps no state.
+
+| req | uid | items  |     | request_id | user_id | item_id | position |
+| --- | --- | ------ | --> | ---------- | ------- | ------- | -------- |
+| r1  | 7.0 | [a, b] |     | r1         | 7       | a       | 1        |
+|     |     |        |     | r1         | 7       | b       | 2        |
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import polars as pl
+
+from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources.batches import Mapped
+from ctxunits.pipelines.sources.entries import Entries
+from ctxunits.pipelines.sources.fields import Fault
+from ctxunits.pipelines.sources.files import day_of
+from ctxunits.pipelines.sources.logged_features import read_features
+from ctxunits.pipelines.sources.times import Clock
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import LABEL, REJECTED, Reason
+
+Columns = dict[str, pl.Series]
+
+_NONE_REJECTED = pl.DataFrame(REJECTED.empty_table())
+_DETAIL_LENGTH = 200
+
+
+def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
+    source, fields = entries.layout.source, entries.fields
+    zone = source.timezone or config.timezone
+    clock = Clock(zone, source.time_format, source.time_unit, dates_end=source.is_table)
+    absent = entries.absent()
+    entries.require_columns(absent)
+    read = fields.height + len(entries.batch.bad_lines)
+
+    order = _list_order(entries)
+    kept, filtered = _apply_where(entries, clock)
+    if order is not None and kept is not None:
+        order = order.filter(kept)
+    columns = _ids(config, name, entries)
+    columns |= _versions(entries, clock) if source.is_table else _times(entries, clock)
+    _require_keys(config, entries, columns)
+    columns |= _position(entries, order)
+    for action in source.labels:
+        columns[LABEL + action] = entries.read(f"labels.{action}", values.to_flag).fill_null(False)
+    columns |= read_features(entries, absent)
+
+    rows, rejected = _set_aside(pl.DataFrame(columns), fields.faults)
+    if bad_lines := entries.batch.bad_lines:
+        plain = [(reason.value, detail) for reason, detail in bad_lines]
+        rejected.append(pl.DataFrame(plain, schema=["reason", "detail"], orient="row"))
+    if not rejected:
+        return Mapped(read, rows, _NONE_REJECTED, filtered)
+    listed = pl.concat([_NONE_REJECTED, *rejected], how="diagonal")
+    listed = listed.with_columns(source=pl.lit(name), file=pl.lit(entries.file))
+    return Mapped(read, rows, listed, filtered)
+
+
+def _list_order(entries: Entries) -> pl.Series | None:
+    """Each item's place in its list, taken before `where` leaves gaps."""
+    source, items = entries.layout.source, entries.list_of("columns.item_id")
+    if source.role != "exposures" or source.shuffled or not items:
+        return None
+    # In nested lists, the count restarts with each entry that has its own request or offset.
+    holders = (entries.list_of(f"columns.{key}") for key in ("request_id", "position_offset"))
+    outer = (holder for holder in holders if len(holder) < len(items))
+    return entries.fields.order_within(max(outer, key=len, default=()))
+
+
+def _apply_where(entries: Entries, clock: Clock) -> tuple[pl.Series | None, pl.Series]:
+    """Drops the rows that fail it. Gives which rows were kept, and the times of the others."""
+    no_times = pl.Series("time", dtype=pl.Int64)
+    if entries.layout.source.where is None:
+        return None, no_times
+    with entries.blame("where"):
+        condition = values.to_flag(entries.raw("where"))
+    kept = condition.fill_null(False)
+    for fault in entries.fields.faults:
+        # A condition that is unknown because the row is broken must not hide the fault.
+        if fault.reason in (Reason.UNREADABLE, Reason.OVER_LIMIT):
+            kept |= fault.rows & condition.is_null()
+    if kept.all():
+        return None, no_times
+    with entries.blame("columns.time"):
+        times = clock.read(entries.raw("columns.time").filter(~kept), strict=False)
+    entries.fields.keep(kept)
+    return kept, times.alias("time")
+
+
+def _ids(config: Config, name: str, entries: Entries) -> Columns:
+    source, columns = entries.layout.source, {}
+    to_id = partial(values.to_text, typeless=entries.batch.typeless)
+    for key in ("request_id", "user_id", "item_id"):
+        if key in source.columns:
+            ids = entries.read(f"columns.{key}", to_id)
+            columns[key] = (
+                values.null_where(ids, ids.is_in(config.null_ids)) if config.null_ids else ids
+            )
+    domain = source.domain or (name if source.role == "events" else None)
+    for key, constant in (("domain", domain), ("action", source.action)):
+        if key in source.columns:
+            columns[key] = entries.read(f"columns.{key}", to_id)
+        elif constant:
+            columns[key] = pl.repeat(constant, entries.fields.height, eager=True)
+    return columns
+
+
+def _times(entries: Entries, clock: Clock) -> Columns:
+    source, columns = entries.layout.source, {}
+    if "time" in source.columns:
+        columns["time"] = entries.read("columns.time", clock.read, Reason.NO_TIME)
+    if "label_time" in source.columns:
+        # Logs write 0 where nothing happened, and a bare date could be any time of that day.
+        stated = entries.read("columns.label_time", replace(clock, dates_end=True).read_or_zero)
+        columns["outcome_time"] = values.null_where(stated, stated == 0)
+    elif source.label_delay is not None and "time" in columns:
+        columns["outcome_time"] = columns["time"] + source.label_delay
+    return columns
+
+
+def _versions(entries: Entries, clock: Clock) -> Columns:
+    """When each version of an item or user became available, and when it was stamped."""
+    source = entries.layout.source
+    keys = (key for key in ("time", "available_time") if key in source.columns)
+    times = [entries.read(f"columns.{key}", clock.read, Reason.NO_TIME) for key in keys]
+    if not times and (day := day_of(source, entries.file)):
+        times = [clock.read(pl.repeat(day, entries.fields.height, eager=True))]
+    if not times:
+        return {}
+    available = pl.select(pl.max_horizontal(times[0], times[-1])).to_series()
+    return {"time": available, "version_time": times[0].fill_null(available)}
+
+
+def _require_keys(config: Config, entries: Entries, columns: Columns) -> None:
+    role = entries.layout.source.role
+    needed = {"time": Reason.NO_TIME, "item_id": Reason.NO_ITEM}
+    if role in ("events", "users"):
+        needed["user_id"] = Reason.NO_USER
+    if role == "requests":
+        needed["request_id"] = Reason.NO_REQUEST
+    for key, reason in needed.items():
+        if key in columns and columns[key].has_nulls():
+            missing = columns[key].is_null()
+            from_requests = role in ("exposures", "candidates") and config.sources_of("requests")
+            if key == "time" and from_requests and "request_id" in columns:
+                missing &= columns["request_id"].is_null()
+            entries.fields.fault(missing, reason, f"columns.{key} is blank")
+    if "action" in entries.layout.source.columns:
+        actions = columns["action"]
+        known = config.action_names if role == "events" else tuple(config.actions)
+        unknown = (~actions.is_in(known)).fill_null(role == "actions")
+        entries.fields.fault(unknown, Reason.UNKNOWN_ACTION, "columns.action", actions)
+
+
+def _position(entries: Entries, order: pl.Series | None) -> Columns:
+    source, position = entries.layout.source, order
+    if "position" in source.columns:
+        logged = entries.read("columns.position", _to_whole) + (1 - source.first_position)
+        if source.first_position == 1 and (logged == 0).any():
+            raise InputError(
+                f"{entries.layout.place}.first_position: {entries.file} has the position 0; set "
+                "this key to 0 if that is the top, or map NULLIF(column, 0) if it means unknown"
+            )
+        logged = values.null_where(logged, logged < 1)
+        position = logged if order is None else logged.fill_null(order)
+    if position is None:
+        return {}
+    if "position_offset" in source.columns:
+        position += entries.read("columns.position_offset", _to_whole).fill_null(0)
+        position = values.null_where(position, position < 1)
+    return {"position": position.cast(pl.Int32)}
+
+
+def _to_whole(raw: pl.Series) -> pl.Series:
+    numbers = values.to_number(raw)
+    whole = numbers.cast(pl.Int64, strict=False)
+    return values.null_where(whole, (whole != numbers) | ~whole.is_between(-(10**9), 10**9))
+
+
+def _set_aside(rows: pl.DataFrame, faults: list[Fault]) -> tuple[pl.DataFrame, list[pl.DataFrame]]:
+    """The sound rows, and the others, each under the first of its faults."""
+    if not faults:
+        return rows, []
+    sound, rejected = pl.repeat(True, rows.height, eager=True), []
+    identity = rows.select(name for name in REJECTED.names if name in rows.columns)
+    for fault in faults:
+        at_fault = fault.rows & sound
+        sound &= ~at_fault
+        detail = pl.lit(fault.detail)
+        if fault.shown is not None and not fault.shown.dtype.is_nested():
+            shown = fault.shown.filter(at_fault).cast(pl.String)
+            detail = pl.concat_str(detail, pl.lit(shown), separator=": ", ignore_nulls=True)
+        listed = identity.filter(at_fault).with_columns(
+            reason=pl.lit(fault.reason.value), detail=detail
+        )
+        rejected.append(listed.with_columns(pl.col(pl.String).str.head(_DETAIL_LENGTH)))
+    return rows.filter(sound), rejected

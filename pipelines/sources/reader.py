@@ -1,0 +1,38 @@
+"""The reader of one source, which both engines and serving share."""
+
+from collections.abc import Iterable, Iterator
+
+import polars as pl
+
+from ctxunits.pipelines.sources.batches import Mapped, RawBatch
+from ctxunits.pipelines.sources.entries import Entries
+from ctxunits.pipelines.sources.files import SourceFile
+from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.pipelines.sources.mapping import map_batch
+from ctxunits.pipelines.sources.parsing import BATCH_VALUES, parse_file
+from ctxunits.schemas.config import Config
+
+
+class SourceReader:
+    """Turns a source's files, or batches scanned from them, into canonical rows.
+
+    It can be pickled, and used from several threads.
+    """
+
+    def __init__(self, config: Config, name: str) -> None:
+        self.config, self.name = config, name
+        self.layout = Layout.of(config, name)
+
+    def read(self, file: SourceFile, batch_values: int = BATCH_VALUES) -> Iterator[Mapped]:
+        """A file's rows, a batch at a time."""
+        for batch in parse_file(file, self.layout, batch_values):
+            yield self.map(batch, file.path)
+
+    def map(self, batch: pl.DataFrame | RawBatch, file: str) -> Mapped:
+        """The rows in raw columns from one file, whose path gives their partitions and day."""
+        raw = RawBatch(batch) if isinstance(batch, pl.DataFrame) else batch
+        return map_batch(self.config, self.name, Entries(self.layout, raw, file))
+
+    def raw_columns(self, available: Iterable[str]) -> list[str]:
+        """Those of a table's top-level columns that `map` needs."""
+        return self.layout.columns_among(available)

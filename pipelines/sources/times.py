@@ -1,0 +1,176 @@
+"""Reads times, however they were logged, as integer milliseconds in UTC."""
+
+import re
+from dataclasses import dataclass
+
+import polars as pl
+
+from ctxunits.pipelines.sources.values import AmbiguousError, is_text, null_where, to_text
+from ctxunits.schemas.config.base import DAY, HOUR
+from ctxunits.schemas.config.sources import TimeUnit
+
+_PER_SECOND: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+# In seconds, 1990 to 2199. The range is narrow enough that a number fits it in one unit at most,
+# and that 20260301 and 20260301120000 fit it in none.
+_EARLIEST, _LATEST = 631_152_000, 7_258_118_400
+_YEAR_9999 = 253_370_764_800_000
+
+_ISO = "%Y-%m-%dT%H:%M:%S%.f"
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %B %Y", "%d-%B-%Y", "%B %d %Y", "%Y%m%d")
+_CLOCKS = (" %H:%M:%S%.f", " %H:%M", " %I:%M:%S%.f %p", " %I:%M %p", " %H%M%S%.f")
+_DAY_OR_MONTH_FIRST = r"^\d{1,2}[/-]\d{1,2}[/-]\d{2,4}\b|^\d{1,2}\.\d{1,2}\.\d{2}\b"
+_HAS_CLOCK = re.compile(r"%[-_0]?[HIklRTXcrs+]")
+_HAS_ZONE = re.compile(r"%[:#]*z|%[s+]")
+
+
+@dataclass(frozen=True)
+class Clock:
+    """How one source writes its times."""
+
+    zone: str
+    format: str | None = None
+    unit: TimeUnit | None = None
+    dates_end: bool = False
+    """Whether a date with no time of day stands for the midnight after it, not the one before."""
+
+    def read(self, values: pl.Series, strict: bool = True) -> pl.Series:
+        """Null where a value is no time. If `strict`, one that a key would settle is an error."""
+        if isinstance(values.dtype, pl.Datetime | pl.Date):
+            times = self._of_stamps(values)
+        elif self.format:
+            times = self._of_text(to_text(values, typeless=True), self.format)
+            if strict and times.is_null().all() and (example := to_text(values).max()):
+                raise AmbiguousError(f"{example!r} does not fit time_format {self.format!r}")
+        elif is_text(values):
+            times = self._of_any_text(values.cast(pl.String), strict)
+        elif values.dtype.is_numeric() or values.dtype == pl.Null:
+            times = self._of_numbers(values, strict)
+        else:
+            raise TypeError(f"it holds {values.dtype}, where a time is needed")
+        return null_where(times, ~times.is_between(0, _YEAR_9999))
+
+    def read_or_zero(self, values: pl.Series) -> pl.Series:
+        """Like `read`, for a column in which 0 stands for no time. That 0 is kept."""
+        zero = to_text(values, typeless=True) == "0"
+        return self.read(null_where(values, zero)).set(zero.fill_null(False), 0)
+
+    def _of_stamps(self, stamps: pl.Series) -> pl.Series:
+        if stamps.dtype == pl.Date:
+            stamps = (stamps.dt.epoch("ms") + DAY * self.dates_end).cast(pl.Datetime("ms"))
+        if self.zone == "UTC" or getattr(stamps.dtype, "time_zone", None):
+            return stamps.dt.epoch("ms")
+        times = self._of_local(stamps)
+        if times.null_count() > stamps.null_count():
+            # A clock that was not yet put forward shows an hour that does not exist.
+            later = (stamps.dt.epoch("ms") + HOUR).cast(pl.Datetime("ms"))
+            times = times.fill_null(self._of_local(later))
+        return times
+
+    def _of_local(self, stamps: pl.Series) -> pl.Series:
+        zoned = stamps.dt.replace_time_zone(self.zone, ambiguous="earliest", non_existent="null")
+        return zoned.dt.epoch("ms")
+
+    def _of_numbers(self, numbers: pl.Series, strict: bool) -> pl.Series:
+        exact = numbers.dtype.is_integer()
+        if numbers.dtype == pl.Float32 and numbers.is_not_null().any():
+            raise TypeError("it holds 32-bit floats, which round a time to minutes")
+        numbers = numbers.cast(pl.Int64 if exact else pl.Float64, strict=False)
+        if self.unit:
+            return _in_milliseconds(numbers, _PER_SECOND[self.unit])
+        times = pl.Series(dtype=pl.Int64).clear(len(numbers))
+        for per_second in _PER_SECOND.values():
+            fits = numbers.is_between(_EARLIEST * per_second, _LATEST * per_second)
+            if fits.all():
+                return _in_milliseconds(numbers, per_second)
+            if fits.any():
+                times = _in_milliseconds(numbers, per_second).zip_with(fits, times)
+        if strict and times.is_null().all() and (numbers.fill_nan(None) > 0).any():
+            raise AmbiguousError(
+                f"{numbers.max()!s} is no epoch time from 1990 to 2199; set time_unit (s, ms, us "
+                'or ns), or a time_format such as "%Y%m%d"'
+            )
+        return times
+
+    def _of_text(self, text: pl.Series, form: str) -> pl.Series:
+        if not _HAS_CLOCK.search(form):
+            return self._of_stamps(text.str.to_date(form, strict=False, cache=False))
+        stamps = text.str.to_datetime(form, time_unit="ms", strict=False, cache=False)
+        return stamps.dt.epoch("ms") if _HAS_ZONE.search(form) else self._of_stamps(stamps)
+
+    def _of_any_text(self, text: pl.Series, strict: bool) -> pl.Series:
+        """Each value is read by the form that fits it, so one file may mix them."""
+        first = text.drop_nulls().head(1)
+        for read in (
+            lambda written: self._of_numbers(written.cast(pl.Int64, strict=False), False),
+            lambda written: self._of_stamps(
+                written.str.to_datetime(f"{_ISO}Z", time_unit="ms", strict=False, time_zone="UTC")
+            ),
+            lambda written: self._of_text(written, f"{_ISO}%#z"),
+            lambda written: self._of_text(written, _ISO),
+            lambda written: self._of_text(written, _ISO.replace("T", " ")),
+        ):
+            # Most logs hold one of these forms throughout, and then one pass is enough.
+            if read(first).is_not_null().all() and _has_full_year(first):
+                times: pl.Series = read(text)
+                if times.null_count() == text.null_count():
+                    return times
+        return self._of_mixed_text(text.str.strip_chars(), strict)
+
+    def _of_mixed_text(self, text: pl.Series, strict: bool) -> pl.Series:
+        unsure = text.str.contains(_DAY_OR_MONTH_FIRST)
+        if strict and unsure.any():
+            raise AmbiguousError(
+                f"{text.filter(unsure)[0]!r} may have the day or the month first; "
+                'set time_format, such as "%d/%m/%Y %H:%M:%S" or "%m/%d/%Y %H:%M:%S"'
+            )
+        digits = text.str.replace_all(r"[,\s]([0-9]{3})\b", "${1}").str.replace(r"\.0*$", "")
+        numbers = digits.cast(pl.Float64, strict=False)
+        times = self._of_numbers(digits.cast(pl.Int64, strict=False), False)
+        times = times.fill_null(self._of_numbers(numbers, False))
+        rows = (
+            times.is_null() & numbers.is_null() & ~unsure & text.str.contains(r"\d{4}")
+        ).arg_true()
+        pending = _tidy(text.gather(rows))
+        for form in (date + clock for date in _DATES for clock in _zoned_clocks()):
+            if pending.is_empty():
+                break
+            parsed = self._of_text(pending, form)
+            fits = parsed > 0
+            if fits.any():
+                times = times.scatter(rows.filter(fits), parsed.filter(fits))
+                rest = ~fits.fill_null(False)
+                rows, pending = rows.filter(rest), pending.filter(rest)
+        if strict and times.is_null().all():
+            self._of_numbers(numbers, strict)
+            if len(rows):
+                raise AmbiguousError(f"{text[rows[0]]!r} is in no known form; set time_format")
+        return times
+
+
+def _has_full_year(first: pl.Series) -> bool:
+    return bool(first.str.contains(r"^\d{4}").all())
+
+
+def _zoned_clocks() -> list[str]:
+    return ["", *(clock + zone for clock in _CLOCKS for zone in ("", "%#z"))]
+
+
+def _tidy(text: pl.Series) -> pl.Series:
+    """Removes what tells the known forms apart without changing their meaning."""
+    return (
+        text.str.replace(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+", "")
+        .str.replace(r"(\d)[Tt](\d)", "${1} ${2}")
+        .str.replace(r"(:\d\d),(\d+)", "${1}.${2}")
+        .str.replace(r"(?i)\s*(z|utc|gmt)$", "+00:00")
+        .str.replace(r"(?i)\s*(?:utc|gmt)?([+-]\d\d:?\d\d)(\[[\w/+-]+\])?$", "${1}")
+        .str.replace_all(r"[,\s]+", " ")
+    )
+
+
+def _in_milliseconds(numbers: pl.Series, per_second: int) -> pl.Series:
+    if numbers.dtype.is_float():
+        # By way of microseconds, since 1772359200.123 is stored as a little less than that.
+        return (numbers * (10**6 / per_second)).round().cast(pl.Int64, strict=False) // 1000
+    if per_second == 1:
+        return numbers.clip(-1, _YEAR_9999) * 1000
+    return numbers if per_second == 1000 else numbers // (per_second // 1000)

@@ -1,0 +1,168 @@
+"""Turns a column of any type into ids, numbers, flags or lists. What cannot be read becomes null.
+
+A value gives the same result whichever type its file happened to store it in.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+_TRUE = ("true", "t", "yes", "y", "on")
+_FALSE = ("false", "f", "no", "n", "off")
+_WORDS = {**dict.fromkeys(_TRUE, "1"), **dict.fromkeys(_FALSE, "0")}
+_BLANKS = ("", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n", "-", "–", "—")
+_SPACE = " \t\r\n\x0b\x0c\x85\xa0\u2007\u2009\u202f\u3000\u200b\ufeff"
+
+_ONE_GROUP = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"
+_DECIMAL_COMMA = r"^[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+(e[+-]?\d+)?$"
+_GROUPED = r"^[+-]?[1-9]\d{0,2}(%s\d{2,3})*%s\d{3}(%s\d*)?$"
+_LIST_ENTRY = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^,\s]+"""
+
+
+class AmbiguousError(ValueError):
+    """A value can be read in two ways. The message says which key settles it."""
+
+
+def is_list(values: pl.Series) -> bool:
+    return isinstance(values.dtype, pl.List | pl.Array)
+
+
+def is_text(values: pl.Series) -> bool:
+    return isinstance(values.dtype, pl.String | pl.Categorical | pl.Enum)
+
+
+def is_blank(values: pl.Series) -> pl.Series:
+    """Whether each value was left out, rather than garbled."""
+    if is_text(values):
+        text = values.cast(pl.String).str.strip_chars(_SPACE).str.to_lowercase()
+        return text.is_in(_BLANKS).fill_null(True)
+    return values.is_nan().fill_null(True) if values.dtype.is_float() else values.is_null()
+
+
+def null_where(values: pl.Series, condition: pl.Series) -> pl.Series:
+    if not condition.any():
+        return values
+    return pl.select(pl.when(~condition.fill_null(False)).then(values)).to_series()
+
+
+def to_text(values: pl.Series, typeless: bool = False) -> pl.Series:
+    """Trimmed text, as an id is: `7`, `7.0` and `" 7"` all give `"7"`, and blank is null.
+
+    A float too large to hold every whole number has lost digits, so it is null. In a `typeless`
+    file, such as CSV, text that is spelt as a float is taken for one.
+    """
+    if values.dtype.is_nested():
+        raise TypeError(f"it holds {values.dtype}, where one value is needed")
+    if values.dtype.is_float():
+        exact = 2**53 if values.dtype == pl.Float64 else 2**24
+        values = null_where(values, ~(values.abs() < exact))
+        whole = values.cast(pl.Int64)
+        if (is_whole := whole == values).all():
+            return whole.cast(pl.String)
+        return whole.cast(pl.String).zip_with(is_whole, values.cast(pl.String))
+    if values.dtype.is_decimal():
+        return values.cast(pl.String).str.replace(r"\.0*$|(\.\d*[1-9])0+$", "${1}")
+    if values.dtype == pl.Binary:
+        try:
+            values = values.cast(pl.String)
+        except pl.exceptions.PolarsError:
+            raise TypeError("it holds bytes that are not UTF-8 text") from None
+    if not is_text(values):
+        return values.cast(pl.String)
+    text = values.cast(pl.String).str.strip_chars(_SPACE)
+    if typeless and text.str.contains(".", literal=True).any():
+        text = text.str.replace(r"^(0|-?[1-9]\d*)\.0+$", "${1}")
+        text = null_where(text, text.str.contains(r"^-?\d[.,]\d+[eE]\+\d+$"))
+    return null_where(text, text == "")
+
+
+def to_number(values: pl.Series, decimal: str | None = None) -> pl.Series:
+    """Int64 where the column holds only whole numbers, so that they stay exact, else Float64."""
+    if values.dtype.is_nested():
+        raise TypeError(f"it holds {values.dtype}, where one number is needed")
+    if not is_text(values):
+        exact = values.dtype.is_integer() or values.dtype == pl.Boolean
+        whole = values.cast(pl.Int64, strict=False) if exact else None
+        fits = whole is not None and whole.null_count() == values.null_count()
+        return whole if whole is not None and fits else values.cast(pl.Float64)
+    text = values.cast(pl.String)
+    plain = (pl.Int64,) if decimal == "," else (pl.Int64, pl.Float64)
+    for dtype in plain:
+        numbers = text.cast(dtype, strict=False)
+        if numbers.null_count() == text.null_count():
+            return numbers
+    text = _respell(null_where(text, is_blank(text)), decimal)
+    numbers = text.cast(pl.Int64, strict=False)
+    if numbers.null_count() == text.null_count():
+        return numbers
+    percent = text.str.ends_with("%").cast(pl.Float64)
+    return text.str.strip_suffix("%").cast(pl.Float64, strict=False) / (1 + 99 * percent)
+
+
+def _respell(text: pl.Series, decimal: str | None) -> pl.Series:
+    """Numbers as spreadsheets show them, such as `€1.234,50` or `(3)`, in plain digits."""
+    text = text.str.to_lowercase().str.replace_all(r"[\s'\u2019\p{Sc}]", "").replace(_WORDS)
+    text = text.str.replace("−", "-").str.replace(r"^\((.+)\)$", "-${1}")
+    digits = text.str.strip_suffix("%")
+    commas = digits.str.contains(_DECIMAL_COMMA)
+    dotted = digits.str.contains(_GROUPED % (r"\.", r"\.", ","))
+    if decimal is None:
+        either = digits.str.contains(_ONE_GROUP % ",")
+        one_dot = digits.str.contains(_ONE_GROUP % r"\.")
+        if commas.any() and (unsure := either | one_dot).any():
+            raise AmbiguousError(
+                f"{text.filter(unsure)[0]} may hold decimals or thousands; "
+                'set csv.decimal to "." or ","'
+            )
+        dotted &= ~one_dot
+    marked = text.str.replace_all(",", "", literal=True).zip_with(
+        digits.str.contains(_GROUPED % (",", ",", r"\.")), text
+    )
+    if decimal == ".":
+        return marked
+    swapped = text.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True)
+    return swapped.zip_with(commas | dotted, marked)
+
+
+def to_flag(values: pl.Series) -> pl.Series:
+    """True for `true`, `yes` and numbers above zero, in any case."""
+    if values.dtype == pl.Boolean:
+        return values
+    return to_number(values).cast(pl.Float64).fill_nan(None) > 0
+
+
+def to_list(values: pl.Series) -> pl.Series:
+    """A list, from a list, from text such as `[1, "a"]` or `['a' 'b']`, or from a single value."""
+    if isinstance(values.dtype, pl.Array):
+        return values.arr.to_list()
+    if is_list(values):
+        return values
+    if not is_text(values):
+        return null_where(values.reshape((-1, 1)).arr.to_list(), values.is_null())
+    text, entry = pl.lit(values.cast(pl.String)).str.strip_chars(), pl.element()
+    unquoted = entry.str.slice(1).str.head(-1)
+    value = (
+        pl.when(entry.str.starts_with('"') & entry.str.contains("\\", literal=True))
+        .then(pl.coalesce(entry.str.json_path_match("$"), unquoted))
+        .when(entry.str.starts_with('"') | entry.str.starts_with("'"))
+        .then(unquoted)
+        .when(~entry.is_in(["null", "None", "nan"]))
+        .then(entry.str.replace(r"^(0|-?[1-9]\d*)\.0*$", "${1}"))
+    )
+    bracketed = text.str.starts_with("[") & text.str.ends_with("]")
+    entries = text.str.slice(1).str.head(-1).str.extract_all(_LIST_ENTRY).list.eval(value)
+    lists = pl.when(bracketed).then(entries).when(text != "").then(pl.concat_list(text))
+    return pl.select(lists).to_series()
+
+
+def each_entry(lists: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> pl.Series:
+    """The lists with all their entries converted at once."""
+    lengths = lists.list.len().fill_null(0).to_numpy()
+    entries = convert(lists.explode(empty_as_null=False, keep_nulls=False))
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    rebuilt = pa.LargeListArray.from_arrays(
+        offsets, entries.rechunk().to_arrow(), mask=lists.is_null().rechunk().to_arrow()
+    )
+    return pl.Series(lists.name, rebuilt)

@@ -1,0 +1,79 @@
+"""Finds a misspelt column before a build starts, where reading would only see nulls."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+from ctxunits.pipelines.sources.entries import Entries
+from ctxunits.pipelines.sources.expressions import Path
+from ctxunits.pipelines.sources.files import find_files
+from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.pipelines.sources.parsing import parse_file
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import ConfigError
+
+_GLANCE = 2**16
+
+
+def verify_columns(config: Config) -> None:
+    """Raises unless each mapped field is in some file, and each feature in some source.
+
+    A JSON field may be absent from any row, and a feature's column from any file, so the search
+    goes on until each is seen. With a sound config, that usually takes one batch of each source.
+    """
+    unseen = {
+        f"columns.{column}": f"features.{scope}.{name}"
+        for scope in ("item", "context", "user")
+        for name, feature in config.features.of(scope).items()
+        for column in (name, feature.weights)
+        if column is not None
+    }
+    searches = []
+    for name, source in config.sources.items():
+        layout = Layout.of(config, name)
+        search = _lacking(config, name, layout)
+        lacking = None
+        for lacking in search:
+            if all(key in layout.entries and layout.entries[key].implied for key in lacking):
+                break
+        if lacking is None or source.format == "catalog":
+            lacking = set()  # Nothing can be said of files that have yet to arrive.
+        unseen = {k: v for k, v in unseen.items() if k not in layout.entries or k in lacking}
+        searches.append((layout, search))
+    for layout, search in searches:
+        while unseen.keys() & layout.entries and (lacking := next(search, None)) is not None:
+            unseen = {k: v for k, v in unseen.items() if k not in layout.entries or k in lacking}
+        search.close()
+    for key, feature in unseen.items():
+        raise ConfigError(
+            f"{config.file}: {feature}: no source that may carry it has a column "
+            f"{key.removeprefix('columns.')}; map it under a source's columns"
+        )
+
+
+def _lacking(config: Config, name: str, layout: Layout) -> Generator[set[str], None, None]:
+    """After each batch, the keys whose fields no batch has had. At the end, only implied may be."""
+    lacking: dict[str, Path] | None = None
+    first = None
+    for entries in _glances(config, name, layout):
+        absent = entries.absent()
+        entries.require_columns(absent)
+        if entries.fields.height:
+            first = first or entries
+            lacking = absent if lacking is None else {k: lacking[k] for k in lacking if k in absent}
+            yield set(lacking)
+    for key, path in (lacking or {}).items():
+        if first and not (key in layout.entries and layout.entries[key].implied):
+            raise first.no_column(key, path)
+
+
+def _glances(config: Config, name: str, layout: Layout) -> Iterator[Entries]:
+    """Batches from the newest file back. Fixed columns show in a file's first batch."""
+    for file in reversed(find_files(config, name)):
+        if file.format == "catalog":
+            return
+        nested = any(len(path) > 1 for path in layout.paths)
+        with closing(parse_file(file, layout, _GLANCE)) as batches:
+            for batch in batches:
+                yield Entries(layout, batch, file.path)
+                if batch.frame.height and not (batch.sparse or nested):
+                    break
