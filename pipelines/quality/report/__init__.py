@@ -1,0 +1,1 @@
+"""Quality reports: HTML pages that hold their own charts and load nothing."""
