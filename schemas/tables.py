@@ -40,6 +40,7 @@ class Reason(StrEnum):
     OUTSIDE_WINDOW = "outside window"
     AMBIGUOUS = "ambiguous"
     HEAVY_USER = "heavy user"
+    FORGOTTEN = "forgotten"
 
 
 ROWS = pa.schema(
@@ -52,14 +53,15 @@ ROWS = pa.schema(
         ("position", pa.int32()),
         ("action", pa.string()),
         ("outcome_time", pa.int64()),
+        ("available_time", pa.int64()),
     ]
 )
 """Canonical rows of any role. A source gives the columns that it maps, and the others are null.
 
 `position` counts from 1. `outcome_time` is when the labels and outcome features of an exposure
-row became known, if the source states it. For a version of an item or user, `time` is when it
-became available. Beside these stand a bool `label_ACTION` for each label in an exposure row, and
-the columns of `feature_fields` for each mapped feature.
+row became known, if the source states it. A version of an item or user has its stamp in `time`, and
+in `available_time` when it could first be used, if that is later. Beside these stand a bool
+`label_ACTION` for each label in an exposure row, and the `feature_fields` of each mapped feature.
 """
 
 REJECTED = pa.schema(
