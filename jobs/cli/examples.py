@@ -1,5 +1,24 @@
 """Commands that show examples."""
 
+import sys
+from pathlib import Path
+from typing import Annotated
+
 import typer
+from typer import Argument, Option
 
 commands = typer.Typer()
+
+
+@commands.command()
+def dump(
+    config: Annotated[Path, Argument(help="The pipeline.yaml.")],
+    day: Annotated[str | None, Option(metavar="YYYY-MM-DD", help="Only this day.")] = None,
+    request: Annotated[str | None, Option(metavar="ID", help="Only this request.")] = None,
+) -> None:
+    """Print published examples as JSON lines, with the log's own ids."""
+    from ctxunits.jobs.config import load_config
+    from ctxunits.jobs.dump import dump_lines
+
+    for lines in dump_lines(load_config(config).output, day, request):
+        sys.stdout.buffer.write(lines.encode())

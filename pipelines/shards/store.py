@@ -48,7 +48,13 @@ class ShardStore:
         return f"{self.lake}/{path}"
 
     def read(self, path: str, start: int | None = None, stop: int | None = None) -> bytes:
-        data: bytes = self._files.cat_file(f"{self._root}/{path}", start=start, end=stop)
+        try:
+            data: bytes = self._files.cat_file(f"{self._root}/{path}", start=start, end=stop)
+        except FileNotFoundError:
+            raise InputError(f"{self.url(path)}: missing") from None
+        # Each file system raises its own kinds of error, once its own retries are spent.
+        except Exception as error:
+            raise InputError(f"{self.url(path)}: cannot be read: {error}") from error
         return data
 
     def write(self, path: str, data: bytes) -> None:

@@ -1,0 +1,231 @@
+"""`ShardLoader`: shuffled, padding-free batches under a token budget, with exact resume."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ctxunits.model.loader.plan import EpochPlan, Order
+from ctxunits.model.loader.stream import stream_batches
+from ctxunits.model.loader.transfer import BufferedBatch
+from ctxunits.pipelines.shards.columns import Array
+from ctxunits.pipelines.shards.snapshot import Days, Snapshot, choose_days
+from ctxunits.schemas.batch import Batch
+from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.features import FeatureSchema
+
+Time = int | datetime | None
+
+
+class ShardLoader(IterableDataset[Batch[Tensor]]):
+    """Iterating it gives this rank's batches of one epoch, and then moves on to the next epoch.
+
+    Each example comes once an epoch, and every rank takes the same number of steps, so a rank's
+    last batch may be empty. It reads the data versions that were published when it was made.
+
+    Args:
+        lake: The `output` of a pipeline: a folder, or a URL such as `s3://bucket/lake`.
+        days: One day, a tuple of the first and the last, or a list. By default, all.
+        times: Keeps the examples from the first time up to the second, which is left out. Each
+            is a datetime with a zone, milliseconds in UTC, or None.
+        domains: Keeps the examples whose target is in one of these. Histories keep all domains.
+        max_tokens: The most tokens in a batch. A larger example gets a batch of its own.
+        max_units: A shorter history than was stored.
+        by_day: Finishes each day before the next, shuffling only within it.
+        lanes: How many windows take turns. Best a multiple of ranks times workers.
+        window_blocks: How many blocks are shuffled together.
+        rank, world_size: By default, those of `torch.distributed` when the loader is used.
+        threads: How many gather batches ahead of their use.
+        pin_memory: Puts each batch in one page-locked buffer.
+        device: Where batches are delivered. For CUDA they are pinned and copied without waiting.
+        versions: The `versions` of an earlier loader, to read the same data.
+        schema: The features to deliver, such as a trained model's. By default, all that are stored.
+        storage_options: For fsspec.
+    """
+
+    def __init__(
+        self,
+        lake: str | os.PathLike[str],
+        *,
+        days: Days | None = None,
+        times: tuple[Time, Time] = (None, None),
+        domains: Iterable[str] | None = None,
+        max_tokens: int = 262_144,
+        max_units: int | None = None,
+        shuffle: bool = True,
+        by_day: bool = False,
+        seed: int = 0,
+        lanes: int = 8,
+        window_blocks: int = 4,
+        rank: int | None = None,
+        world_size: int | None = None,
+        threads: int = 1,
+        pin_memory: bool = False,
+        device: torch.device | str | None = None,
+        versions: Mapping[str, str] | None = None,
+        schema: FeatureSchema | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        self._days, self._schema = days, schema
+        self.snapshot = Snapshot.open(
+            lake, days, versions=versions, schema=schema, storage_options=storage_options
+        )
+        stored_units = self.snapshot.rules.max_units
+        self._order = Order(
+            max_tokens=_within("max_tokens", max_tokens, 1, 2**30),
+            max_units=_within("max_units", _or(max_units, stored_units), 0, stored_units),
+            times=(_milliseconds(times[0]), _milliseconds(times[1])),
+            domains=None if domains is None else self._known_domains(domains),
+            shuffle=shuffle,
+            by_day=by_day,
+            seed=_within("seed", seed, -(2**63), 2**63 - 1),
+            lanes=_within("lanes", lanes, 1, 2**20),
+            window_blocks=_within("window_blocks", window_blocks, 1, 2**20),
+        )
+        self._rank, self._world_size = rank, world_size
+        self._threads = _within("threads", threads, 0, 256)
+        self._device = None if device is None else torch.device(device)
+        self._pin = pin_memory or (self._device is not None and self._device.type == "cuda")
+
+        self.epoch = 0
+        self._resuming = False
+        """Whether the next pass continues from a loaded state. Any other starts the epoch anew."""
+        self._start = 0
+        self._position = 0
+        """How many of the epoch's batches all ranks together have been given."""
+        self._plan: EpochPlan | None = None
+        self._in_workers = torch.zeros((), dtype=torch.bool).share_memory_()  # type: ignore[no-untyped-call]
+
+    @property
+    def schema(self) -> FeatureSchema:
+        return self.snapshot.schema
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The shard set that serves each day."""
+        return self.snapshot.versions
+
+    def __len__(self) -> int:
+        """The steps of this epoch, on every rank. It differs a little from epoch to epoch."""
+        return -(-len(self._current_plan()) // self._ranks()[1])
+
+    def __iter__(self) -> Iterator[Batch[Tensor]]:
+        rank, ranks = self._ranks()
+        worker = get_worker_info()
+        worker_id, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        self._in_workers.fill_(worker is not None)
+        plan = self._current_plan()
+        self._position = self._start = self._start if self._resuming else 0
+        self._resuming = False
+        # A DataLoader asks its workers in turn, so worker w makes steps w, w + W, and so on.
+        steps = range(self._start + worker_id * ranks, len(plan), workers * ranks)
+        positions = (step + rank for step in steps)
+        for batch in stream_batches(self.snapshot, plan, positions, self._stage, self._threads):
+            self._position = min(self._position + workers * ranks, len(plan))
+            yield batch.to(self._device) if isinstance(batch, BufferedBatch) else batch
+        self.set_epoch(plan.epoch + 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Starts that epoch. Naming the current one keeps the place that a state has loaded."""
+        if epoch != self.epoch:
+            self.epoch, self._start, self._position = epoch, 0, 0
+
+    def state_dict(self, steps: int | None = None) -> dict[str, Any]:
+        """The place after the last batch given, as plain JSON. It is the same on every rank.
+
+        Behind a DataLoader with workers this object sees no batch, so pass the `steps` that the
+        loop has taken in the current pass.
+        """
+        position = self._position
+        if steps is not None:
+            position = min(self._start + steps * self._ranks()[1], len(self._current_plan()))
+        elif self._in_workers and get_worker_info() is None:
+            raise ConfigError(
+                "state_dict: DataLoader workers iterate copies of the loader, so pass `steps`, "
+                "the number of batches that the loop has taken in this pass"
+            )
+        return {
+            "epoch": self.epoch,
+            "position": position,
+            "versions": dict(self.versions),
+            "order": self._described_order(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues from there, on the data versions of the state and with any number of ranks."""
+        snapshot = self.snapshot
+        if state["versions"] != self.versions:
+            days = choose_days(snapshot.store.lake, sorted(state["versions"]), self._days)
+            if days != sorted(state["versions"]):
+                raise ConfigError("days: the state was saved over days that this loader leaves out")
+            snapshot = Snapshot(snapshot.store, state["versions"], self._schema)
+        for key, value in self._described_order().items():
+            if state["order"][key] != value:
+                raise ConfigError(
+                    f"{key}: the state was saved with {state['order'][key]}, but this loader has "
+                    f"{value}, which would repeat some examples and drop others"
+                )
+        if snapshot is not self.snapshot:
+            self.snapshot, self._plan = snapshot, None
+        self.epoch = state["epoch"]
+        self._start = self._position = state["position"]
+        self._resuming = True
+        self._in_workers.fill_(False)
+
+    def _stage(self, batch: Batch[Array]) -> BufferedBatch | Batch[Tensor]:
+        # A worker's batch goes through shared memory, which costs a file for each buffer.
+        if self._pin or self._device is not None or get_worker_info():
+            return BufferedBatch(batch, pin=self._pin)
+        return batch.map(torch.from_numpy)
+
+    def _current_plan(self) -> EpochPlan:
+        if self._plan is None or self._plan.epoch != self.epoch:
+            self._plan = EpochPlan(self.snapshot, self._order, self.epoch)
+        return self._plan
+
+    def _described_order(self) -> dict[str, Any]:
+        described: dict[str, Any] = json.loads(json.dumps(asdict(self._order)))
+        return described | {"extra_tokens": self.schema.extra_tokens}
+
+    def _ranks(self) -> tuple[int, int]:
+        grouped = distributed.is_available() and distributed.is_initialized()
+        ranks = _or(self._world_size, distributed.get_world_size() if grouped else 1)
+        rank = _or(self._rank, distributed.get_rank() if grouped and ranks > 1 else 0)
+        return _within("rank", rank, 0, _within("world_size", ranks, 1, 2**20) - 1), ranks
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask.
+        rank, ranks = self._ranks()
+        return vars(self) | {"_rank": rank, "_world_size": ranks}
+
+    def _known_domains(self, domains: Iterable[str]) -> tuple[str, ...]:
+        named = tuple(sorted([domains] if isinstance(domains, str) else set(domains)))
+        if unknown := [name for name in named if name not in self.snapshot.domains]:
+            known = ", ".join(self.snapshot.domains)
+            raise ConfigError(f"domains: these days have no `{unknown[0]}`, only {known}")
+        return named
+
+
+def _or(value: int | None, default: int) -> int:
+    return default if value is None else value
+
+
+def _within(name: str, value: int, least: int, most: int) -> int:
+    if not least <= value <= most:
+        raise ConfigError(f"{name}: must be from {least:,} to {most:,}, not {value:,}")
+    return int(value)
+
+
+def _milliseconds(time: Time) -> int | None:
+    if not isinstance(time, datetime):
+        return None if time is None else int(time)
+    if time.utcoffset() is None:
+        raise ConfigError(f"times: {time} needs a time zone")
+    return round(time.timestamp() * 1000)

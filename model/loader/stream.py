@@ -1,0 +1,121 @@
+"""Reads and gathers the batches of a plan ahead of their use, in bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple, ParamSpec, TypeVar
+
+from ctxunits.model.loader.plan import Cuts, EpochPlan, Place, Window
+from ctxunits.pipelines.shards.columns import Array
+from ctxunits.pipelines.shards.gather import Gatherer
+from ctxunits.pipelines.shards.snapshot import Snapshot
+from ctxunits.schemas.batch import Batch
+
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+_BATCHES_AHEAD = 2
+"""For each thread."""
+_DOWNLOADS = 4
+_BATCHES_UNCHECKED = 32
+"""How long a window in memory may outlive its files, which `forget` removes."""
+
+
+class _OpenWindow(NamedTuple):
+    gatherer: Gatherer
+    cuts: Cuts
+
+
+def stream_batches(
+    snapshot: Snapshot,
+    plan: EpochPlan,
+    positions: Iterable[int],
+    finish: Callable[[Batch[Array]], Result],
+    threads: int,
+) -> Iterator[Result]:
+    """The batches at those positions, each passed through `finish`. Those past the end are empty.
+
+    With no threads, all but the downloads happens as each batch is asked for.
+    """
+    downloads = ThreadPoolExecutor(_DOWNLOADS, "ctxunits-download")
+    workers = ThreadPoolExecutor(threads, "ctxunits-gather") if threads else _Inline()
+    windows = _Windows(snapshot, plan, downloads, workers)
+
+    def gather(window: Future[_OpenWindow], place: Place) -> Result:
+        gatherer, cuts = window.result()
+        if place.batch % _BATCHES_UNCHECKED == 0:
+            for name in {block.manifest.name for block in plan.windows[place.window].blocks}:
+                snapshot.store.require_set(name)
+        return finish(gatherer.batch(cuts.batch(place.batch)))
+
+    pending: deque[Future[Result]] = deque()
+    try:
+        for position in positions:
+            if position < len(plan):
+                place = plan.locate(position)
+                pending.append(workers.submit(gather, windows.enter(place), place))
+            else:
+                pending.append(workers.submit(finish, empty_batch(snapshot)))
+            if len(pending) > _BATCHES_AHEAD * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        downloads.shutdown(wait=False, cancel_futures=True)
+        workers.shutdown(cancel_futures=True)
+
+
+def empty_batch(snapshot: Snapshot) -> Batch[Array]:
+    return Gatherer([], snapshot.schema, snapshot.rules).batch()
+
+
+class _Windows:
+    """The cache. It holds each lane's window decoded, and its next one as stored bytes."""
+
+    def __init__(
+        self, snapshot: Snapshot, plan: EpochPlan, downloads: Executor, workers: Executor
+    ) -> None:
+        self._snapshot, self._plan = snapshot, plan
+        self._downloads, self._workers = downloads, workers
+        self._lanes: dict[int, Place] = {}
+        self._open: dict[int, Future[_OpenWindow]] = {}
+        self._fetched: dict[int, list[Future[bytes]]] = {}
+
+    def enter(self, place: Place) -> Future[_OpenWindow]:
+        before = self._lanes.get(place.lane)
+        self._lanes[place.lane] = place
+        if before is None or before.window != place.window:
+            current = {lane.window for lane in self._lanes.values()}
+            self._open = {key: value for key, value in self._open.items() if key in current}
+            if place.window not in self._open:
+                self._open[place.window] = self._workers.submit(
+                    self._decode, self._plan.windows[place.window], self._fetch(place.window)
+                )
+            following = {lane.next_window for lane in self._lanes.values()} - current
+            self._fetched = {key: self._fetch(key) for key in following if key is not None}
+        return self._open[place.window]
+
+    def _fetch(self, window: int) -> list[Future[bytes]]:
+        return self._fetched.get(window) or [
+            self._downloads.submit(self._snapshot.fetch, block)
+            for block in self._plan.windows[window].blocks
+        ]
+
+    def _decode(self, window: Window, fetched: list[Future[bytes]]) -> _OpenWindow:
+        snapshot = self._snapshot
+        timelines = [
+            snapshot.timelines(block, data.result())
+            for block, data in zip(window.blocks, fetched, strict=True)
+        ]
+        rules = replace(snapshot.rules, max_units=self._plan.order.max_units)
+        return _OpenWindow(Gatherer(timelines, snapshot.schema, rules), self._plan.cut(window))
+
+
+class _Inline(Executor):
+    def submit(
+        self, work: Callable[Arguments, Result], /, *args: Arguments.args, **named: Arguments.kwargs
+    ) -> Future[Result]:
+        done: Future[Result] = Future()
+        done.set_result(work(*args, **named))
+        return done

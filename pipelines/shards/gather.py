@@ -1,0 +1,183 @@
+"""The gather: timelines to packed batches, with the future hidden.
+
+Training, `dump` and serving all read examples through it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numba import njit
+
+from ctxunits.pipelines.shards.columns import (
+    NEVER,
+    Array,
+    Coded,
+    Runs,
+    Values,
+    copy_runs,
+    decode,
+    offsets_of,
+    take_runs,
+)
+from ctxunits.pipelines.shards.derived import complete, stored_schema
+from ctxunits.pipelines.shards.examples import NOT_SHOWN, find_examples
+from ctxunits.pipelines.shards.history import UnitArrays
+from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
+from ctxunits.pipelines.shards.visibility import ItemArrays, Selection
+from ctxunits.schemas.batch import UNKNOWN_POSITION, Batch, Items, Labels, Units
+from ctxunits.schemas.features import DOMAIN, ITEM_ID, FeatureSchema
+
+
+class Gatherer:
+    """Makes batches of the examples in some timelines. Several threads may use one at once.
+
+    Examples are numbered in the order of their units. A feature that the tables lack is missing.
+    """
+
+    def __init__(
+        self,
+        timelines: Timelines | Sequence[Timelines],
+        schema: FeatureSchema,
+        rules: ExampleRules,
+    ) -> None:
+        parts = [timelines] if isinstance(timelines, Timelines) else timelines
+        self.schema = schema
+        self.units = units = UnitArrays([part.units for part in parts], rules)
+        self.items = items = ItemArrays([part.items for part in parts], units, schema.actions)
+        self.examples = find_examples(units, items)
+
+        stored = stored_schema(schema)
+        self._unit_features = {
+            feature.name: units.domains if feature == DOMAIN else units.columns.feature(feature)
+            for feature in stored.features
+            if feature.scope != "item"
+        }
+        self._item_features = {
+            feature.name: items.ids if feature == ITEM_ID else items.columns.feature(feature)
+            for feature in stored.of("item")
+            if not feature.outcome and not feature.candidates_only
+        }
+        self._candidate_features = {
+            feature.name: items.columns.coded(feature)
+            for feature in stored.of("item")
+            if feature.candidates_only
+        }
+        self._outcomes: dict[str, tuple[Coded, Array]] = {
+            feature.name: (
+                items.columns.coded(feature),
+                items.columns.numbers(f"known.{feature.name}", np.int64, NEVER),
+            )
+            for feature in stored.of("item")
+            if feature.outcome
+        }
+        self._events = units.columns.numbers("event", np.bool_)
+        self._delays = items.columns.numbers("delay", np.float32, np.nan)
+        # The arrays above are copies, so the tables can go.
+        del units.columns, items.columns
+
+    def __len__(self) -> int:
+        return len(self.examples.ids)
+
+    def batch(self, indices: Array | None = None) -> Batch[Array]:
+        """Those examples in that order, or all of them."""
+        indices = self._indices(indices)
+        targets = self.examples.units[indices]
+        times = self.units.times[targets]
+        offsets, candidates = self._candidates(indices)
+        selection = self._select(targets, times, offsets, candidates)
+        extra = self.schema.extra_tokens
+        unit_offsets = np.arange(0, extra * len(selection.item_offsets), extra, dtype=np.int32)
+        unit_offsets += selection.item_offsets
+        positions = copy_runs(self.items.positions, selection.items)
+        positions[selection.candidates] = UNKNOWN_POSITION
+        unit_features = {
+            name: take_runs(column, selection.units) for name, column in self._unit_features.items()
+        }
+        batch = Batch(
+            example_ids=self.examples.ids[indices],
+            request_keys=self.examples.request_keys[indices],
+            times=times,
+            example_offsets=selection.example_offsets,
+            unit_offsets=unit_offsets,
+            instance_offsets=unit_offsets[selection.example_offsets],
+            units=Units(selection.item_offsets, selection.ages, unit_features),
+            items=Items(positions, selection.feedback, self._take_items(selection, times)),
+            labels=self._labels(targets, offsets, copy_runs(self.examples.shown_rows, candidates)),
+        )
+        return complete(batch, self.schema, copy_runs(self._events, selection.units))
+
+    def select(self, indices: Array) -> Selection:
+        """Which units and rows those examples are made of."""
+        targets = self.examples.units[indices]
+        return self._select(targets, self.units.times[targets], *self._candidates(indices))
+
+    def candidate_rows(self, indices: Array | None = None) -> Array:
+        """The row in `items` of each candidate of those examples, in the order of their batch."""
+        _, candidates = self._candidates(self._indices(indices))
+        return self.table_rows(copy_runs(self.examples.rows, candidates))
+
+    def table_rows(self, rows: Array) -> Array:
+        """Where rows of a selection, or of `examples`, are in the `items` table."""
+        return rows if self.items.order is None else self.items.order[rows]
+
+    def _indices(self, indices: Array | None) -> Array:
+        return np.arange(len(self)) if indices is None else np.asarray(indices, np.int64)
+
+    def _candidates(self, indices: Array) -> tuple[Array, Runs]:
+        starts = self.examples.offsets[:-1][indices]
+        lengths = self.examples.offsets[1:][indices] - starts
+        offsets = offsets_of(lengths, np.int32)
+        return offsets, Runs(starts, lengths, int(offsets[-1]))
+
+    def _select(self, targets: Array, times: Array, offsets: Array, candidates: Runs) -> Selection:
+        rows = copy_runs(self.examples.rows, candidates)
+        return self.items.select(self.units.histories(targets), targets, times, offsets, rows)
+
+    def _take_items(self, selection: Selection, times: Array) -> dict[str, Values]:
+        runs = selection.items
+        features = {name: take_runs(column, runs) for name, column in self._item_features.items()}
+        for name, column in self._candidate_features.items():
+            features[name] = decode(column.table, column.codes[selection.candidate_rows])
+        if self._outcomes:
+            sizes = np.diff(selection.item_offsets[selection.example_offsets])
+            item_times = np.repeat(times, sizes)
+            for name, (column, known) in self._outcomes.items():
+                codes = np.where(
+                    copy_runs(known, runs) < item_times, copy_runs(column.codes, runs), -1
+                )
+                codes[selection.candidates] = -1
+                features[name] = decode(column.table, codes)
+        return features
+
+    def _labels(self, targets: Array, offsets: Array, shown_rows: Array) -> Labels[Array]:
+        items = self.items
+        logged = items.candidate_offsets[1:][targets] > items.candidate_offsets[targets]
+        return Labels(
+            offsets,
+            shown_rows != NOT_SHOWN,
+            np.repeat(logged, np.diff(offsets)),
+            *_look_up_labels(
+                shown_rows,
+                (items.positions, items.feedback, items.closed, self._delays),
+                len(self.schema.actions),
+            ),
+        )
+
+
+@njit(cache=True, nogil=True)
+def _look_up_labels(
+    rows: Array, columns: tuple[Array, ...], action_count: int
+) -> tuple[Array, Array, Array, Array]:
+    row_positions, feedback, closed, row_delays = columns
+    positions, delays = np.empty(len(rows), np.int16), np.empty(len(rows), np.float32)
+    actions = np.empty((len(rows), action_count), np.bool_)
+    known = np.empty_like(actions)
+    for candidate in range(len(rows)):
+        row = rows[candidate]
+        shown = row != NOT_SHOWN
+        positions[candidate] = row_positions[row] if shown else UNKNOWN_POSITION
+        delays[candidate] = row_delays[row] if shown else np.nan
+        for action in range(action_count):
+            actions[candidate, action] = shown & (feedback[row] >> action)
+            known[candidate, action] = shown & (closed[row] >> action)
+    return positions, actions, known, delays

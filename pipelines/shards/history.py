@@ -1,0 +1,132 @@
+"""Which units are in a target's history. What shows within them is for `visibility` to say."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numba import njit
+
+from ctxunits.pipelines.shards.columns import Array, Stack, offsets_of
+from ctxunits.pipelines.shards.hashing import hash_id
+from ctxunits.pipelines.shards.timelines import ExampleRules
+from ctxunits.schemas.features import MISSING_ID
+
+NO_DAY = np.iinfo(np.int32).min
+
+
+class Histories(NamedTuple):
+    """Target t sees the units from `starts[r]` up to `stops[r]`, for r in its range of `offsets`.
+
+    Only domain caps leave gaps, so there is mostly one range a target.
+    """
+
+    offsets: Array
+    starts: Array
+    stops: Array
+
+
+class UnitArrays:
+    """The units of one or more tables, end to end. No history reaches from one into another."""
+
+    def __init__(self, tables: Sequence[pa.Table], rules: ExampleRules) -> None:
+        self.rules = rules
+        self.columns = Stack(tables)
+        self.users = self.columns.hashes("user_id")
+        self.domains = self.columns.hashes("domain")
+        self.times = self.columns.numbers("time", np.int64)
+        self.known = self.columns.numbers("known", np.int64)
+        self.days = self.columns.numbers("day", np.int32, NO_DAY)
+        self.rows = self.columns.numbers("rows", np.int64)
+        self.targets = np.flatnonzero(self.days != NO_DAY)
+
+        opens = self.users == MISSING_ID
+        opens[1:] |= self.users[1:] != self.users[:-1]
+        opens[offsets_of(np.array([len(table) for table in tables if len(table)], int))[:-1]] = True
+        self.firsts: Array = np.maximum.accumulate(np.where(opens, np.arange(len(opens)), 0))
+        """The first unit of each unit's timeline."""
+
+    def in_order(self) -> bool:
+        """Whether each timeline ascends by `known`, and no unit is known before its time."""
+        follows = self.firsts[1:] == self.firsts[:-1]
+        falls = follows & (self.known[1:] < self.known[:-1])
+        return not falls.any() and bool(np.all(self.known >= self.times))
+
+    def histories(self, targets: Array) -> Histories:
+        rules = self.rules
+        starts, stops = _reach(targets, self.firsts, self.times, self.known, rules.lookback_ms)
+        if not rules.domain_caps:
+            starts = np.maximum(starts, stops - rules.max_units)
+            return Histories(np.arange(len(targets) + 1), starts, stops)
+        return Histories(*_capped(starts, stops, *self._cap_groups, rules.max_units))
+
+    @cached_property
+    def _cap_groups(self) -> tuple[Array, Array, Array]:
+        """The units of each capped domain and then the rest, their offsets, and their caps."""
+        caps = self.rules.domain_caps
+        groups = np.full(len(self.domains), len(caps), np.int16)
+        for group, domain in enumerate(caps):
+            groups[self.domains == hash_id(domain)] = group
+        offsets = offsets_of(np.bincount(groups, minlength=len(caps) + 1))
+        limits = np.array([*caps.values(), self.rules.max_units])
+        return np.argsort(groups, kind="stable"), offsets, limits
+
+
+@njit(cache=True, nogil=True)
+def _reach(
+    targets: Array, firsts: Array, times: Array, known: Array, lookback: int
+) -> tuple[Array, Array]:
+    """The range of units known before each target's time, and within the look-back."""
+    starts, stops = np.empty_like(targets), np.empty_like(targets)
+    for row in range(len(targets)):
+        stop = targets[row]
+        start, time = firsts[stop], times[stop]
+        if start < stop and known[stop - 1] >= time:
+            stop = first_at_least(known, start, stop, time)
+        if start < stop and known[start] < time - lookback:
+            start = first_at_least(known, start, stop, time - lookback)
+        starts[row], stops[row] = start, stop
+    return starts, stops
+
+
+@njit(cache=True, nogil=True)
+def _capped(
+    starts: Array, stops: Array, members: Array, groups: Array, caps: Array, max_units: int
+) -> tuple[Array, Array, Array]:
+    """Merges the groups' units from the newest back, so that units past a cap cost nothing."""
+    room = np.minimum(stops - starts, max_units).sum()
+    run_starts, run_stops = np.empty(room, np.int64), np.empty(room, np.int64)
+    offsets = np.empty(len(starts) + 1, np.int64)
+    heads, ends = np.empty_like(caps), np.empty_like(caps)
+    at = offsets[-1] = room
+    for row in range(len(starts) - 1, -1, -1):
+        for group in range(len(caps)):
+            heads[group] = first_at_least(members, groups[group], groups[group + 1], stops[row])
+            ends[group] = max(groups[group], heads[group] - caps[group])
+        for _ in range(max_units):
+            unit, chosen = starts[row] - 1, -1
+            for group in range(len(caps)):
+                if heads[group] > ends[group] and members[heads[group] - 1] > unit:
+                    unit, chosen = members[heads[group] - 1], group
+            if chosen < 0:
+                break
+            heads[chosen] -= 1
+            if at == offsets[row + 1] or run_starts[at] != unit + 1:
+                at -= 1
+                run_stops[at] = unit + 1
+            run_starts[at] = unit
+        offsets[row] = at
+    return offsets - at, run_starts[at:], run_stops[at:]
+
+
+@njit(cache=True, nogil=True)
+def first_at_least(values: Array, start: int, stop: int, least: int) -> int:
+    """Where `least` belongs among the sorted `values[start:stop]`."""
+    while start < stop:
+        middle = (start + stop) // 2
+        if values[middle] < least:
+            start = middle + 1
+        else:
+            stop = middle
+    return start

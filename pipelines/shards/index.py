@@ -1,0 +1,119 @@
+"""What a block tells of itself before it is read: its examples' sizes, and its request ids."""
+
+from dataclasses import dataclass, fields
+from datetime import date, timedelta
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from ctxunits.pipelines.shards.codec import from_parquet, to_parquet
+from ctxunits.pipelines.shards.columns import Array, Stack, offsets_of
+from ctxunits.pipelines.shards.examples import NOT_SHOWN, Examples, find_examples
+from ctxunits.pipelines.shards.history import UnitArrays
+from ctxunits.pipelines.shards.manifest import DayCounts
+from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
+from ctxunits.pipelines.shards.visibility import ItemArrays
+
+INDEX, REQUESTS = "index.parquet", "requests.bloom"
+
+_EPOCH = date(1970, 1, 1)
+# With these, one block in 250 is read in vain.
+_BITS_PER_REQUEST, _PROBES = 12, 5
+
+
+@dataclass(frozen=True)
+class ExampleIndex:
+    """A row for each of a block's examples, in the gather's order."""
+
+    time: Array  # int64
+    day: Array  # int32: days since 1970
+    domain: Array  # int64: its hash
+    first: Array  # bool: whether it is the first example of its request
+    candidates: Array  # int32
+    history_units: Array  # int32
+    history_items: Array  # int32
+    widest: Array  # int32: no unit of its history has more items
+
+    def tokens(self, extra_tokens: int, max_units: int) -> Array:
+        """Each example's tokens. For a history that `max_units` cuts short, an upper bound."""
+        units = np.minimum(self.history_units, max_units, dtype=np.int64)
+        items = np.minimum(self.history_items - (self.history_units - units), units * self.widest)
+        tokens: Array = items + self.candidates + (units + 1) * extra_tokens
+        return tokens
+
+    def encode(self) -> bytes:
+        deltas = dict.fromkeys(["time", "history_units", "history_items"], "DELTA_BINARY_PACKED")
+        return to_parquet(pa.table(vars(self)), deltas)
+
+    @classmethod
+    def decode(cls, data: pa.Buffer) -> Self:
+        table = from_parquet(data)
+        return cls(*(table[field.name].to_numpy() for field in fields(cls)))
+
+
+def index_block(
+    block: Timelines, actions: tuple[str, ...], rules: ExampleRules
+) -> tuple[ExampleIndex, dict[str, DayCounts]]:
+    units = UnitArrays([block.units], rules)
+    items = ItemArrays([block.items], units, actions)
+    examples = find_examples(units, items)
+    targets = examples.units
+    times = units.times[targets]
+    history_units, history_items = items.sizes(units.histories(targets), times)
+    index = ExampleIndex(
+        time=times,
+        day=units.days[targets],
+        domain=units.domains[targets],
+        first=np.diff(targets, prepend=-1) > 0,
+        candidates=np.diff(examples.offsets).astype(np.int32),
+        history_units=history_units.astype(np.int32),
+        history_items=history_items.astype(np.int32),
+        widest=items.widest[targets],
+    )
+    return index, _count_days(index, examples, items)
+
+
+def _count_days(index: ExampleIndex, examples: Examples, items: ItemArrays) -> dict[str, DayCounts]:
+    shown = examples.shown_rows != NOT_SHOWN
+    unmasked = shown & (items.closed & 1).astype(bool)[examples.shown_rows]
+    per_example = [np.diff(offsets_of(flags)[examples.offsets]) for flags in (shown, unmasked)]
+    first_day = int(index.day.min())
+    counts = np.stack(
+        [
+            np.bincount(index.day - first_day, weights)
+            for weights in (index.first, None, index.candidates, *per_example)
+        ],
+        axis=1,
+    )
+    return {
+        day_text(first_day + int(day)): DayCounts(*map(int, counts[day]))
+        for day in np.flatnonzero(counts[:, 0])
+    }
+
+
+def day_text(day: int) -> str:
+    return (_EPOCH + timedelta(day)).isoformat()
+
+
+def day_number(day: str) -> int:
+    return (date.fromisoformat(day) - _EPOCH).days
+
+
+def request_filter(units: pa.Table) -> bytes:
+    """A Bloom filter of the request ids of the units that are targets."""
+    hashes = Stack([units]).hashes("request_id")[units["day"].is_valid().to_numpy()]
+    bits = np.zeros(8 * (1 + len(hashes) * _BITS_PER_REQUEST // 8), bool)
+    bits[_probes(hashes, len(bits))] = True
+    return np.packbits(bits, bitorder="little").tobytes()
+
+
+def may_hold(bloom: pa.Buffer, request_hash: int) -> bool:
+    places = _probes(np.array([request_hash]), 8 * len(bloom))
+    return bool(np.all(np.frombuffer(bloom, np.uint8)[places // 8] >> places % 8 & 1))
+
+
+def _probes(hashes: Array, bits: int) -> Array:
+    low, high = hashes & 0xFFFFFFFF, hashes >> 32 & 0xFFFFFFFF
+    places: Array = (low + np.arange(_PROBES)[:, None] * high) % bits
+    return places
