@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from ctxunits.schemas.config.airflow import Airflow
 from ctxunits.schemas.config.base import Section
 from ctxunits.schemas.config.features import Declared, Features
 from ctxunits.schemas.config.quality import Quality
@@ -44,6 +45,7 @@ class Config(Section):
     limits: Limits = Limits()
     quality: Quality = Quality()
     training: Training = Field(default_factory=Training)
+    airflow: Airflow = Airflow()
     file: SkipJsonSchema[str] = Field(default="pipeline.yaml", exclude=True)
     """Where the config was loaded from, for messages."""
 
