@@ -1,5 +1,27 @@
 """Commands that map logs."""
 
+import shlex
+from pathlib import Path
+from typing import Annotated
+
 import typer
+from typer import Argument, Option
 
 commands = typer.Typer()
+
+
+@commands.command()
+def init(
+    logs: Annotated[list[str], Argument(help="Log files, folders, globs or URLs.")],
+    preset: Annotated[
+        str | None, Option(help="A known layout: ebnerd, kuairand, metarank, mind, taac or ubi.")
+    ] = None,
+    out: Annotated[Path, Option(help="Where to write the config.")] = Path("pipeline.yaml"),
+    force: Annotated[bool, Option("--force", help="Overwrite the config if it exists.")] = False,
+) -> None:
+    """Write a commented pipeline.yaml for some logs. With no preset, it is a draft."""
+    from ctxunits.jobs.init import init
+
+    written = init(logs, preset, out, force)
+    todo = "" if preset else " Its guesses are marked: go over them."
+    print(f"Wrote {written}.{todo}\nNext: ctxunits check {shlex.quote(str(written))}")

@@ -57,7 +57,8 @@ def _find_header(path: str, options: Csv, pick: Pick) -> _Header | None:
     if options.names:
         return _Header(options.separator or _sniff(lines), list(options.names), 0)
     header = _best_header(lines, options.separator or ",", options, pick)
-    if options.separator or 1 < len(pick(header.names)) < len(header.names):
+    only_commas = not any(other in line for line in lines for other in _SEPARATORS[1:])
+    if options.separator or only_commas or 1 < len(pick(header.names)) < len(header.names):
         return header
     sniffed = _best_header(lines, _sniff(lines), options, pick)
     return max(header, sniffed, key=lambda found: len(pick(found.names)))

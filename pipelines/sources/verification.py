@@ -11,7 +11,7 @@ from ctxunits.pipelines.sources.parsing import parse_file
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 
-_GLANCE = 2**16
+_GLANCE = 2**19
 
 
 def verify_columns(config: Config) -> None:

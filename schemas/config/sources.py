@@ -34,7 +34,7 @@ ROLE_SCOPES: dict[Role, tuple[Scope, ...]] = {
 }
 """The features that each role may carry. An action's are used only if it is kept as an event."""
 
-_NEEDED: dict[Role, tuple[str, ...]] = {
+NEEDED_COLUMNS: dict[Role, tuple[str, ...]] = {
     "exposures": ("item_id",),
     "candidates": ("item_id",),
     "requests": ("request_id",),
@@ -143,7 +143,7 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _fits_role(self) -> Self:
-        for key in _NEEDED[self.role]:
+        for key in NEEDED_COLUMNS[self.role]:
             if key not in self.columns:
                 raise ValueError(f"columns.{key}: a source of {self.role} needs it")
         if self.role in ("exposures", "candidates", "actions"):

@@ -1,0 +1,131 @@
+"""Looks at the first rows of a file of unknown layout, and says what each field seems to hold."""
+
+import itertools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources.delimited import read_delimited
+from ctxunits.pipelines.sources.files import SourceFile, partitions_of
+from ctxunits.pipelines.sources.json_lines import blocks
+from ctxunits.pipelines.sources.parsing import read_delta, read_parquet
+from ctxunits.schemas.config.rules import Limits
+from ctxunits.schemas.config.sources import Csv
+
+Record = dict[str, Any]
+
+_TABLE_ROWS = 2000
+# Files with many kinds of event often hold all of one kind first, so more of them is read.
+_JSON_LINES = 20_000
+_DEPTH = 6
+
+
+@dataclass(eq=False)
+class Field:
+    """A leaf of the records, named by its dotted path."""
+
+    name: str
+    holder: str | None = None
+    """The list of structs that it is a member of."""
+    pairs: str | None = None
+    """The list of names and values that it is named in."""
+    json_text: str | None = None
+    """The text column whose JSON it is in."""
+    by_row: dict[int, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    is_list: bool = False
+
+    @cached_property
+    def text(self) -> pl.Series:
+        found = itertools.islice(itertools.chain.from_iterable(self.by_row.values()), 20_000)
+        text = pl.Series([str(value) for value in found], dtype=pl.String)
+        return text.filter(~values.is_blank(text))
+
+    @cached_property
+    def numbers(self) -> pl.Series | None:
+        """Its values, if all are numbers or flags."""
+        try:
+            numbers = values.to_number(self.text)
+        except values.AmbiguousError:
+            numbers = values.to_number(self.text, decimal=".")
+        return None if numbers.has_nulls() or numbers.is_empty() else numbers
+
+    @property
+    def is_fractional(self) -> bool:
+        return self.numbers is not None and bool((self.numbers % 1 != 0).any())
+
+    @property
+    def width(self) -> int | None:
+        """The length of its lists, if they all have the same."""
+        lengths = {len(entries) for entries in self.by_row.values()}
+        return lengths.pop() if len(lengths) == 1 else None
+
+
+def sample_records(file: SourceFile) -> list[Record]:
+    """The file's first rows. A JSON line that cannot be read is left for `check` to report."""
+    if file.format == "jsonl":
+        records = list(itertools.islice(_json_records(file.path), _JSON_LINES))
+    else:
+        if file.format == "csv":
+            batches = read_delimited(file.path, Csv(), _like_names, Limits().line_length)
+        elif file.format == "delta":
+            batches = read_delta(file, list, 2**20)
+        else:
+            batches = read_parquet(file.path, list, 2**20)
+        first = next((batch.frame for batch in batches if batch.frame.height), pl.DataFrame())
+        records = first.head(_TABLE_ROWS).to_dicts()
+    folders = partitions_of(file.path)
+    return [folders | record for record in records]
+
+
+def _like_names(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if re.match(r"\D", cell)]
+
+
+def _json_records(path: str) -> Iterator[Record]:
+    for block, _ in blocks(path, 2**20, Limits().line_length):
+        for line in block.splitlines():
+            with suppress(ValueError, RecursionError):
+                if isinstance(record := json.loads(line), dict):
+                    yield record
+
+
+def fields_of(records: list[Record]) -> dict[str, Field]:
+    """The fields that have a value in some record, in the order in which they first appear."""
+    fields: dict[str, Field] = {}
+
+    def visit(row: int, name: str, value: Any, **place: Any) -> None:
+        if isinstance(value, str) and value[:1] in ("{", "["):
+            with suppress(ValueError, RecursionError):
+                value, place = json.loads(value), {"json_text": name, **place}
+        if value is None or value == "" or name.count(".") > _DEPTH:
+            return
+        if isinstance(value, dict):
+            for key, member in value.items():
+                visit(row, f"{name}.{key}".removeprefix("."), member, **place)
+        elif isinstance(value, list):
+            for entry in value:
+                if not isinstance(entry, dict):
+                    visit(row, name, entry, **{**place, "is_list": True})
+                elif entry.keys() == {"name", "value"}:
+                    visit(
+                        row, f"{name}.{entry['name']}", entry["value"], **{**place, "pairs": name}
+                    )
+                else:
+                    visit(row, name, entry, **{**place, "holder": name})
+        else:
+            if name not in fields:
+                fields[name] = Field(name, **place)
+            fields[name].is_list |= "is_list" in place
+            fields[name].by_row[row].append(value)
+
+    for row, record in enumerate(records):
+        visit(row, "", record)
+    return fields
