@@ -40,7 +40,7 @@ def count_activity(
     unshown = _flags(items, "candidate") | np.repeat(_flags(units, "event"), lengths)
     shown = np.where(unshown, _NEVER, _times(items, "time"))
     shown.flags.writeable = False  # as Arrow's are, or the tuple below is of mixed types
-    return _count(
+    counts: NDArray[np.float32] = _count(
         np.append(np.flatnonzero(starts_user), len(units)),
         _times(units, "time"),
         _times(units, "known"),
@@ -50,6 +50,7 @@ def count_activity(
         np.array(activity.windows, np.int64),
         hash_ids(pa.array(activity.domains, pa.string())),
     )
+    return counts
 
 
 def _flags(table: pa.Table, column: str) -> NDArray[np.bool_]:

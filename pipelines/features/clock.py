@@ -1,7 +1,6 @@
 """Times in the pipeline's zone: the hour, the weekday, and the periods of item statistics."""
 
-from datetime import datetime, time, timedelta
-from zoneinfo import ZoneInfo
+from datetime import timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +9,9 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.schemas.config.base import DAY, HOUR, SECOND
+from ctxunits.pipelines.stages.days import day_of, day_start, days_between
+from ctxunits.pipelines.stages.grouping import ints
+from ctxunits.schemas.config.base import DAY, HOUR
 
 _THURSDAY = 4  # of 1 January 1970
 
@@ -29,14 +30,12 @@ def period_starts(times: NDArray[np.int64], period: int, timezone: str) -> NDArr
     """When the period of each time began. A period of a day is the whole day, of 25 hours too."""
     if len(times) == 0:
         return times
-    zone = ZoneInfo(timezone)
-    first, last = (
-        datetime.fromtimestamp(int(edge) // SECOND, zone).date()
-        for edge in (times.min(), times.max())
-    )
-    days = (first + timedelta(day) for day in range(-1, (last - first).days + 3))
-    midnights = [int(datetime.combine(day, time(), zone).timestamp()) * SECOND for day in days]
-    return _floor(times, np.array(midnights), period if period < DAY else 2 * DAY)
+    first, last = (day_of(int(edge), timezone) for edge in (times.min(), times.max()))
+    days = days_between(first, last + timedelta(2))
+    midnights = [day_start(day, timezone) for day in days]
+    step = period if period < DAY else 2 * DAY
+    starts: NDArray[np.int64] = _floor(ints(times), ints(np.array(midnights)), step)
+    return starts
 
 
 @njit(cache=True, nogil=True)

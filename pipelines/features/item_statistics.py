@@ -78,76 +78,128 @@ def count_items(units: pa.Table, config: Config) -> pa.Table:
 class ItemCounts:
     """Running sums of the counts, by item and then period, to be looked up for any time."""
 
-    items: Ints
     periods: Ints
-    sums: NDArray[np.uint32]
-    """[rows + 1, 1 + actions], of the rows before. They wrap, and their differences are exact."""
+    """The start of every period with a count, sorted."""
+    items: Ints
+    """Each item's hash, sorted."""
     directory: Ints
-    """Where the items of each range of hashes begin."""
+    """Where the items of each of a power of two of equal ranges of hashes begin."""
+    offsets: Ints
+    """Each item's rows."""
+    rows: NDArray[np.uint32]
+    """A period's number, and the sums of the rows before. Sums wrap; differences are exact."""
     statistics: ItemStatistics
     timezone: str
 
     @classmethod
     def of(cls, counts: pa.Table, config: Config) -> Self:
         """From tables of `count_items`, laid end to end."""
+        items, item_numbers = _numbered(counts["item"])
+        periods, period_numbers = _numbered(counts["period"])
         names = counts_schema(config.action_names).names[3:]
-        rows = (
-            pl.LazyFrame(counts)
-            .group_by("item", "period")
-            .agg(pl.col(names).sum())
-            .sort("item", "period")
-            .collect()
-        )
-        items, periods = (rows[key].to_numpy(writable=True) for key in ("item", "period"))
-        sums = np.zeros((len(rows) + 1, len(names)), np.uint32)
-        np.cumsum(rows.select(names).to_numpy(), axis=0, dtype=np.uint32, out=sums[1:])
-        bits = max(1, (2 * rows["item"].n_unique()).bit_length())
+        tallies = np.stack([counts[name].to_numpy() for name in names], axis=1)
+        by_period = _stable_order(period_numbers, np.arange(len(counts)), len(periods))
+        order = _stable_order(item_numbers, by_period, len(items))
+        offsets, rows = _accumulate(order, item_numbers, period_numbers, tallies, len(items))
+        bits = (2 * len(items) + 1).bit_length()
         ranges = np.bincount((items >> (64 - bits)) + 2 ** (bits - 1), minlength=2**bits)
         directory = np.concatenate([[0], np.cumsum(ranges)])
         statistics = config.features.derived.item_statistics or ItemStatistics()
-        return cls(items, periods, sums, directory, statistics, config.timezone)
+        return cls(periods, items, directory, offsets, rows, statistics, config.timezone)
 
     def look_up(self, items: Ints, times: Ints, lengths: Ints) -> NDArray[np.float32]:
         """A tally for each item's hash. The items come in lists, each with a time and a length."""
-        ends = period_starts(times, self.statistics.period, self.timezone)
+        own = period_starts(times, self.statistics.period, self.timezone)
+        spans = np.searchsorted(self.periods, np.stack([own - self.statistics.window, own], axis=1))
         shift = 65 - (len(self.directory) - 1).bit_length()
-        table = (self.items, self.periods, self.sums, self.directory)
-        return _look_up(*table, shift, items, ends, lengths, self.statistics.window)
+        numbers = _find_items(self.items, self.directory, shift, items)
+        tallies: NDArray[np.float32] = _sum_spans(
+            self.offsets, self.rows, len(self.periods), numbers, spans, lengths
+        )
+        return tallies
+
+
+def _numbered(column: pa.ChunkedArray) -> tuple[Ints, Ints]:
+    """A column's distinct values, sorted, and each row's place among them."""
+    coded = pc.dictionary_encode(whole(column))
+    values, places = np.unique(coded.dictionary.to_numpy(), return_inverse=True)
+    return values, places[coded.indices.to_numpy()]
 
 
 @njit(cache=True, nogil=True)
-def _look_up(
-    counted: Ints,
-    periods: Ints,
-    sums: NDArray[np.uint32],
-    directory: Ints,
-    shift: int,
-    items: Ints,
-    ends: Ints,
-    lengths: Ints,
-    window: int,
+def _stable_order(keys: Ints, rows: Ints, distinct: int) -> Ints:
+    """A counting sort of the rows by their keys."""
+    places = np.zeros(distinct + 1, np.int64)
+    for key in keys:
+        places[key + 1] += 1
+    places = np.cumsum(places)
+    order = np.empty_like(rows)
+    for row in rows:
+        order[places[keys[row]]] = row
+        places[keys[row]] += 1
+    return order
+
+
+@njit(cache=True, nogil=True)
+def _accumulate(
+    order: Ints, items: Ints, periods: Ints, tallies: NDArray[np.int32], distinct: int
+) -> tuple[Ints, NDArray[np.uint32]]:
+    offsets = np.zeros(distinct + 1, np.int64)
+    rows = np.zeros((len(order) + 1, 1 + tallies.shape[1]), np.uint32)
+    end, last = 0, (-1, -1)
+    for row in order:
+        if (items[row], periods[row]) != last:
+            last = items[row], periods[row]
+            rows[end, 0] = periods[row]
+            end += 1
+            offsets[items[row] + 1] = end
+            for column in range(1, rows.shape[1]):
+                rows[end, column] = rows[end - 1, column]
+        for column in range(1, rows.shape[1]):
+            rows[end, column] += tallies[row, column - 1]
+    return offsets, rows[: end + 1].copy()
+
+
+@njit(cache=True, nogil=True)
+def _find_items(items: Ints, directory: Ints, shift: int, wanted: Ints) -> Ints:
+    """The place of each wanted hash among the items, or -1."""
+    numbers = np.full(len(wanted), -1)
+    for row, item in enumerate(wanted):
+        slot = (item >> shift) + len(directory) // 2
+        for place in range(directory[slot], directory[slot + 1]):
+            if items[place] == item:
+                numbers[row] = place
+    return numbers
+
+
+@njit(cache=True, nogil=True)
+def _sum_spans(
+    offsets: Ints, rows: NDArray[np.uint32], periods: int, numbers: Ints, spans: Ints, lengths: Ints
 ) -> NDArray[np.float32]:
-    tallies = np.empty((len(items), sums.shape[1]), np.float32)
-    row = 0
-    for unit, end in enumerate(ends):
-        for _ in range(lengths[unit]):
-            slot = (items[row] >> shift) + len(directory) // 2
-            low, high = directory[slot], directory[slot + 1]
-            stop = _first_from(counted, periods, low, high, items[row], end)
-            start = _first_from(counted, periods, low, stop, items[row], end - window)
-            for column in range(sums.shape[1]):
-                tallies[row, column] = np.uint32(sums[stop, column] - sums[start, column])
-            row += 1
+    tallies = np.zeros((len(numbers), rows.shape[1] - 1), np.float32)
+    end = 0
+    for unit, length in enumerate(lengths):
+        end += length
+        for row in range(end - length, end):
+            if numbers[row] < 0:
+                continue
+            low, high = offsets[numbers[row]], offsets[numbers[row] + 1]
+            start = _first_from(rows, low, high, spans[unit, 0], periods)
+            stop = _first_from(rows, low, high, spans[unit, 1], periods)
+            for column in range(1, rows.shape[1]):
+                tallies[row, column - 1] = np.uint32(rows[stop, column] - rows[start, column])
     return tallies
 
 
 @njit(inline="always")
-def _first_from(counted: Ints, periods: Ints, low: int, high: int, item: int, period: int) -> int:
-    """The first row in a range that is not before this item and period."""
+def _first_from(rows: NDArray[np.uint32], low: int, high: int, period: int, periods: int) -> int:
+    """An item's first row from that period on.
+
+    It has at most one row a period, which narrows the search: to nothing, if it has one in each.
+    """
+    low, high = max(low, high - (periods - period)), min(high, low + period)
     while low < high:
         middle = (low + high) // 2
-        if (counted[middle], periods[middle]) < (item, period):
-            low = middle + 1
-        else:
-            high = middle
+        before = rows[middle, 0] < period
+        low, high = (middle + 1, high) if before else (low, middle)
     return low

@@ -59,7 +59,7 @@ def _item_statistics(
     targets = units["day"].is_valid().to_numpy()
     lengths = units["rows"].to_numpy().astype(np.int64)
     if targets.all():
-        return counts.look_up(hash_ids(items["item_id"]), units["time"].to_numpy().copy(), lengths)
+        return counts.look_up(hash_ids(items["item_id"]), units["time"].to_numpy(), lengths)
     rows = np.flatnonzero(np.repeat(targets, lengths))
     hashes = hash_ids(items["item_id"].take(rows))
     tallies[rows] = counts.look_up(hashes, units["time"].to_numpy()[targets], lengths[targets])

@@ -25,7 +25,7 @@ def hash_ids(ids: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:
     if ids.null_count == len(ids):
         return np.full(len(ids), MISSING_ID, np.int64)
     if pa.types.is_dictionary(ids.type):
-        hashes = hash_ids(ids.dictionary)[ids.indices.fill_null(0).to_numpy()]
+        hashes: NDArray[np.int64] = hash_ids(ids.dictionary)[ids.indices.fill_null(0).to_numpy()]
     else:
         text, offsets = text_buffers(ids)
         hashes = hash_ranges(text, offsets[:-1], offsets[1:])
@@ -91,7 +91,7 @@ def _xxh64(text: NDArray[np.uint8], start: np.uint64, end: np.uint64) -> np.uint
         at += np.uint64(1)
     state = (state ^ state >> np.uint64(33)) * _PRIME_2
     state = (state ^ state >> np.uint64(29)) * _PRIME_3
-    return state ^ state >> np.uint64(32)
+    return np.uint64(state ^ state >> np.uint64(32))
 
 
 @njit

@@ -24,6 +24,7 @@ from ctxunits.schemas.features import (
 )
 
 _SCOPES: tuple[Scope, ...] = ("item", "context", "user")
+_USUAL_COUNTS = (ITEM_ID.name, "category")
 _RESERVED = {
     *("request_id", "user_id", "time", "position", "action", "label_time"),
     *(ITEM_ID.name, DOMAIN.name, HOUR_OF_DAY.name, WEEKDAY.name, ACTIVITY, ITEM_STATISTICS),
@@ -79,10 +80,26 @@ class Activity(Section):
 class ItemStatistics(Section):
     """How often all users saw and acted on a candidate, in the periods before its request."""
 
-    period: Duration = Field(default=DAY, ge=SECOND, le=DAY)
+    period: Duration = DAY
     """The step in which the statistics advance. Periods start afresh at each midnight."""
-    window: Duration = Field(default=28 * DAY, ge=SECOND)
+    window: Duration = 28 * DAY
     """Periods that started longer than this before the request's period are left out."""
+
+    @model_validator(mode="after")
+    def _periods_fit(self) -> Self:
+        if not SECOND <= self.period <= DAY:
+            raise ValueError("period: it must be from 1s to 1d")
+        if self.window < self.period:
+            raise ValueError("window: it must hold at least one period")
+        return self
+
+
+def _switch(setting: Any) -> BeforeValidator:
+    """Lets `false` stand for null. A plain union would report a mistake once for each member."""
+    return BeforeValidator(
+        lambda written: None if written is False else written,
+        json_schema_input_type=setting | Literal[False] | None,
+    )
 
 
 class Derived(Section):
@@ -90,12 +107,11 @@ class Derived(Section):
 
     clock: bool = True
     """The hour and weekday of each unit, in the pipeline's time zone."""
-    activity: Activity | Literal[False] = Activity()
-    item_statistics: ItemStatistics | Literal[False] = ItemStatistics()
-    history_counts: tuple[str, ...] | Literal[False] | None = None
-    """Item features by which a candidate is counted in the example's own history. By default,
-    `item_id`, and `category` if there is one."""
-    delay_horizon: Duration | Literal[False] = HOUR
+    activity: Annotated[Activity | None, _switch(Activity)] = Activity()
+    item_statistics: Annotated[ItemStatistics | None, _switch(ItemStatistics)] = ItemStatistics()
+    history_counts: Annotated[tuple[str, ...] | None, _switch(tuple[str, ...])] = _USUAL_COUNTS
+    """Item features by which a candidate is counted in the example's own history."""
+    delay_horizon: Annotated[Duration | None, _switch(Duration)] = HOUR
     """The delay to the user's next action is a label, if that action comes within this span."""
 
 
@@ -124,8 +140,8 @@ class Features(Section):
     @property
     def counted(self) -> tuple[str, ...]:
         """The item features by which a candidate is counted in the example's own history."""
-        if self.derived.history_counts is None:
-            return tuple(name for name in (ITEM_ID.name, "category") if self._countable(name))
+        if self.derived.history_counts == _USUAL_COUNTS:  # there may be no category
+            return tuple(filter(self._countable, _USUAL_COUNTS))
         return self.derived.history_counts or ()
 
     def to_schema(self, actions: Iterable[str], domains: Iterable[str] = ()) -> FeatureSchema:
