@@ -30,7 +30,13 @@ def train(
     except ConfigError as error:
         raise ConfigError(f"{config.file}: training.options.{error}") from None
     return training.train(
-        config.output, out, options, days=days, split=_rule(config), start_from=start_from
+        config.output,
+        out,
+        options,
+        days=days,
+        split=_rule(config),
+        start_from=start_from,
+        pipeline=config.model_dump(mode="json"),
     )
 
 

@@ -56,6 +56,7 @@ class Uploader:
 def accelerate(network: Ranker, compile: bool, recompute: bool) -> None:
     if compile:
         torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
+        torch._dynamo.config.capture_scalar_outputs = True
         # Regions are already small enough for DDP to overlap its reductions with them.
         torch._dynamo.config.optimize_ddp = False
     for region in network.regions():

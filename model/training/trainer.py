@@ -38,11 +38,13 @@ def train(
     days: DayRange = (None, None),
     split: SplitRule | None = None,
     start_from: str | os.PathLike[str] | None = None,
+    pipeline: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Trains into the folder `out`, or resumes the run there, and returns its `metrics.json`.
 
     With `start_from`, another run's folder, it continues from that run's best checkpoint on the
-    days that it has not trained on. Under `torchrun`, every rank makes this same call.
+    days that it has not trained on. `pipeline` is the lake's config as JSON, which the run keeps
+    for `export`. Under `torchrun`, every rank makes this same call.
     """
     lake, folder, training = os.fspath(lake), Path(out), training or Training()
     with join_ranks(training.device) as ranks:
@@ -65,6 +67,8 @@ def train(
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ConfigError(f"{folder}: cannot write there ({error.strerror})") from error
+        if pipeline and ranks.is_first and not run.progress.step:
+            write_json(folder / "pipeline.json", pipeline)
         with closing(_Trainer(lake, folder, run, checkpoint, ranks)) as trainer:
             trainer.fit()
             return trainer.test()

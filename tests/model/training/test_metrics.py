@@ -8,7 +8,7 @@ ROW = np.dtype([("request", "i8"), ("label", "?"), ("score", "f4"), ("group", "i
 
 def slow_auc(rows):
     positives, negatives = rows["score"][rows["label"]], rows["score"][~rows["label"]]
-    pairs = np.sign(positives[:, None] - negatives)
+    pairs = np.sign(positives[:, None] - negatives).astype(float)
     return (pairs.mean() + 1) / 2 if pairs.size else None
 
 

@@ -1,0 +1,29 @@
+"""A very small training run, and ways to compare runs."""
+
+from dataclasses import replace
+
+import torch
+
+from ctxunits.model.training import Training, load_network
+from ctxunits.model.training.checkpoints import Checkpoint
+
+QUICK = Training(
+    options={"width": 16, "embeddings": {"size": 4, "item_rows": 301, "rows": 50}},
+    epochs=2,
+    patience=5,
+    max_tokens=4096,
+    warmup_steps=3,
+    device="cpu",
+)
+
+
+def quick(**changes):
+    return replace(QUICK, **changes)
+
+
+def last_weights(run):
+    return load_network(Checkpoint.latest(run).path).network.state_dict()
+
+
+def assert_same_weights(run, other, tolerance=0):
+    torch.testing.assert_close(last_weights(run), last_weights(other), rtol=0, atol=tolerance)

@@ -1,0 +1,121 @@
+"""Training in real processes: two ranks on gloo, a killed run, and a host with no data engine."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ctxunits.model.loader import ShardLoader
+from ctxunits.model.training import train
+from tests.model.training.runs import assert_same_weights, quick
+
+ROOT = Path(__file__).parents[3]
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+ROUNDING = 1e-4
+RECIPE = {"reset_embeddings": True, "max_tokens": 3800}
+
+TWO_RANKS = f"""
+import sys
+from ctxunits.model.training import train
+from ctxunits.model.training.ranks import join_ranks
+from tests.model.training.runs import quick
+from tests.model.training.test_processes import check_sharded_lookups
+
+lake, out = sys.argv[1:]
+with join_ranks("cpu") as ranks:
+    check_sharded_lookups(ranks)
+    options = {RECIPE} | {{"accumulate": 2}}
+    train(lake, out + "/copied", quick(**options))
+    train(lake, out + "/sharded", quick(**options, shard_embeddings=True))
+    train(lake, out + "/stopped", quick(**options, shard_embeddings=True, max_steps=2))
+"""
+
+BARE_HOST = """
+import sys
+sys.modules.update(dict.fromkeys(["polars", "pyspark", "deltalake", "great_expectations"]))
+from ctxunits.jobs.cli import main
+main()
+"""
+
+
+def check_sharded_lookups(ranks):
+    """Runs on each rank: a sharded bag with a padding row acts as a whole one does."""
+    import torch
+    from torch import nn
+
+    from ctxunits.model.training.tables import place_network
+
+    torch.manual_seed(ranks.rank)
+    ids, offsets = torch.randint(7, (12 * ranks.rank,)), torch.tensor([0, 5 * ranks.rank])
+    found = []
+    for sharded in (False, True):
+        network = nn.Sequential(nn.EmbeddingBag(7, 3, mode="mean", sparse=True, padding_idx=4))
+        [table] = place_network(network, ranks, sharded)
+        table.draw(1.0, seed=0)
+        bags = network[0](ids, offsets)
+        bags.square().sum().backward()
+        gradient = torch.zeros_like(table.weight).index_add_(0, *table.take_gradient())
+        found.append((bags, gradient))
+    (whole_bags, whole_gradient), (bags, gradient) = found
+    assert len(table.weight) == 3 + ranks.rank
+    assert whole_gradient.any()
+    torch.testing.assert_close(bags, whole_bags)
+    torch.testing.assert_close(gradient, whole_gradient[table.rows.start : table.rows.stop])
+
+
+@pytest.fixture(scope="module")
+def runs(lake, tmp_path_factory):
+    out = tmp_path_factory.mktemp("ranks")
+    (out / "two_ranks.py").write_text(TWO_RANKS)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *torchrun, "--nproc-per-node=2", out / "two_ranks.py", lake, out]
+    subprocess.run(command, env=ENVIRONMENT, check=True, timeout=600)
+    train(lake, out / "one", quick(accumulate=4, **RECIPE))
+    return out
+
+
+def test_one_of_the_two_ranks_runs_out_of_batches(lake):
+    days = ("2026-03-01", "2026-03-03")
+    assert len(ShardLoader(lake, days=days, max_tokens=RECIPE["max_tokens"])) % 2
+
+
+@pytest.mark.parametrize("tables", ["copied", "sharded"])
+def test_two_ranks_reach_the_weights_and_metrics_of_one(runs, tables):
+    assert_same_weights(runs / tables, runs / "one", ROUNDING)
+    two, one = (json.loads((runs / n / "metrics.json").read_text()) for n in (tables, "one"))
+    for name in ("rows", "positives", "auc", "gauc", "logloss"):
+        assert two["test"][name] == pytest.approx(one["test"][name], abs=ROUNDING)
+
+
+def test_a_run_of_two_ranks_resumes_on_one(lake, runs):
+    assert len(list((runs / "stopped").glob("checkpoints/*/tables-*.pt"))) == 2
+    train(lake, runs / "stopped", quick(accumulate=4, **RECIPE))
+    assert_same_weights(runs / "stopped", runs / "one", ROUNDING)
+
+
+def test_a_killed_command_continues_to_the_same_weights_with_no_data_engine(
+    config, unbroken, tmp_path
+):
+    written = yaml.safe_load(Path(config.file).read_text())
+    written |= {"output": config.output, "training": asdict(quick(checkpoint_every=1))}
+    (tmp_path / "pipeline.yaml").write_text(yaml.safe_dump(written))
+    run = tmp_path / "run"
+    command = [sys.executable, "-c", BARE_HOST, "train", tmp_path / "pipeline.yaml", "--out", run]
+
+    with subprocess.Popen(command) as process:
+        while not any(run.glob("checkpoints/*-step-*[3-9]")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    assert not (run / "metrics.json").exists()
+    resumed = subprocess.run(command, check=True, capture_output=True, text=True)
+
+    assert "Resuming" in resumed.stderr
+    assert "without position" in resumed.stdout
+    assert_same_weights(run, unbroken)
