@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ctxunits.pipelines.shards.columns import Array, offsets_of, rows_of
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.reader import may_hold_request
+from ctxunits.pipelines.shards.runs import Array, offsets_of
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.batch import UNKNOWN_POSITION
@@ -71,8 +71,8 @@ class _Describer:
         gatherer = self._gatherer
         batch, selection = gatherer.batch(examples), gatherer.select(examples)
         labels = batch.labels
-        unit_rows = rows_of(selection.units.starts, selection.units.lengths)
-        item_rows = gatherer.table_rows(rows_of(selection.items.starts, selection.items.lengths))
+        unit_rows = selection.units.row_numbers()
+        item_rows = gatherer.table_rows(selection.items.row_numbers())
         item_ids = self._item_ids.gather(item_rows)
 
         bits = np.arange(len(gatherer.schema.actions))

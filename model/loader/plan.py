@@ -19,11 +19,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from ctxunits.pipelines.shards.columns import Array, offsets_of
 from ctxunits.pipelines.shards.examples import mix
 from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.pipelines.shards.history import first_at_least
 from ctxunits.pipelines.shards.index import ExampleIndex
+from ctxunits.pipelines.shards.runs import Array, offsets_of
 from ctxunits.pipelines.shards.snapshot import Block, Snapshot
 
 # Indexes are small, so reading them from an object store is mostly waiting.

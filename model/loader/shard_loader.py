@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ctxunits.model.loader.plan import EpochPlan, Order
 from ctxunits.model.loader.stream import stream_batches
 from ctxunits.model.loader.transfer import BufferedBatch
-from ctxunits.pipelines.shards.columns import Array
+from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.snapshot import Days, Snapshot, choose_days
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.errors import ConfigError
@@ -63,7 +63,7 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         by_day: bool = False,
         seed: int = 0,
         lanes: int = 8,
-        window_blocks: int = 4,
+        window_blocks: int = 2,
         rank: int | None = None,
         world_size: int | None = None,
         threads: int = 1,
@@ -101,7 +101,7 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         self._position = 0
         """How many of the epoch's batches all ranks together have been given."""
         self._plan: EpochPlan | None = None
-        self._in_workers = torch.zeros((), dtype=torch.bool).share_memory_()  # type: ignore[no-untyped-call]
+        self._in_workers = torch.zeros((), dtype=torch.bool).share_memory_()
 
     @property
     def schema(self) -> FeatureSchema:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from ctxunits.model.loader.plan import Cuts, EpochPlan, Place, Window
-from ctxunits.pipelines.shards.columns import Array
 from ctxunits.pipelines.shards.gather import Gatherer
+from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.batch import Batch
 

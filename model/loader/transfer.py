@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctxunits.pipelines.shards.columns import Array
+from ctxunits.pipelines.shards.runs import Array
 from ctxunits.schemas.batch import Batch
 
 # Triton compiles a kernel anew for pointers that are not aligned to 16 bytes.

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numba import njit
 
-from ctxunits.pipelines.shards.columns import Array, Stack, is_scalar
-from ctxunits.pipelines.shards.examples import mix
+from ctxunits.pipelines.shards.columns import Stack, is_scalar
+from ctxunits.pipelines.shards.examples import mix, mix_each
+from ctxunits.pipelines.shards.runs import Array
 from ctxunits.schemas.batch import Lists
 from ctxunits.schemas.features import Feature
 
@@ -28,7 +29,7 @@ def build_catalog(
     for feature in features:
         prints = _fingerprints(columns, feature)
         if not np.array_equal(prints[rows][entries], prints):
-            finer_keys = _mix_each(keys, prints)
+            finer_keys = mix_each(keys, prints)
             finer_entries, finer_rows = _distinct(finer_keys)
             # A further entry repeats the id and all held features: about six values' worth.
             if 6 * (len(finer_rows) - len(rows)) > len(items) - len(finer_rows):
@@ -44,7 +45,7 @@ def build_catalog(
 def _fingerprints(columns: Stack, feature: Feature) -> Array:
     """An int64 for each row, equal where the values are."""
     if is_scalar(feature) and not feature.outcome:
-        return _bits(columns.feature(feature))
+        return _bits(columns.scalars(feature))
     column = columns.coded(feature)
     table = column.table
     if not isinstance(table, Lists):
@@ -52,21 +53,13 @@ def _fingerprints(columns: Stack, feature: Feature) -> Array:
         table = Lists(table.ravel(), np.arange(0, table.size + 1, width))
     values = _bits(table.values)
     if table.weights is not None:
-        values = _mix_each(values, _bits(table.weights))
+        values = mix_each(values, _bits(table.weights))
     prints: Array = _fold(values, table.offsets)[column.codes]
     return prints
 
 
 def _bits(numbers: Array) -> Array:
     return numbers.view(f"i{numbers.itemsize}").astype(np.int64, copy=False)
-
-
-@njit(cache=True, nogil=True)
-def _mix_each(first: Array, second: Array) -> Array:
-    mixed = np.empty_like(first)
-    for row in range(len(first)):
-        mixed[row] = mix(first[row], second[row])
-    return mixed
 
 
 @njit(cache=True, nogil=True)

@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ctxunits.pipelines.shards.catalog import build_catalog
-from ctxunits.pipelines.shards.columns import Array, Stack, is_scalar, vectors
+from ctxunits.pipelines.shards.columns import Stack, is_scalar, vectors
+from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.features import Feature, FeatureSchema
 

@@ -1,32 +1,22 @@
-"""Columns of timelines as NumPy arrays, and copying runs of their rows."""
+"""Columns of timelines as NumPy arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numba import njit
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.shards.runs import Array, Runs, allocate, copy_runs, offsets_of
 from ctxunits.schemas.batch import Lists
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, MISSING_ID, Feature
 
-Array = NDArray[Any]
 Values = Array | Lists[Array]
 
 NEVER = np.iinfo(np.int64).max
 """The time of what has not happened."""
-
-
-class Runs(NamedTuple):
-    """Ranges of rows, to be laid end to end."""
-
-    starts: Array  # int64
-    lengths: Array  # int64
-    total: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +55,9 @@ class Stack:
             return self.hashes(feature.name)
         if feature.outcome or not is_scalar(feature):
             return self.coded(feature)
+        return self.scalars(feature)
+
+    def scalars(self, feature: Feature) -> Array:
         return self.numbers(f"feature.{feature.name}", *_scalar_type(feature))
 
     def coded(self, feature: Feature) -> Coded:
@@ -95,32 +88,20 @@ class Stack:
         return Lists(values, offsets_of(lengths), _flatten(weights, np.float32)[1])
 
     def _chunks(self, name: str) -> list[pa.Array]:
-        chunks = []
+        chunks: list[pa.Array] = []
         for table in self._tables:
             chunks += table[name].chunks if name in table.schema.names else [pa.nulls(len(table))]
         return chunks
 
     def _join(self, parts: list[Array], dtype: DTypeLike) -> Array:
         # Always a fresh array: Numba would compile everything again for Arrow's read-only ones.
-        joined: Array = np.concatenate([np.empty(0, dtype), *parts])
+        joined = allocate(sum(map(len, parts)), dtype)
+        np.concatenate([joined[:0], *parts], out=joined)
         return joined if self._order is None else joined[self._order]
 
 
 def is_scalar(feature: Feature) -> bool:
     return feature.kind == "categorical" or (feature.kind == "numeric" and feature.width == 1)
-
-
-def offsets_of(lengths: Array, dtype: DTypeLike = np.int64) -> Array:
-    offsets = np.zeros(len(lengths) + 1, dtype)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
-
-
-def rows_of(starts: Array, lengths: Array) -> Array:
-    """The row numbers in those ranges."""
-    offsets = offsets_of(lengths)
-    rows: Array = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
-    return rows
 
 
 def vectors(lists: pa.Array, width: int) -> Array:
@@ -143,28 +124,9 @@ def decode(table: Values, codes: Array) -> Values:
     if not isinstance(table, Lists):
         return table.take(codes, axis=0)
     starts = table.offsets[:-1].take(codes)
-    lengths = table.offsets[1:].take(codes) - starts
-    offsets = offsets_of(lengths, np.int32)
-    runs = Runs(starts, lengths, int(offsets[-1]))
+    runs = Runs.end_to_end(starts, table.offsets[1:].take(codes) - starts)
     weights = None if table.weights is None else copy_runs(table.weights, runs)
-    return Lists(copy_runs(table.values, runs), offsets, weights)
-
-
-def copy_runs(values: Array, runs: Runs) -> Array:
-    copied = np.empty(runs.total, values.dtype)
-    _copy_runs(values, runs.starts, runs.lengths, copied)
-    return copied
-
-
-@njit(cache=True, nogil=True)
-def _copy_runs(values: Array, starts: Array, lengths: Array, copied: Array) -> None:
-    # Unsigned places spare the check for negative indexes, which would keep LLVM from vectorising.
-    at = np.uint64(0)
-    for run in range(len(starts)):
-        start, length = np.uint64(starts[run]), np.uint64(lengths[run])
-        for step in range(length):
-            copied[at + step] = values[start + step]
-        at += length
+    return Lists(copy_runs(table.values, runs), runs.offsets(), weights)
 
 
 def _table_of(chunk: pa.Array) -> pa.Array:

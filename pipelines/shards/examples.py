@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from ctxunits.pipelines.shards.columns import Array
 from ctxunits.pipelines.shards.history import UnitArrays, first_at_least
+from ctxunits.pipelines.shards.runs import Array, allocate
 from ctxunits.pipelines.shards.visibility import ItemArrays
 
 NOT_SHOWN = -1
+
+_FEW = 16
 
 
 class Examples(NamedTuple):
@@ -24,20 +26,38 @@ class Examples(NamedTuple):
 
 
 def find_examples(units: UnitArrays, items: ItemArrays) -> Examples:
-    return Examples(
-        *_deal(
-            units.targets,
-            (units.columns.hashes("request_id"), units.users, units.domains, units.times),
-            (items.shown_offsets, items.candidate_offsets, items.ids, items.times),
-            units.rules.page_pause_ms,
-            units.rules.max_candidates,
-        )
+    """A target is its candidate rows, or its shown rows if it has none."""
+    targets = units.targets
+    firsts, stops = items.candidate_offsets[:-1][targets], items.candidate_offsets[1:][targets]
+    pooled = stops > firsts
+    firsts = np.where(pooled, firsts, items.shown_offsets[:-1][targets])
+    sizes = np.where(pooled, stops, items.shown_offsets[1:][targets]) - firsts
+    requests = units.columns.hashes("request_id")[targets]
+
+    rows = allocate(int(sizes.sum()), np.int32)
+    rules = units.rules
+    owners, numbers, offsets = _deal(
+        requests,
+        firsts,
+        sizes,
+        items.ids,
+        items.times,
+        rules.page_pause_ms,
+        rules.max_candidates,
+        rows,
     )
+    shown_rows = rows
+    if pooled.any():
+        shown_rows = _find_shown(targets, sizes, rows, items.shown_offsets, items.ids)
+
+    keys = mix_each(units.domains[targets], units.users[targets])
+    keys = mix_each(mix_each(keys, requests), units.times[targets])[owners]
+    return Examples(mix_each(keys, numbers), keys, targets[owners], offsets, rows, shown_rows)
 
 
 @njit(cache=True, nogil=True)
 def mix(first: int, second: int) -> int:
-    """SplitMix64's finaliser over two hashes. Stored ids and orders depend on it staying as is."""
+    """SplitMix64's finaliser over two hashes. Example ids and orders depend on it staying as is."""
     state = np.uint64(first) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(second)
     state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
@@ -45,74 +65,99 @@ def mix(first: int, second: int) -> int:
 
 
 @njit(cache=True, nogil=True)
-def _deal(
-    targets: Array, units: tuple[Array, ...], items: tuple[Array, ...], pause: int, most: int
-) -> tuple[Array, ...]:
-    requests, users, domains, unit_times = units
-    shown_offsets, candidate_offsets, item_ids, times = items
-    # No more examples or candidates than rows. Pages that are never touched cost no memory.
-    room = len(times)
-    ids, request_keys = np.empty(room, np.int64), np.empty(room, np.int64)
-    example_units, offsets = np.empty(room, np.int64), np.empty(room + 1, np.int64)
-    rows, shown_rows = np.empty(room, np.int32), np.empty(room, np.int32)
-    keys, order = np.empty(room, np.int64), np.empty(room, np.int64)
-    example = at = 0
-    for unit in targets:
-        request = requests[unit]
-        request_key = mix(mix(mix(domains[unit], users[unit]), request), unit_times[unit])
-        first, size = candidate_offsets[unit], candidate_offsets[unit + 1] - candidate_offsets[unit]
-        has_candidates = size > 0
-        if not has_candidates:
-            first, size = shown_offsets[unit], shown_offsets[unit + 1] - shown_offsets[unit]
-        for place in range(size):
-            keys[place], order[place] = times[first + place], first + place
-        _sort(keys, order, 0, size)
+def mix_each(first: Array, second: Array) -> Array:
+    mixed = np.empty_like(first)
+    for row in range(len(first)):
+        mixed[row] = mix(first[row], second[row])
+    return mixed
 
-        first_example, first_at, start = example, at, 0
+
+@njit(cache=True, nogil=True)
+def _deal(
+    requests: Array,
+    firsts: Array,
+    sizes: Array,
+    item_ids: Array,
+    times: Array,
+    pause: int,
+    most: int,
+    rows: Array,
+) -> tuple[Array, Array, Array]:
+    """Fills `rows`. Returns each example's target, its number in that target, and the offsets."""
+    # There are no more examples than rows, and pages that are never touched cost no memory.
+    owners, numbers = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    offsets = np.empty(len(rows) + 1, np.int64)
+    keys, order = np.empty(len(rows) + _FEW, np.int64), np.empty(len(rows), np.int64)
+    example = at = 0
+    for target in range(len(requests)):
+        first, size = np.uint64(firsts[target]), sizes[target]
+        earliest = latest = times[first]
+        for place in range(np.uint64(size)):
+            time = times[first + place]
+            earliest, latest = min(earliest, time), max(latest, time)
+            keys[place] = mix(requests[target], item_ids[first + place])
+        if size <= min(_FEW, most) and latest - earliest <= pause:
+            # The usual target is one short page. Counting lesser keys sorts it with no branch.
+            for place in range(np.uint64(size)):
+                rank = 0
+                for other in range(_FEW):
+                    ahead = (keys[other] < keys[place]) | (
+                        (keys[other] == keys[place]) & (other < place)
+                    )
+                    rank += ahead & (other < size)
+                rows[at + rank] = first + place
+            owners[example], numbers[example], offsets[example] = target, 0, at
+            example += 1
+            at += size
+            continue
+
+        for place in range(size):
+            keys[place], order[place] = times[firsts[target] + place], firsts[target] + place
+        _sort(keys, order, 0, size)
+        number = start = 0
         while start < size:
             stop = start + 1
             while stop < size and keys[stop] - keys[stop - 1] <= pause:
                 stop += 1
             for place in range(start, stop):
-                keys[place] = mix(request, item_ids[order[place]])
+                keys[place] = mix(requests[target], item_ids[order[place]])
             _sort(keys, order, start, stop)
-            parts = 1 if stop - start <= most else (stop - start + most - 1) // most
+            parts = (stop - start + most - 1) // most
             for part in range(parts):
-                ids[example] = mix(request_key, example - first_example)
-                request_keys[example], example_units[example] = request_key, unit
-                offsets[example] = at
+                owners[example], numbers[example], offsets[example] = target, number, at
                 example += 1
-                place = start + part
-                while place < stop:
-                    rows[at] = shown_rows[at] = order[place]
+                number += 1
+                for place in range(start + part, stop, parts):
+                    rows[at] = order[place]
                     at += 1
-                    place += parts
             start = stop
-
-        if has_candidates:
-            first, size = shown_offsets[unit], shown_offsets[unit + 1] - shown_offsets[unit]
-            for place in range(size):
-                keys[place], order[place] = item_ids[first + place], first + place
-            _sort(keys, order, 0, size)
-            for candidate in range(first_at, at):
-                item = item_ids[rows[candidate]]
-                place = first_at_least(keys, 0, size, item)
-                found = place < size and keys[place] == item
-                shown_rows[candidate] = order[place] if found else NOT_SHOWN
     offsets[example] = at
-    return (
-        ids[:example].copy(),
-        request_keys[:example].copy(),
-        example_units[:example].copy(),
-        offsets[: example + 1].copy(),
-        rows[:at],
-        shown_rows[:at],
-    )
+    return owners[:example], numbers[:example], offsets[: example + 1].copy()
+
+
+@njit(cache=True, nogil=True)
+def _find_shown(targets: Array, sizes: Array, rows: Array, offsets: Array, ids: Array) -> Array:
+    """For each of the targets' rows, its unit's shown row of the same item."""
+    shown_rows = np.empty_like(rows)
+    keys, order = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+    at = 0
+    for target, unit in enumerate(targets):
+        shown = offsets[unit + 1] - offsets[unit]
+        for place in range(shown):
+            keys[place], order[place] = ids[offsets[unit] + place], offsets[unit] + place
+        _sort(keys, order, 0, shown)
+        for candidate in range(at, at + sizes[target]):
+            item = ids[rows[candidate]]
+            place = first_at_least(keys, 0, shown, item)
+            found = place < shown and keys[place] == item
+            shown_rows[candidate] = order[place] if found else NOT_SHOWN
+        at += sizes[target]
+    return shown_rows
 
 
 @njit(cache=True, nogil=True)
 def _sort(keys: Array, rows: Array, start: int, stop: int) -> None:
-    """Shell's sort of a range of both by `keys`: in place, and quick on the usual few rows."""
+    """Shell's sort of a range of both by `keys`: in place, and quick on a few rows."""
     gap = 1
     while gap < (stop - start) // 9:
         gap = 3 * gap + 1

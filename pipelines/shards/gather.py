@@ -8,20 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 from numba import njit
 
-from ctxunits.pipelines.shards.columns import (
-    NEVER,
-    Array,
-    Coded,
-    Runs,
-    Values,
-    copy_runs,
-    decode,
-    offsets_of,
-    take_runs,
-)
+from ctxunits.pipelines.shards.columns import NEVER, Coded, Values, decode, take_runs
 from ctxunits.pipelines.shards.derived import complete, stored_schema
 from ctxunits.pipelines.shards.examples import NOT_SHOWN, find_examples
 from ctxunits.pipelines.shards.history import UnitArrays
+from ctxunits.pipelines.shards.runs import Array, Runs, copy_runs
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.shards.visibility import ItemArrays, Selection
 from ctxunits.schemas.batch import UNKNOWN_POSITION, Batch, Items, Labels, Units
@@ -125,9 +116,8 @@ class Gatherer:
 
     def _candidates(self, indices: Array) -> tuple[Array, Runs]:
         starts = self.examples.offsets[:-1][indices]
-        lengths = self.examples.offsets[1:][indices] - starts
-        offsets = offsets_of(lengths, np.int32)
-        return offsets, Runs(starts, lengths, int(offsets[-1]))
+        runs = Runs.end_to_end(starts, self.examples.offsets[1:][indices] - starts)
+        return runs.offsets(), runs
 
     def _select(self, targets: Array, times: Array, offsets: Array, candidates: Runs) -> Selection:
         rows = copy_runs(self.examples.rows, candidates)
@@ -174,10 +164,11 @@ def _look_up_labels(
     known = np.empty_like(actions)
     for candidate in range(len(rows)):
         row = rows[candidate]
-        shown = row != NOT_SHOWN
-        positions[candidate] = row_positions[row] if shown else UNKNOWN_POSITION
-        delays[candidate] = row_delays[row] if shown else np.nan
-        for action in range(action_count):
-            actions[candidate, action] = shown & (feedback[row] >> action)
-            known[candidate, action] = shown & (closed[row] >> action)
+        positions[candidate] = UNKNOWN_POSITION if row == NOT_SHOWN else row_positions[row]
+        delays[candidate] = np.nan if row == NOT_SHOWN else row_delays[row]
+    for action in range(action_count):
+        for candidate in range(len(rows)):
+            row = rows[candidate]
+            actions[candidate, action] = (row != NOT_SHOWN) & (feedback[row] >> action)
+            known[candidate, action] = (row != NOT_SHOWN) & (closed[row] >> action)
     return positions, actions, known, delays

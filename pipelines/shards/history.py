@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numba import njit
 
-from ctxunits.pipelines.shards.columns import Array, Stack, offsets_of
+from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.hashing import hash_id
+from ctxunits.pipelines.shards.runs import Array, offsets_of
 from ctxunits.pipelines.shards.timelines import ExampleRules
 from ctxunits.schemas.features import MISSING_ID
 

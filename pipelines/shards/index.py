@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from ctxunits.pipelines.shards.codec import from_parquet, to_parquet
-from ctxunits.pipelines.shards.columns import Array, Stack, offsets_of
+from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.examples import NOT_SHOWN, Examples, find_examples
 from ctxunits.pipelines.shards.history import UnitArrays
 from ctxunits.pipelines.shards.manifest import DayCounts
+from ctxunits.pipelines.shards.runs import Array, offsets_of
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.shards.visibility import ItemArrays
 

@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctxunits.pipelines.shards.columns import Array, Stack
+from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.index import ExampleIndex, day_number
 from ctxunits.pipelines.shards.manifest import BlockEntry, DayCounts, Manifest, ShardEntry
 from ctxunits.pipelines.shards.reader import decode_span, read_index, read_span
+from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.schemas.errors import ConfigError, InputError

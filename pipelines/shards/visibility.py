@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numba import njit
 
-from ctxunits.pipelines.shards.columns import NEVER, Array, Runs, Stack, offsets_of
+from ctxunits.pipelines.shards.columns import NEVER, Stack
 from ctxunits.pipelines.shards.history import Histories, UnitArrays
+from ctxunits.pipelines.shards.runs import Array, Runs, allocate, copy_runs, offsets_of, prefetch
 from ctxunits.schemas.batch import UNKNOWN_POSITION
 
 
@@ -49,7 +50,9 @@ class ItemArrays:
         self.times = self.columns.numbers("time", np.int64)
         self.positions = self.columns.numbers("position", np.int16, UNKNOWN_POSITION)
         self.closed = self.columns.numbers("closed", np.int16)
-        self.action_times = np.empty((len(actions), len(self.times)), np.int64)
+        self.action_times = allocate(len(actions) * len(self.times), np.int64).reshape(
+            len(actions), len(self.times)
+        )
         for times, action in zip(self.action_times, actions, strict=True):
             times[:] = self.columns.numbers(f"action.{action}", np.int64, NEVER)
         self.feedback, self.stamps, self._settled, self.widest = _summarise(
@@ -67,28 +70,30 @@ class ItemArrays:
         units, items, unsettled = self._count(histories, times)
         example_offsets = offsets_of(units + 1, np.int32)
         unit_count, item_count = int(example_offsets[-1]), int(items.sum()) + len(rows)
-        unit_runs = np.empty((2, len(histories.starts) + len(targets)), np.int64)
-        item_runs = np.empty((2, len(histories.starts) + unsettled + len(rows)), np.int64)
-        item_offsets = np.empty(unit_count + 1, np.int32)
-        ages = np.empty(unit_count, np.float32)
-        feedback = np.empty(item_count, np.int16)
-        candidates = np.empty_like(rows)
-        _lay_out(
+        unit_runs = np.empty((3, len(histories.starts) + len(targets)), np.int64)
+        item_runs = np.empty((3, len(histories.starts)), np.int64)
+        singles = allocate(2 * (len(rows) + unsettled), np.int64).reshape(2, len(rows) + unsettled)
+        singles[0, : len(rows)] = rows
+        single_feedback = np.zeros(len(rows) + unsettled, np.int16)
+        item_offsets, ages = allocate(unit_count + 1, np.int32), allocate(unit_count, np.float32)
+        used = _lay_out(
             histories,
-            (targets, times, offsets, rows),
-            (self.shown_offsets, self.stamps, self._settled),
-            (self.times, self.action_times, self.feedback),
-            (unit_runs, item_runs, item_offsets, ages, feedback, candidates),
+            (targets, times, offsets),
+            (self.shown_offsets, self.stamps, self._settled, self.times, self.action_times),
+            (unit_runs, item_runs, singles, single_feedback, item_offsets, ages),
         )
+        item_rows = Runs(item_count, *item_runs, *singles)
+        feedback = copy_runs(self.feedback, item_rows)
+        feedback[singles[1]] = single_feedback
         return Selection(
-            Runs(unit_runs[0], unit_runs[1], unit_count),
-            Runs(item_runs[0], item_runs[1], item_count),
+            Runs(unit_count, *(part[:used] for part in unit_runs)),
+            item_rows,
             example_offsets,
             item_offsets,
             ages,
             feedback,
-            candidates,
-            rows,
+            candidates=singles[1, : len(rows)],
+            candidate_rows=rows,
         )
 
     def _count(self, histories: Histories, times: Array) -> tuple[Array, Array, int]:
@@ -157,56 +162,61 @@ def _count(
 def _lay_out(
     histories: Histories,
     examples: tuple[Array, ...],
-    units: tuple[Array, ...],
-    items: tuple[Array, ...],
+    stored: tuple[Array, ...],
     outputs: tuple[Array, ...],
-) -> None:
-    """Settled units are copied whole. Only the newest few are looked at row by row."""
-    targets, times, candidate_offsets, candidate_rows = examples
-    offsets, stamps, settled = units
-    row_times, action_times, final_feedback = items
-    unit_runs, item_runs, item_offsets, ages, feedback, candidates = outputs
-    unit_run = item_run = unit_at = item_at = 0
+) -> int:
+    """Settled units become a run of items. Only the newest few are looked at row by row.
+
+    Those rows follow the candidates in `singles`. Returns the number of runs of units.
+    """
+    targets, times, candidate_offsets = examples
+    offsets, stamps, settled, row_times, action_times = stored
+    unit_runs, item_runs, singles, single_feedback, item_offsets, ages = outputs
+    used = unit_at = item_at = 0
+    single = np.int64(candidate_offsets[-1])
     for example in range(len(targets)):
-        time = times[example]
+        time, stop = times[example], -1
+        coming = targets[min(example + 8, len(targets) - 1)]
+        prefetch(stamps, coming - 1)
+        prefetch(stamps, coming - 8)
         for run in range(histories.offsets[example], histories.offsets[example + 1]):
             start, stop = histories.starts[run], histories.stops[run]
-            unit_runs[0, unit_run], unit_runs[1, unit_run] = start, stop - start
-            unit_run += 1
+            _set_run(unit_runs, used, start, stop - start, unit_at)
+            used += 1
+            # Unsigned places spare the check for negative indexes, so that LLVM vectorises.
             source, to, shift = np.uint64(start), np.uint64(unit_at), item_at - offsets[start]
             for step in range(np.uint64(stop - start)):
                 ages[to + step] = (time - stamps[source + step]) * 0.001
                 item_offsets[to + step] = offsets[source + step] + shift
 
             calm = _settled_until(settled, start, stop, time)
-            length = offsets[calm] - offsets[start]
-            item_runs[0, item_run], item_runs[1, item_run] = offsets[start], length
-            item_run += 1
-            source, to = np.uint64(offsets[start]), np.uint64(item_at)
-            for step in range(np.uint64(length)):
-                feedback[to + step] = final_feedback[source + step]
-            item_at += length
-
+            _set_run(item_runs, run, offsets[start], offsets[calm] - offsets[start], item_at)
+            item_at += offsets[calm] - offsets[start]
             for unit in range(calm, stop):
                 item_offsets[unit_at + unit - start] = item_at
                 for row in range(offsets[unit], offsets[unit + 1]):
                     if row_times[row] < time:
-                        item_runs[0, item_run], item_runs[1, item_run] = row, 1
-                        bits = 0
+                        singles[0, single], singles[1, single] = row, item_at
                         for action in range(len(action_times)):
-                            bits |= (action_times[action, row] < time) << action
-                        feedback[item_at] = bits
-                        item_run += 1
+                            single_feedback[single] |= (action_times[action, row] < time) << action
+                        single += 1
                         item_at += 1
             unit_at += stop - start
 
-        unit_runs[0, unit_run], unit_runs[1, unit_run] = targets[example], 1
+        if stop == targets[example]:
+            unit_runs[1, used - 1] += 1
+        else:
+            _set_run(unit_runs, used, targets[example], 1, unit_at)
+            used += 1
         ages[unit_at], item_offsets[unit_at] = 0, item_at
-        unit_run += 1
         unit_at += 1
         for candidate in range(candidate_offsets[example], candidate_offsets[example + 1]):
-            item_runs[0, item_run], item_runs[1, item_run] = candidate_rows[candidate], 1
-            feedback[item_at], candidates[candidate] = 0, item_at
-            item_run += 1
+            singles[1, candidate] = item_at
             item_at += 1
     item_offsets[unit_at] = item_at
+    return used
+
+
+@njit(inline="always")
+def _set_run(runs: Array, run: int, start: int, length: int, place: int) -> None:
+    runs[0, run], runs[1, run], runs[2, run] = start, length, place

@@ -9,11 +9,12 @@ import pyarrow.compute as pc
 
 from ctxunits.pipelines.shards.archive import END_OF_ARCHIVE, checksum, pack_members
 from ctxunits.pipelines.shards.codec import encode_block
-from ctxunits.pipelines.shards.columns import Array, Stack, offsets_of, rows_of
+from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.derived import stored_schema
 from ctxunits.pipelines.shards.history import UnitArrays
 from ctxunits.pipelines.shards.index import INDEX, REQUESTS, index_block, request_filter
 from ctxunits.pipelines.shards.manifest import BlockEntry, DayCounts, ShardEntry, Span
+from ctxunits.pipelines.shards.runs import Array, offsets_of, rows_of
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.schemas.features import FeatureSchema
