@@ -36,7 +36,7 @@ class _Loader(yaml.SafeLoader):
 
 for _tag in ("int", "bool"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.plain)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:

@@ -18,6 +18,7 @@ UNKNOWN = "FILL_IN"
 
 _KIND_COLUMNS = ("event", "eventtype", "eventname", "type", "action", "actionname", "kind")
 _SHOWN = re.compile(r"impress|shown?$|expos|^view|display|ranking|served")
+_VERSIONED = re.compile(r"updated|snapshot|valid|^(timestamp|ts|dt)$")
 _SCORED = re.compile(r"candidate|scored|retriev|pool")
 
 
@@ -128,12 +129,9 @@ def _draft(name: str, path: str, where: str | None, fields: dict[str, Field]) ->
         if is_list or not found.keys() & {"request_id", "user_id", "item_id"}:
             found.setdefault("request_id" if is_list else owner, fields["id"])
     source = DraftSource(name, _role_of(name, found), path)
-    if source.role in ("items", "users") and "time" in found:
-        # A table's other times, such as a birthday, do not date the row.
-        if not re.search(
-            "updated|snapshot|valid|^(timestamp|ts|dt)$", guesses.last_name(found["time"])
-        ):
-            del found["time"]
+    stamp = guesses.last_name(found["time"]) if "time" in found else ""
+    if source.role in ("items", "users") and not _VERSIONED.search(stamp):
+        found.pop("time", None)  # A table's other times, such as a birthday, do not date the row.
     mapped = {key: found[key] for key in ROLE_COLUMNS[source.role] if key in found}
     needed = (*NEEDED_COLUMNS[source.role], *(("time",) if source.role == "exposures" else ()))
     source.columns = {key: found.name for key, found in mapped.items()}

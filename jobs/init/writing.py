@@ -17,7 +17,8 @@ from ctxunits.jobs.init import guesses
 from ctxunits.jobs.init.draft import draft_features, draft_sources
 from ctxunits.jobs.init.survey import Field, fields_of, sample_records
 from ctxunits.pipelines.sources import SourceFile, SourceReader, find_files
-from ctxunits.pipelines.sources.files import format_of, list_files
+from ctxunits.pipelines.sources.files import format_of
+from ctxunits.pipelines.sources.listing import list_files
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.errors import ConfigError, CtxunitsError, InputError
@@ -68,6 +69,7 @@ class _Logs:
             str(self._folder / "lake") + "/",
             str(out.absolute().with_suffix(".schema.json")),
         )
+        self._sample = cache(sample_records)
         self.fields = cache(self._fields)
         if not self.files():
             raise InputError(f"{', '.join(given)}: no Parquet, CSV or JSON Lines file is there")
@@ -75,9 +77,9 @@ class _Logs:
     def files(self, name: str | None = None) -> list[SourceFile]:
         listed = {k: v for path in self._patterns(name) for k, v in list_files(path).items()}
         return [
-            SourceFile(path, kind, version=details.get("delta", ""))
+            SourceFile(path, kind, details.size, details.version)
             for path, details in sorted(listed.items())
-            if (kind := "delta" if "delta" in details else format_of(path))
+            if (kind := "delta" if details.is_delta else format_of(path))
             and not path.startswith(self._own)
         ]
 
@@ -103,7 +105,7 @@ class _Logs:
     def _fields(self, name: str | None = None, **equal: str) -> dict[str, Field]:
         """The fields in the first rows of a few files, among those rows with these values."""
         files = self.files(name)
-        records = (r for file in sorted({*files[:3], *files[-3:]}) for r in sample_records(file))
+        records = (r for file in sorted({*files[:3], *files[-3:]}) for r in self._sample(file))
         return fields_of([r for r in records if all(r.get(k) == v for k, v in equal.items())])
 
 
@@ -112,7 +114,7 @@ def _is_finished(text: str, out: Path) -> bool:
     try:
         config = parse_config(yaml.safe_load(text), out)
         newest = [
-            mapped.rows["time"].max()
+            int(mapped.rows["time"].to_numpy().max())
             for name in config.sources_of("actions")
             for file in _likely_newest(find_files(config, name))
             for mapped in SourceReader(config, name).read(file)
@@ -120,7 +122,7 @@ def _is_finished(text: str, out: Path) -> bool:
         ]
     except CtxunitsError:
         return False  # The draft needs a hand first, and `check` will say where.
-    return bool(newest) and max(map(int, newest)) < time.time() * 1000 - _FINISHED_AFTER
+    return bool(newest) and max(newest) < time.time() * 1000 - _FINISHED_AFTER
 
 
 def _likely_newest(files: list[SourceFile]) -> set[SourceFile]:

@@ -60,8 +60,9 @@ def _find_header(path: str, options: Csv, pick: Pick) -> _Header | None:
     only_commas = not any(other in line for line in lines for other in _SEPARATORS[1:])
     if options.separator or only_commas or 1 < len(pick(header.names)) < len(header.names):
         return header
-    sniffed = _best_header(lines, _sniff(lines), options, pick)
-    return max(header, sniffed, key=lambda found: len(pick(found.names)))
+    # Odd text in the rows can mislead a sniffer, so its word is held against the wanted columns.
+    headers = (_best_header(lines, one, options, pick) for one in (_sniff(lines), *_SEPARATORS))
+    return max(headers, key=lambda found: len(pick(found.names)))
 
 
 def _sniff(lines: list[str]) -> str:

@@ -51,8 +51,11 @@ class Entries:
 
     def no_column(self, key: str, path: Path) -> InputError:
         entry = self.layout.entries.get(key)
-        reads_as_name = entry and re.fullmatch(r"[\w-]+", entry.text)
-        name = entry.text if entry and reads_as_name else ".".join(path)
+        name = ".".join(path)
+        if entry and re.fullmatch(r"[\w-]+", entry.text):
+            name = entry.text  # `shop-id` was surely meant as a name, not as a subtraction.
+        elif entry and name == entry.text and re.search(r"[=<>(']", name):
+            name += ", nor is that valid SQL"
         has = " ".join(", ".join(self.batch.header or self.batch.frame.columns).split())
         hint = "" if self.batch.sparse else f" (it has {has:.300})"
         return InputError(f"{self.layout.place}.{key}: {self.file} has no column {name}{hint}")

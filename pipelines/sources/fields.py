@@ -62,9 +62,12 @@ class Fields:
     def order_within(self, holder: Path) -> pl.Series:
         """Each row's place, from 1, among those from the same entry of a list, or raw row."""
         origin = self._origins.get(holder, self._origins[()])
-        row = np.arange(self.height)
-        starts = np.where(np.diff(origin, prepend=-1) != 0, row, 0)
-        return pl.Series(row - np.maximum.accumulate(starts) + 1)
+        # The row that stands for an empty list takes no place.
+        empty = [f.rows.to_numpy() for f in self.faults if f.reason == Reason.NOTHING_SHOWN]
+        counts = ~np.any([np.zeros(self.height, bool), *empty], axis=0)
+        seen = np.cumsum(counts)
+        before = np.where(np.diff(origin, prepend=-1) != 0, seen - counts, 0)
+        return pl.Series(seen - np.maximum.accumulate(before))
 
     def _open(self, *holders: Path) -> None:
         """Resolves the fields directly in these lists' entries, then explodes the lists in them."""
@@ -88,14 +91,13 @@ class Fields:
     def _resolve(self, path: Path, resolved: dict[Path, pl.Series | None]) -> pl.Series | None:
         if path not in resolved:
             name = None if self.list_of(path[:-1]) else find_name(".".join(path), self.names)
+            column: pl.Series | None = None
             if name is not None:
                 column = self._frame[name]
             elif len(path) > 1 and (parent := self._resolve(path[:-1], resolved)) is not None:
                 if values.is_text(parent) and path[:-1] not in self._layout.exploded:
                     parent = resolved[path[:-1]] = self._decode(parent, path[:-1])
                 column = _member(parent, path[-1], self._layout.pairs.get(path[:-1]))
-            else:
-                column = None
             delimiter = self._layout.delimiters.get(path)
             if column is not None and delimiter and not values.is_list(column):
                 pieces = values.to_text(column).str.split(delimiter)

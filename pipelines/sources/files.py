@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
 
+from ctxunits.pipelines.sources.listing import list_files
 from ctxunits.schemas.config import Config, Source
 from ctxunits.schemas.config.sources import Format
 from ctxunits.schemas.errors import ConfigError, InputError
@@ -22,8 +22,6 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
 }
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_NOT_LOGS = (".md", ".yaml", ".yml", ".crc", ".tmp", ".inprogress", ".part")
-_GLOB = re.compile(r"[*?\[]")
 _ANY_DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 
 
@@ -71,84 +69,17 @@ def missing_sources(config: Config, day: date) -> list[str]:
     return [pattern for name, pattern in patterns if not _match(config, name, pattern)]
 
 
-def list_files(pattern: str) -> dict[str, dict[str, Any]]:
-    """The files under a file, folder or glob, with fsspec's details of each."""
-    try:
-        filesystem, path = fsspec.url_to_fs(pattern, use_listings_cache=False)
-        # A folder such as `logs [old]` is a name, not a glob, as far as it exists.
-        parts = path.split("/")
-        fixed = len(parts)
-        while _GLOB.search(base := "/".join(parts[:fixed])) and not filesystem.exists(base):
-            fixed -= 1
-        if fixed < len(parts):
-            named = _glob(filesystem, base, "/".join(parts[fixed:]))
-        else:
-            named = {base: filesystem.info(base)} if filesystem.exists(base) else {}
-        files = {}
-        for name, details in named.items():
-            files.update(_files_in(filesystem, name, details))
-    except (OSError, ImportError, ValueError) as error:
-        raise InputError(f"{pattern}: {error}") from error
-    if "://" in pattern:
-        return {filesystem.unstrip_protocol(name): details for name, details in files.items()}
-    return files
-
-
-def _glob(filesystem: Any, base: str, glob: str) -> dict[str, dict[str, Any]]:
-    matcher = re.compile(fsspec.utils.glob_translate(glob))
-    depth = None if "**" in glob else glob.count("/") + 1
-    below = filesystem.find(base, maxdepth=depth, withdirs=True, detail=True)
-    tables = tuple(
-        name.removesuffix("_delta_log") for name in below if name.endswith("/_delta_log")
-    )
-    named = {}
-    for name, details in below.items():
-        relative = name[len(base) + 1 :]
-        if relative and matcher.match(relative) and not _is_hidden(relative):
-            if name.startswith(tables):
-                raise ValueError("it reaches into a Delta table; name the table's folder instead")
-            named[name] = details
-    return named
-
-
-def _files_in(filesystem: Any, name: str, details: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    if details.get("islink"):
-        details = filesystem.info(str(Path(name).resolve()))
-    if details["type"] != "directory":
-        return {name: details}
-    entries = {entry["name"].rstrip("/"): entry for entry in filesystem.ls(name, detail=True)}
-    if f"{name}/_delta_log" in entries:
-        # Its Parquet files include removed and deleted rows, so it is only ever read as a table.
-        commits = filesystem.glob(f"{name}/_delta_log/[0-9]*.json")
-        version = max((int(PurePosixPath(commit).name[:20]) for commit in commits), default=0)
-        return {name: {"size": filesystem.du(name), "delta": str(version)}}
-    return {
-        file: found
-        for child, entry in entries.items()
-        if child != name and not _is_hidden(child.removeprefix(name))
-        for file, found in _files_in(filesystem, child, entry).items()
-    }
-
-
-def _is_hidden(relative: str) -> bool:
-    """Whether it is a writer's marker or unfinished output, or a note beside the logs."""
-    marked = any(part[:1] in (".", "_") and "=" not in part for part in relative.split("/") if part)
-    return marked or relative.lower().endswith(_NOT_LOGS)
-
-
 def _match(config: Config, name: str, pattern: str) -> list[SourceFile]:
     source = config.sources[name]
     if source.format == "catalog":
         return [SourceFile(pattern, "catalog")]
     files = []
-    for path, details in list_files(pattern.replace("{day}", _ANY_DAY)).items():
-        kind = "delta" if "delta" in details else source.format or format_of(path)
-        if kind is None or (kind == "delta" and "delta" not in details):
+    for path, listed in list_files(pattern.replace("{day}", _ANY_DAY)).items():
+        kind = "delta" if listed.is_delta else source.format or format_of(path)
+        if kind is None or (kind == "delta" and not listed.is_delta):
             problem = "is not a Delta table" if kind else "has no known suffix, so set this key"
             raise ConfigError(f"{config.file}: sources.{name}.format: {path} {problem}")
-        marks = (details.get(key) for key in ("delta", "ETag", "etag", "mtime", "created"))
-        version = next((str(mark) for mark in marks if mark is not None), "")
-        files.append(SourceFile(path, kind, details["size"], version, day_of(source, path)))
+        files.append(SourceFile(path, kind, listed.size, listed.version, day_of(source, path)))
     return files
 
 

@@ -147,7 +147,7 @@ class Layout:
         }
         inner = pl.Struct(members) if members else pl.String()
         if decoding:
-            listed = bool(members) and re.search(rb'(?m)^\{"":\s*\[', block)
+            listed = bool(members and re.search(rb'(?m)^\{"":\s*\[', block))
         else:
             listed = bool(members) and _has_key(block, path[-1], rb"\s*\[")
         return pl.List(inner) if listed or path in self.exploded else inner

@@ -42,7 +42,7 @@ def read_features(entries: Entries, absent: Collection[str]) -> dict[str, pl.Ser
 
 def _convert(typeless: bool, decimal: str | None, kind: Kind, raw: pl.Series) -> pl.Series:
     if kind == "numeric":
-        return values.to_number(raw, decimal).cast(pl.Float64)
+        return values.to_number(raw, decimal).cast(pl.Float64).fill_nan(None)
     if kind == "vector":
         return _to_floats(values.to_list(raw), decimal)
     if kind == "ids":

@@ -91,7 +91,8 @@ def _apply_where(entries: Entries, clock: Clock) -> tuple[pl.Series | None, pl.S
 
 
 def _ids(config: Config, name: str, entries: Entries) -> Columns:
-    source, columns = entries.layout.source, {}
+    source = entries.layout.source
+    columns: Columns = {}
     to_id = partial(values.to_text, typeless=entries.batch.typeless)
     for key in ("request_id", "user_id", "item_id"):
         if key in source.columns:
@@ -122,16 +123,16 @@ def _times(entries: Entries, clock: Clock) -> Columns:
 
 
 def _versions(entries: Entries, clock: Clock) -> Columns:
-    """When each version of an item or user became available, and when it was stamped."""
+    """When each version of an item or user was stamped, and when it became available."""
     source = entries.layout.source
     keys = (key for key in ("time", "available_time") if key in source.columns)
-    times = [entries.read(f"columns.{key}", clock.read, Reason.NO_TIME) for key in keys]
+    times = {key: entries.read(f"columns.{key}", clock.read, Reason.NO_TIME) for key in keys}
     if not times and (day := day_of(source, entries.file)):
-        times = [clock.read(pl.repeat(day, entries.fields.height, eager=True))]
-    if not times:
-        return {}
-    available = pl.select(pl.max_horizontal(times[0], times[-1])).to_series()
-    return {"time": available, "version_time": times[0].fill_null(available)}
+        return {"time": clock.read(pl.repeat(day, entries.fields.height, eager=True))}
+    if "available_time" in times:
+        stated = times["available_time"]
+        times["time"] = times.get("time", stated).fill_null(stated)
+    return times
 
 
 def _require_keys(config: Config, entries: Entries, columns: Columns) -> None:

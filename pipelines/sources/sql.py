@@ -1,5 +1,7 @@
 """Finds the fields that an SQL expression reads, and how it uses each."""
 
+import itertools
+
 import sqlglot
 from sqlglot import exp
 
@@ -59,6 +61,10 @@ def analyse(text: str, use: Use) -> tuple[tuple[tuple[Path, Use], ...], str | No
             start, end = literal.meta["start"], literal.meta["end"] + 1
             start = start if number is literal else text.rindex("-", 0, start)
             edits.append((start, end, f"'{number.sql()}'"))
+    for before, token in itertools.pairwise(sqlglot.tokenize(text, dialect="duckdb")):
+        # CAST(seconds AS INT) * 1000 would wrap around in 32 bits.
+        if token.token_type == sqlglot.TokenType.INT and before.text.upper() in ("AS", "::"):
+            edits.append((token.start, token.end + 1, "BIGINT"))
     for start, end, replacement in sorted(edits, reverse=True):
         text = f"{text[:start]}{replacement}{text[end:]}"
     return tuple(fields), text
@@ -96,7 +102,7 @@ def _use_of(node: exp.Expr, result: Use) -> Use:
             return "text"
         return "flag" if parent.to.is_type("boolean") else "any"
     if isinstance(parent, (*_EQUALITIES, *_ORDERINGS, exp.Is)):
-        others = [other for other in parent.iter_expressions() if other is not node]
+        others: list[exp.Expr] = [other for other in parent.iter_expressions() if other is not node]
         if isinstance(parent, exp.Is):
             return "flag" if isinstance(parent.expression, exp.Boolean) else "any"
         if isinstance(parent, _EQUALITIES):

@@ -1,7 +1,7 @@
 """Reads times, however they were logged, as integer milliseconds in UTC."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -16,6 +16,7 @@ _EARLIEST, _LATEST = 631_152_000, 7_258_118_400
 _YEAR_9999 = 253_370_764_800_000
 
 _ISO = "%Y-%m-%dT%H:%M:%S%.f"
+_USUAL = ("epoch", f"{_ISO}Z", f"{_ISO}%#z", _ISO, _ISO.replace("T", " "))
 _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %B %Y", "%d-%B-%Y", "%B %d %Y", "%Y%m%d")
 _CLOCKS = (" %H:%M:%S%.f", " %H:%M", " %I:%M:%S%.f %p", " %I:%M %p", " %H%M%S%.f")
 _DAY_OR_MONTH_FIRST = r"^\d{1,2}[/-]\d{1,2}[/-]\d{2,4}\b|^\d{1,2}\.\d{1,2}\.\d{2}\b"
@@ -100,21 +101,18 @@ class Clock:
     def _of_any_text(self, text: pl.Series, strict: bool) -> pl.Series:
         """Each value is read by the form that fits it, so one file may mix them."""
         first = text.drop_nulls().head(1)
-        for read in (
-            lambda written: self._of_numbers(written.cast(pl.Int64, strict=False), False),
-            lambda written: self._of_stamps(
-                written.str.to_datetime(f"{_ISO}Z", time_unit="ms", strict=False, time_zone="UTC")
-            ),
-            lambda written: self._of_text(written, f"{_ISO}%#z"),
-            lambda written: self._of_text(written, _ISO),
-            lambda written: self._of_text(written, _ISO.replace("T", " ")),
-        ):
-            # Most logs hold one of these forms throughout, and then one pass is enough.
-            if read(first).is_not_null().all() and _has_full_year(first):
-                times: pl.Series = read(text)
+        for form in _USUAL if first.str.contains(r"^\d{4}").all() else ():
+            # Most logs hold one form throughout, and then one pass is enough.
+            if not self._of_usual(first, form).has_nulls():
+                times = self._of_usual(text, form)
                 if times.null_count() == text.null_count():
                     return times
-        return self._of_mixed_text(text.str.strip_chars(), strict)
+        return self._of_mixed_text(text.str.normalize("NFKC").str.strip_chars(), strict)
+
+    def _of_usual(self, text: pl.Series, form: str) -> pl.Series:
+        if form == "epoch":
+            return self._of_numbers(text.cast(pl.Int64, strict=False), strict=False)
+        return (replace(self, zone="UTC") if form.endswith("Z") else self)._of_text(text, form)
 
     def _of_mixed_text(self, text: pl.Series, strict: bool) -> pl.Series:
         unsure = text.str.contains(_DAY_OR_MONTH_FIRST)
@@ -145,10 +143,6 @@ class Clock:
             if len(rows):
                 raise AmbiguousError(f"{text[rows[0]]!r} is in no known form; set time_format")
         return times
-
-
-def _has_full_year(first: pl.Series) -> bool:
-    return bool(first.str.contains(r"^\d{4}").all())
 
 
 def _zoned_clocks() -> list[str]:

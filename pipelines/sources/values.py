@@ -13,7 +13,9 @@ _TRUE = ("true", "t", "yes", "y", "on")
 _FALSE = ("false", "f", "no", "n", "off")
 _WORDS = {**dict.fromkeys(_TRUE, "1"), **dict.fromkeys(_FALSE, "0")}
 _BLANKS = ("", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n", "-", "–", "—")
-_SPACE = " \t\r\n\x0b\x0c\x85\xa0\u2007\u2009\u202f\u3000\u200b\ufeff"
+_SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
+_SPACE = "\0 \t\r\n\x0b\x0c\x85\xa0\u2007\u2009\u202f\u3000\u200b\ufeff"
+_GROUPING_SPACES = "\xa0\u202f"
 
 _ONE_GROUP = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"
 _DECIMAL_COMMA = r"^[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+(e[+-]?\d+)?$"
@@ -37,7 +39,7 @@ def is_blank(values: pl.Series) -> pl.Series:
     """Whether each value was left out, rather than garbled."""
     if is_text(values):
         text = values.cast(pl.String).str.strip_chars(_SPACE).str.to_lowercase()
-        return text.is_in(_BLANKS).fill_null(True)
+        return text.is_in(_BLANKS + _SPREADSHEET_ERRORS).fill_null(True)
     return values.is_nan().fill_null(True) if values.dtype.is_float() else values.is_null()
 
 
@@ -82,7 +84,9 @@ def to_text(values: pl.Series, typeless: bool = False) -> pl.Series:
 
 def _cleaned(text: pl.Series, typeless: bool) -> pl.Series:
     text = text.str.strip_chars(_SPACE)
-    if typeless and text.str.contains(".", literal=True).any():
+    if typeless and text.str.contains_any([".", *_GROUPING_SPACES]).any():
+        grouped = text.str.contains(rf"^\d{{1,3}}([{_GROUPING_SPACES}]\d{{3}})+$")
+        text = text.str.replace_all(r"\s", "").zip_with(grouped, text) if grouped.any() else text
         text = text.str.replace(r"^(0|-?[1-9]\d*)\.0+$", "${1}")
         text = null_where(text, text.str.contains(r"^-?\d[.,]\d+[eE]\+\d+$"))
     return null_where(text, text == "")
@@ -113,8 +117,9 @@ def to_number(values: pl.Series, decimal: str | None = None) -> pl.Series:
 
 def _respell(text: pl.Series, decimal: str | None) -> pl.Series:
     """Numbers as spreadsheets show them, such as `€1.234,50` or `(3)`, in plain digits."""
-    text = text.str.to_lowercase().str.replace_all(r"[\s'\u2019\p{Sc}]", "").replace(_WORDS)
-    text = text.str.replace("−", "-").str.replace(r"^\((.+)\)$", "-${1}")
+    text = text.str.normalize("NFKC").str.to_lowercase()
+    text = text.str.replace_all(r"[\s'\u2019\p{Sc}]", "").replace(_WORDS)
+    text = text.str.replace("−", "-").str.replace(r"^\((.+)\)$|^(.+)-$", "-${1}${2}")
     digits = text.str.strip_suffix("%")
     commas = digits.str.contains(_DECIMAL_COMMA)
     dotted = digits.str.contains(_GROUPED % (r"\.", r"\.", ","))

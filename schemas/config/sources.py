@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from ctxunits.schemas.config.base import Duration, Section
 from ctxunits.schemas.features import Scope
@@ -78,6 +78,15 @@ class Csv(Section):
     """The decimal mark. It is needed only where a number such as 1,234 could be read two ways."""
     encoding: str = "utf-8"
     """The text encoding, by its Python name, such as cp1252 or utf-16."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError(f"{encoding!r} is no text encoding, such as cp1252") from None
+        return encoding
 
 
 class Pairs(Section):

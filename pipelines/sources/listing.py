@@ -1,0 +1,88 @@
+"""Lists what a file, folder or glob holds, on a local disk or at an fsspec URL."""
+
+import glob
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from ctxunits.schemas.errors import InputError
+
+_WILDCARD = re.compile(r"[*?\[]")
+_NOT_LOGS = (".md", ".yaml", ".yml", ".crc", ".tmp", ".inprogress", ".part")
+_COMMIT = re.compile(r"(.*)/_delta_log/(\d{20})\.json")
+
+
+@dataclass(frozen=True)
+class Listed:
+    size: int
+    version: str
+    is_delta: bool = False
+
+
+def list_files(pattern: str) -> dict[str, Listed]:
+    """The files, by path. A Delta table stands as one, since its folder holds deleted rows too."""
+    try:
+        filesystem, path = fsspec.url_to_fs(pattern, use_listings_cache=False)
+        base, wild = _split(filesystem, path.rstrip("/"))
+        if not wild and filesystem.isfile(base):
+            info = filesystem.info(base if "://" in pattern else Path(base).resolve())
+            return {pattern: _listed(info)}
+        files = _remote(filesystem, base, wild) if "://" in pattern else _local(base, wild)
+        if wild and filesystem.exists(f"{base}/_delta_log"):
+            raise ValueError("it reaches into a Delta table; name the table's folder instead")
+    except (OSError, ImportError, ValueError) as error:
+        raise InputError(f"{pattern}: {error}") from error
+    commits = filter(None, map(_COMMIT.fullmatch, sorted(files)))
+    tables = {commit[1]: int(commit[2]) for commit in commits}
+    inside = tuple(f"{table}/" for table in tables)
+    found = {name: listed for name, listed in files.items() if not name.startswith(inside)}
+    for table, version in tables.items():
+        size = sum(listed.size for name, listed in files.items() if name.startswith(f"{table}/"))
+        found[table] = Listed(size, str(version), is_delta=True)
+    return {
+        filesystem.unstrip_protocol(name) if "://" in pattern else name: listed
+        for name, listed in found.items()
+        if not _is_hidden(name.removeprefix(base))
+    }
+
+
+def _split(filesystem: Any, path: str) -> tuple[str, str]:
+    """The fixed start of a path, and its glob. A folder such as `logs [old]` is no glob."""
+    parts = path.split("/")
+    fixed = len(parts)
+    while _WILDCARD.search(base := "/".join(parts[:fixed])) and not filesystem.exists(base):
+        fixed -= 1
+    return base, "/".join(parts[fixed:])
+
+
+def _local(base: str, wild: str) -> dict[str, Listed]:
+    # Neither fsspec nor pathlib follows links to folders, which would lose their logs in silence.
+    patterns = {wild, f"{wild}/**".replace("**/**", "**")} if wild else {"**"}
+    names = (name for one in patterns for name in glob.iglob(one, root_dir=base, recursive=True))  # noqa: PTH207
+    stats = {path: path.stat() for name in names if (path := Path(base, name)).is_file()}
+    return {str(path): Listed(stat.st_size, str(stat.st_mtime)) for path, stat in stats.items()}
+
+
+def _remote(filesystem: Any, base: str, wild: str) -> dict[str, Listed]:
+    # One flat listing, since an object store answers slowly for each folder.
+    globs = (wild, f"{wild}/**") if wild else ("**",)
+    matchers = [re.compile(fsspec.utils.glob_translate(one)) for one in globs]
+    return {
+        name: _listed(info)
+        for name, info in filesystem.find(base, detail=True).items()
+        if not name.endswith("/") and any(one.match(name[len(base) + 1 :]) for one in matchers)
+    }
+
+
+def _listed(info: dict[str, Any]) -> Listed:
+    marks = (info.get(key) for key in ("ETag", "etag", "mtime", "created"))
+    return Listed(info["size"], next((str(mark) for mark in marks if mark is not None), ""))
+
+
+def _is_hidden(relative: str) -> bool:
+    """Whether it is a writer's marker or unfinished output, or a note beside the logs."""
+    marked = any(part[0] in "._" and "=" not in part for part in relative.split("/") if part)
+    return marked or relative.lower().endswith(_NOT_LOGS)

@@ -1,0 +1,91 @@
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+import yaml
+
+from ctxunits.jobs.config import load_config
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import ConfigError
+
+BASE = """\
+sources:
+  shown:
+    role: exposures
+    path: logs/{day}.csv
+    columns: {request_id: req, item_id: sku, time: ts}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "pipeline.yaml").write_text(text)
+        return load_config(tmp_path / "pipeline.yaml")
+
+    return load
+
+
+def test_paths_are_relative_to_the_file_and_urls_are_kept(load, tmp_path):
+    config = load(BASE + "output: s3://bucket/lake\n")
+    assert config.sources["shown"].path == (f"{tmp_path}/logs/{{day}}.csv",)
+    assert config.output == "s3://bucket/lake"
+
+
+def test_durations_are_milliseconds_and_survive_a_round_trip(load):
+    config = load(BASE + "history: {lookback: 1d12h}\nmatching: {known_delay: 0}\n")
+    assert (config.history.lookback, config.matching.known_delay) == (129_600_000, 0)
+    assert Config.model_validate_json(config.model_dump_json()).model_dump() == config.model_dump()
+
+
+def test_yaml_does_not_reinterpret_names_and_ids(load):
+    config = load(BASE + "    domain: no\n    complete: yes\nnull_ids: [007, 0, 1_0, 1970-01-01]\n")
+    assert config.null_ids == ("007", "0", "1_0", "1970-01-01")
+    assert (config.sources["shown"].domain, config.sources["shown"].complete) == ("no", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (BASE + "histroy: {}", "histroy: unknown key; did you mean history?"),
+        (BASE + "training: {epohcs: 1}", "training.epohcs: unknown key"),
+        (BASE.replace("role:", "rol:"), "sources.shown.rol: unknown key; did you mean role?"),
+        (BASE.replace("exposures", "views"), "sources.shown.role: input should be 'exposures'"),
+        (BASE.replace("time: ts", "time: ts, user: u"), "sources.shown.columns.user: unknown key"),
+        (BASE.replace("item_id: sku, ", ""), "sources.shown.columns.item_id: a source of"),
+        (BASE.replace(", time: ts", ""), "sources.shown.columns.time: map it here"),
+        (BASE + "    labels: {buy: b}", "sources.shown.labels.buy: declare buy under actions"),
+        (BASE + "    action: click", "sources.shown.action: a source of exposures cannot"),
+        (BASE + "    csv: {encoding: latin-99}", "sources.shown.csv.encoding: 'latin-99' is no"),
+        (BASE + "actions: {click: {window: 30}}", "actions.click.window: '30' is not a duration"),
+        (BASE + "actions: {buy: {after: cart}}", "actions.buy.after: cart is not declared"),
+        (BASE + "timezone: Mars", "timezone: 'Mars' is no time zone"),
+        (BASE + "features: {item: {price: float}}", "features.item.price.kind: input should be"),
+        (BASE + "sources: {}", "line 6: the key sources is repeated"),
+        (BASE + "history: [", "line 6: "),
+        ("output: lake", "sources: this key is required"),
+        ("", "a config is a mapping"),
+    ],
+)
+def test_a_wrong_config_gives_one_line_with_file_and_key(load, tmp_path, text, message):
+    with pytest.raises(ConfigError) as raised:
+        load(text)
+    assert str(raised.value).startswith(f"{tmp_path}/pipeline.yaml: {message}")
+    assert "\n" not in str(raised.value)
+
+
+def test_the_json_schema_takes_short_forms_and_refuses_unknown_keys():
+    short = "    explode: sku\nfeatures: {item: {price: numeric}}\nhistory: {lookback: 7d}\n"
+    jsonschema.validate(yaml.safe_load(BASE + short), Config.model_json_schema())
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yaml.safe_load(BASE + "histroy: {}"), Config.model_json_schema())
+
+
+def test_loading_needs_no_data_engine(load, tmp_path):
+    load(BASE)
+    script = (
+        "import sys; sys.modules.update(polars=None, pyarrow=None, torch=None);"
+        "from ctxunits.jobs.config import load_config; load_config(sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "pipeline.yaml"], check=True)

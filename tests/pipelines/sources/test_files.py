@@ -1,0 +1,83 @@
+from datetime import date
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from ctxunits.pipelines.sources import find_files, missing_sources
+from ctxunits.schemas.errors import ConfigError
+from tests.pipelines.sources.reading import T, config_of, read
+
+CSV = f"req,uid,sku,ts\nr,u,a,{T}\n"
+SECOND = date(2026, 3, 2)
+
+
+def names(config, days=None):
+    return [Path(file.path).name for file in find_files(config, "log", days)]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "file"),
+    [
+        ("{day}.csv", "{day}.csv"),
+        ("dt={day}", "dt={day}/hour=1/a.csv"),
+        ("*/log_{day}_*.csv", "eu/log_{day}_2020-01-01.csv"),
+        ("**/{day}/*.csv", "eu/web/{day}/a.csv"),
+    ],
+)
+def test_day_narrows_the_scan(write, tmp_path, pattern, file):
+    paths = [write(file.format(day=f"2026-03-0{day}"), CSV) for day in (1, 2, 3)]
+    config = config_of(tmp_path / pattern)
+    assert [found.day.day for found in find_files(config, "log")] == [1, 2, 3]
+    assert [found.path for found in find_files(config, "log", [SECOND])] == [str(paths[1])]
+    assert missing_sources(config, SECOND) == []
+    assert len(missing_sources(config, date(2026, 3, 9))) == 1
+
+
+def test_a_table_keeps_its_earlier_snapshots(write, tmp_path):
+    for day in (1, 2, 3):
+        write(f"2026-03-0{day}.csv", CSV)
+    config = config_of(tmp_path / "{day}.csv", role="items", columns={"item_id": "sku"})
+    assert names(config, [SECOND]) == ["2026-03-01.csv", "2026-03-02.csv"]
+
+
+@pytest.mark.parametrize("glob", ["", "*", "**"])
+def test_markers_and_unfinished_output_are_passed_over(write, tmp_path, glob):
+    for name in ("a.csv", "_SUCCESS", ".a.csv.crc", "_temporary/0/b.csv", "README.md"):
+        write(f"logs [old]/{name}", CSV)
+    assert names(config_of(tmp_path / "logs [old]" / glob)) == ["a.csv"]
+
+
+def test_linked_files_and_folders_are_followed(write, tmp_path):
+    real = write("real/a.csv", CSV)
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / "b.csv").symlink_to(real)
+    (tmp_path / "logs" / "more").symlink_to(real.parent)
+    assert names(config_of(tmp_path / "logs")) == ["b.csv", "a.csv"]
+    assert names(config_of(tmp_path / "logs" / "*" / "*.csv")) == ["a.csv"]
+    assert names(config_of(tmp_path / "logs" / "more" / "*.csv")) == ["a.csv"]
+
+
+def test_a_changed_file_has_another_version(write):
+    config = config_of(write("a.csv", CSV))
+    before = find_files(config, "log")
+    write("a.csv", CSV + CSV)
+    assert find_files(config, "log") != before
+
+
+def test_wrong_paths_name_the_key(write, tmp_path):
+    with pytest.raises(ConfigError, match=r"sources\.log\.path: no file matches"):
+        names(config_of(tmp_path / "none.csv"))
+    with pytest.raises(ConfigError, match=r"sources\.log\.format: .*log\.txt"):
+        names(config_of(write("log.txt", CSV)))
+    assert read(tmp_path / "log.txt", format="csv")["item_id"] == ["a"]
+
+
+def test_urls_go_through_fsspec(write, tmp_path):
+    store = fsspec.filesystem("memory")
+    store.pipe("/test-urls/2026-03-02/a.csv.gz", write("a.csv.gz", CSV).read_bytes())
+    parquet = write("b.parquet", [{"req": "r", "uid": "u", "sku": "b", "ts": T}])
+    store.pipe("/test-urls/2026-03-02/b.parquet", parquet.read_bytes())
+    assert read("memory://test-urls/{day}")["item_id"] == ["a", "b"]
+    assert {f.day for f in find_files(config_of("memory://test-urls/{day}"), "log")} == {SECOND}
+    store.rm("/test-urls", recursive=True)

@@ -1,0 +1,232 @@
+import csv
+import gzip
+import io
+import json
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from deltalake import DeltaTable, write_deltalake
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ctxunits.schemas.errors import InputError
+from tests.pipelines.sources.reading import COLUMNS, T, read
+
+ROW = {"req": "r1", "uid": "ann", "sku": "a", "ts": T}
+PRICED = {"features": {"item": {"price": "numeric"}}}
+CLEAN = f'req,uid,sku,ts,price,hit\nr1,7,"a,b",{T},1234.5,1\nr2,,é,{T},-0.25,0\n'
+SAVED = {
+    "byte order mark": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.strip(),
+    "header case": CLEAN.replace("req,uid,sku,ts", " REQ , Uid,S K U,Ts"),
+    "blank rows": "\n" + CLEAN.replace("\nr2", "\n\n,,,,,\n  \nr2") + ",,\n\n",
+    "title": "Export of 1 March, 2026\n\n" + CLEAN,
+    "flag words": CLEAN.replace(",1\n", ",YES\n").replace(",0\n", ",False\n"),
+    "tabs": f"req\tuid\tsku\tts\tprice\thit\nr1\t7\ta,b\t{T}\t1234.5\t1\nr2\t\té\t{T}\t-.25\t\n",
+    "european": (
+        f"sep=;\nreq;uid;sku;ts;price;hit\nr1;7;a,b;{T};1.234,50 €;TRUE\nr2;;é;{T};-0,25;no\n"
+    ),
+    "thousands": CLEAN.replace("1234.5", '"$1,234.50"').replace("-0.25", "(0.25)"),
+    "float ids": CLEAN.replace(",7,", ",7.0,"),
+    "index column": "".join(f",{line}\n" for line in CLEAN.splitlines()),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_csv_as_people_save_it(write, saved):
+    result = read(write("log.csv", SAVED[saved]), PRICED, labels={"click": "hit"})
+    assert result.rows.rows() == [
+        ("r1", "7", "a,b", T, True, 1234.5),
+        ("r2", None, "é", T, False, -0.25),
+    ]
+    assert result.reasons == []
+
+
+def test_a_number_that_reads_two_ways_needs_the_decimal_mark(write):
+    path = write("log.csv", f"req;uid;sku;ts;price\nr;u;a;{T};1,234\n")
+    with pytest.raises(InputError, match=r"columns\.price: .*1,234.*csv\.decimal"):
+        read(path, PRICED)
+    assert read(path, PRICED, csv={"decimal": ","})["feature_price"] == [1.234]
+    assert read(path, PRICED, csv={"decimal": "."})["feature_price"] == [1234]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_must_be_named(write, encoding):
+    path = write("log.csv", CLEAN.encode(encoding))
+    with pytest.raises(InputError, match=r"log\.csv: .*csv\.encoding"):
+        read(path)
+    assert read(path, csv={"encoding": encoding})["item_id"] == ["a,b", "é"]
+
+
+def test_no_header_and_no_quoting(write):
+    path = write("log.tsv", f'r\tu\t"a\t{T}\nr\tu\tb\t{T}\n')
+    assert read(path, csv={"names": list(ROW), "quote": None})["item_id"] == ['"a', "b"]
+
+
+def test_an_uneven_row_is_kept_among_the_rejected(write):
+    result = read(write("log.csv", CLEAN + "r3,cut\n"))
+    assert len(result.rows) == 2
+    assert result.rejected["detail"].to_list() == ["not 6 fields: r3,cut"]
+
+
+@pytest.mark.parametrize("row", [f'r,u,"a,{T},1,1\n', f'r,u,a,{T},1,"1\n'])
+def test_an_open_quote_cannot_swallow_rows(write, row):
+    with pytest.raises(InputError, match="a quote is left open"):
+        read(write("log.csv", CLEAN + row + f"r,u,b,{T},1,1\n"))
+
+
+@pytest.mark.parametrize("text", ["req,uid,sku,ts", "req,uid,sku,ts\n"])
+def test_a_header_alone_has_no_rows(write, text):
+    assert read(write("log.csv", text)).rows.is_empty()
+
+
+def test_a_repeated_column_is_an_error(write):
+    with pytest.raises(InputError, match="column sku twice"):
+        read(write("log.csv", f"req,uid,sku,ts,sku\nr,u,a,{T},b\n"))
+
+
+def test_a_csv_row_past_the_limit_stops_the_file(write):
+    path = write("log.csv", CLEAN + f"r,u,{'x' * 5000},{T},1,1\n")
+    with pytest.raises(InputError, match=r"limits\.line_length"):
+        read(path, {"limits": {"line_length": 1000}})
+
+
+@pytest.mark.parametrize(
+    ("line", "detail"),
+    [
+        (b'{"req": "r2", "sku', "not JSON"),
+        (b'{"req": "\xff"}', "not JSON"),
+        (b"INFO started", "not JSON"),
+        (b'{"a":' + b"[" * 400 + b"]" * 400 + b"}", "limits.nesting"),
+        (b'{"a":"' + b"x" * 5000 + b'"}', "limits.line_length"),
+    ],
+)
+def test_a_bad_json_line_is_kept_among_the_rejected(write, line, detail):
+    good = json.dumps({**ROW, "note": "[" * 100, "price": float("nan")}).encode()
+    path = write("log.jsonl", b"\xef\xbb\xbf" + b"\r\n".join([good, line, b"", good]))
+    result = read(path, {"limits": {"line_length": 1000}})
+    assert len(result.rows) == 2
+    assert [found.split(":")[0] for found in result.rejected["detail"]] == [detail]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("log.parquet", b"PAR1 cut", "cannot be read"),
+        ("log.json", json.dumps([ROW, ROW]), "JSON array"),
+        ("log.json", json.dumps(ROW, indent=1), "no row can be read"),
+    ],
+)
+def test_an_unreadable_file_is_an_error(write, name, content, cause):
+    with pytest.raises(InputError, match=f"{name}: .*{cause}"):
+        read(write(name, content))
+
+
+@pytest.mark.parametrize("name", ["log.csv.gz", "log.jsonl.gz"])
+def test_a_cut_gzip_file_is_an_error(write, name):
+    path = write(name, [{**ROW, "req": index} for index in range(5000)])
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(InputError, match=f"{name}: cannot be read"):
+        read(path)
+
+
+def test_old_spark_timestamps_are_instants(tmp_path):
+    table = pa.Table.from_pylist([{**ROW, "ts": datetime(2026, 3, 1, 10)}])
+    pq.write_table(
+        table, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False
+    )
+    assert read(tmp_path, {"timezone": "Asia/Tokyo"})["time"] == [T]
+
+
+def test_a_delta_folder_is_read_as_a_table(tmp_path):
+    write_deltalake(tmp_path / "t", pa.Table.from_pylist([ROW, {**ROW, "sku": "gone"}]))
+    DeltaTable(tmp_path / "t").delete("sku = 'gone'")
+    assert read(tmp_path / "t")["item_id"] == ["a"]
+    with pytest.raises(InputError, match="Delta table"):
+        read(tmp_path / "t" / "*.parquet")
+
+
+TEXT = st.text(st.sampled_from("ab 搜é,;\t\"'\\\n[]{}|"), max_size=6)
+RECORD = st.fixed_dictionaries(
+    {
+        "req": TEXT,
+        "uid": st.none() | st.integers(-(2**63), 2**63 - 1),
+        "sku": TEXT,
+        "ts": st.none() | st.integers(T, T + 10**10),
+        "price": st.none() | st.floats(allow_nan=False, allow_infinity=False, width=32),
+    }
+)
+SPELL_TIME = st.sampled_from(
+    [int, str, lambda ms: ms * 10**6, lambda ms: datetime.fromtimestamp(ms / 1000, UTC).isoformat()]
+)
+
+
+def save(records, path, separator):
+    if path.suffix == ".parquet":
+        pl.DataFrame(records, infer_schema_length=None).write_parquet(path, row_group_size=2)
+    elif ".jsonl" in path.suffixes:
+        path.write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
+    else:
+        text = io.StringIO()
+        rows = [[*records[0], "last"], *([*map(record.get, records[0]), "-"] for record in records)]
+        csv.writer(text, delimiter=separator).writerows(rows)
+        path.write_text(text.getvalue(), encoding="utf-8", newline="")
+
+
+@pytest.mark.parametrize("name", ["log.parquet", "log.jsonl.gz", "log.csv"])
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(RECORD, min_size=1, max_size=8),
+    SPELL_TIME,
+    st.sampled_from(",;\t|"),
+    st.integers(8, 400),
+)
+def test_every_format_and_batch_size_gives_the_same_rows(name, records, spell, separator, size):
+    expected = [
+        (
+            r["req"].strip() or None,
+            None if r["uid"] is None else str(r["uid"]),
+            sku,
+            r["ts"],
+            r["price"],
+        )
+        for r in records
+        if r["ts"] and (sku := r["sku"].strip())
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        save(
+            [{**r, "ts": r["ts"] and spell(r["ts"])} for r in records],
+            Path(folder, name),
+            separator,
+        )
+        result = read(folder, PRICED, batch_values=size)
+    assert result.rows.rows() == expected
+    assert len(result.rejected) == len(records) - len(expected)
+
+
+@pytest.mark.parametrize("name", ["log.parquet", "log.jsonl.gz"])
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.lists(st.integers(0, 99), max_size=3), max_size=3), max_size=5))
+def test_exploding_agrees_with_nested_loops(name, requests):
+    requests = [*requests, [[1]]]
+    records = [
+        {**ROW, "req": req, "pages": [{"hits": hits} for hits in pages]}
+        for req, pages in enumerate(requests)
+    ]
+    expected = [
+        (str(req), str(item), position)
+        for req, pages in enumerate(requests)
+        for position, item in enumerate((item for hits in pages for item in hits), 1)
+    ]
+    source = {"explode": ["pages", "pages.hits"], "columns": {**COLUMNS, "item_id": "pages.hits"}}
+    with tempfile.TemporaryDirectory() as folder:
+        save(records, Path(folder, name), ",")
+        result = read(folder, batch_values=50, **source)
+    assert result.rows.select("request_id", "item_id", "position").rows() == expected
