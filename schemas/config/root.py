@@ -9,6 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 from ctxunits.schemas.config.airflow import Airflow
 from ctxunits.schemas.config.base import Section
 from ctxunits.schemas.config.features import Declared, Features
+from ctxunits.schemas.config.lake import Upkeep
 from ctxunits.schemas.config.quality import Quality
 from ctxunits.schemas.config.rules import (
     Action,
@@ -43,6 +44,7 @@ class Config(Section):
     targets: Targets = Targets()
     splits: Splits = Splits()
     limits: Limits = Limits()
+    lake: Upkeep = Upkeep()
     quality: Quality = Quality()
     training: Training = Field(default_factory=Training)
     airflow: Airflow = Airflow()
