@@ -3,7 +3,8 @@
 Days are ISO text, and paths are relative to the lake.
 """
 
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, dataclass, field
+from operator import add
 from typing import Any, Self
 
 from ctxunits.pipelines.shards.timelines import ExampleRules
@@ -28,7 +29,7 @@ class DayCounts:
         return 2 * self.unmasked > self.shown
 
     def __add__(self, other: "DayCounts") -> "DayCounts":
-        return DayCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        return DayCounts(*map(add, vars(self).values(), vars(other).values()))
 
 
 @dataclass(frozen=True)

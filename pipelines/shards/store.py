@@ -8,7 +8,8 @@ shards/SET/UNIQUE.tar
 import json
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
@@ -18,7 +19,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from ctxunits.pipelines.shards.manifest import FORMAT_VERSION, Manifest, Pointer
-from ctxunits.schemas.errors import ConfigError, InputError
+from ctxunits.schemas.errors import ConfigError, CtxunitsError, InputError
 
 
 def new_set_name() -> str:
@@ -26,53 +27,48 @@ def new_set_name() -> str:
 
 
 class ShardStore:
-    """It holds only its address, so it can be sent to tasks and forked workers."""
+    """It can be sent to tasks and to forked workers, and used by several threads."""
 
     def __init__(
         self, lake: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
     ) -> None:
-        self._options = storage_options or {}
         self.lake = os.fspath(lake).rstrip("/")
+        # Cached listings would hide a day that another process has published since.
+        self._options = {"use_listings_cache": False, **(storage_options or {})}
         try:
-            self._root: str = fsspec.url_to_fs(self.lake, **self._options)[1]
+            files, self._root = fsspec.url_to_fs(self.lake, **self._options)
         except (ImportError, ValueError) as error:
             raise ConfigError(f"{self.lake}: {error}") from error
-        self._protocol = fsspec.utils.get_protocol(self.lake)
+        self._files_by_process = {os.getpid(): files}
 
     @property
     def _files(self) -> Any:
-        # Cached listings would hide a day that another process has published since.
-        return fsspec.filesystem(self._protocol, **{"use_listings_cache": False, **self._options})
+        # A connection does not survive a fork, and fsspec would open one for every thread.
+        process = os.getpid()
+        if process not in self._files_by_process:
+            self._files_by_process[process] = fsspec.url_to_fs(self.lake, **self._options)[0]
+        return self._files_by_process[process]
 
     def url(self, path: str) -> str:
         return f"{self.lake}/{path}"
 
     def read(self, path: str, start: int | None = None, stop: int | None = None) -> bytes:
-        try:
-            data: bytes = self._files.cat_file(f"{self._root}/{path}", start=start, end=stop)
-        except FileNotFoundError:
-            raise InputError(f"{self.url(path)}: missing") from None
-        # Each file system raises its own kinds of error, once its own retries are spent.
-        except Exception as error:
-            raise InputError(f"{self.url(path)}: cannot be read: {error}") from error
+        with self._reading(path):
+            try:
+                data: bytes = self._files.cat_file(f"{self._root}/{path}", start=start, end=stop)
+            except FileNotFoundError:
+                raise InputError(f"{self.url(path)}: missing") from None
         return data
 
     def write(self, path: str, data: bytes) -> None:
         """Readers see all of the file or none of it, even after a crash."""
-        if not isinstance(self._files, LocalFileSystem):
-            self._files.pipe_file(f"{self._root}/{path}", data)
-            return
-        target = Path(self._root, path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+            if isinstance(self._files, LocalFileSystem):
+                _write_local(Path(self._root, path), data)
+            else:
+                self._files.pipe_file(f"{self._root}/{path}", data)
+        except OSError as error:
+            raise CtxunitsError(f"{self.url(path)}: cannot be written: {error}") from error
 
     def write_manifest(self, manifest: Manifest) -> None:
         self._write_json(_manifest_path(manifest.name), manifest.to_json())
@@ -82,13 +78,15 @@ class ShardStore:
         return Manifest.from_json(self._read_json(_manifest_path(shard_set)))
 
     def require_set(self, shard_set: str) -> None:
-        try:
-            self._files.info(f"{self._root}/{_manifest_path(shard_set)}")
-        except FileNotFoundError:
-            raise InputError(
-                f"{self.url(_manifest_path(shard_set))}: this version of the data is gone, as "
-                "after `forget` or `clean`; start again from the days that are published now"
-            ) from None
+        path = _manifest_path(shard_set)
+        with self._reading(path):
+            try:
+                self._files.info(f"{self._root}/{path}")
+            except FileNotFoundError:
+                raise InputError(
+                    f"{self.url(path)}: this version of the data is gone, as after `forget` or "
+                    "`clean`; start again from the days that are published now"
+                ) from None
 
     def set_names(self) -> list[str]:
         """Every set with files, published or not. For upkeep: readers follow pointers."""
@@ -115,11 +113,22 @@ class ShardStore:
             if wanted is None or day in wanted
         }
 
-    def _list(self, folder: str) -> list[str]:
+    @contextmanager
+    def _reading(self, path: str) -> Iterator[None]:
+        """Each file system raises its own kinds of error, once its own retries are spent."""
         try:
-            paths = self._files.ls(f"{self._root}/{folder}", detail=False)
-        except FileNotFoundError:
-            return []
+            yield
+        except CtxunitsError:
+            raise
+        except Exception as error:
+            raise InputError(f"{self.url(path)}: cannot be read: {error}") from error
+
+    def _list(self, folder: str) -> list[str]:
+        with self._reading(folder):
+            try:
+                paths = self._files.ls(f"{self._root}/{folder}", detail=False)
+            except FileNotFoundError:
+                return []
         names = (PurePosixPath(path).name for path in paths)
         return sorted(name for name in names if not name.startswith("."))
 
@@ -138,6 +147,19 @@ class ShardStore:
                 f"version {FORMAT_VERSION}"
             )
         return content
+
+
+def _write_local(target: Path, data: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _manifest_path(shard_set: str) -> str:
