@@ -1,5 +1,6 @@
 """Commands that map logs."""
 
+import json
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -25,3 +26,20 @@ def init(
     written = init(logs, preset, out, force)
     todo = "" if preset else " Its guesses are marked: go over them."
     print(f"Wrote {written}.{todo}\nNext: ctxunits check {shlex.quote(str(written))}")
+
+
+@commands.command()
+def check(config: Annotated[Path, Argument(help="The pipeline.yaml to try.")]) -> None:
+    """Try the mapping on a sample of users, and write nothing."""
+    from ctxunits.jobs.check import check, describe
+    from ctxunits.jobs.config import load_config
+
+    print(describe(check(load_config(config))))
+
+
+@commands.command()
+def schema() -> None:
+    """Print the JSON Schema of pipeline.yaml, which gives editors completion."""
+    from ctxunits.schemas.config import Config
+
+    print(json.dumps(Config.model_json_schema(), indent=1))

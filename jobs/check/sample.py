@@ -1,0 +1,125 @@
+"""Reads the newest logs, as far as a few seconds allow, and builds the units of some users."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import partial
+
+import polars as pl
+
+from ctxunits.pipelines.sources import SourceReader, find_files
+from ctxunits.pipelines.stages.context_units import ContextUnits, make_context_units
+from ctxunits.pipelines.stages.days import day_start, days_of
+from ctxunits.pipelines.stages.ledger import Origins
+from ctxunits.pipelines.stages.lookups import Lookup
+from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
+from ctxunits.pipelines.stages.rows import Rows, stack
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import REJECTED, Reason
+
+_DAYS = 3
+_MOST_READ = 3_000_000
+"""Rows of one source."""
+
+
+@dataclass
+class SourceSample:
+    """What the reader made of the part of a source that was read."""
+
+    files: int = 0
+    read: int = 0
+    set_aside: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+    """The detail of one rejected row for each reason."""
+    rows: pl.DataFrame = field(default_factory=pl.DataFrame)
+    cut_short: bool = False
+
+
+def newest_days(config: Config) -> list[date] | None:
+    """The last few days of the exposures, or None if that would leave nothing out."""
+    files = [file for name in config.sources_of("exposures") for file in find_files(config, name)]
+    if not files:
+        name = next(iter(config.sources_of("exposures")))
+        path = config.sources[name].path[0]
+        raise InputError(f"{config.file}: sources.{name}.path: no file matches {path}")
+    days = sorted({file.day for file in files if file.day})
+    return days[-_DAYS:] if len(days) > _DAYS else None
+
+
+def read_source(config: Config, name: str, days: list[date] | None) -> SourceSample:
+    reader, sample, frames = SourceReader(config, name), SourceSample(), [pl.DataFrame()]
+    files = find_files(config, name, days)
+    for file in reversed(files):
+        sample.files += 1
+        for mapped in reader.read(file):
+            if sample.cut_short or (sample.read >= _MOST_READ and mapped.read):
+                sample.cut_short = True
+                break
+            sample.read += mapped.read
+            sample.set_aside += Counter({Reason.FILTERED.value: len(mapped.filtered)})
+            reasons = mapped.rejected.group_by("reason").agg(pl.len(), pl.first("detail"))
+            for reason, count, detail in reasons.rows():
+                sample.set_aside[reason] += count
+                sample.examples.setdefault(reason, detail)
+            frames.append(mapped.rows)
+        if sample.cut_short:
+            break
+    sample.rows = stack(frames)
+    return sample
+
+
+def build_sample(
+    config: Config, samples: dict[str, SourceSample], days: list[date] | None, size: int
+) -> tuple[ContextUnits, int]:
+    """The units of one user in every N, by the stages that `build` runs; and that N."""
+    no_rejected = pl.DataFrame(REJECTED.empty_table())
+    start = day_start(days[0], config.timezone) if days else 0
+    # An undated log of actions also holds those of the days that were not read.
+    recent = (pl.col("time") >= start).fill_null(True)
+    rows = Rows.concat(
+        Rows.of_source(config, name, 0, sample.rows, no_rejected)
+        for name, sample in samples.items()
+        if len(sample.rows) and not config.sources[name].is_table
+    )
+    rows = replace(rows, actions=rows.actions.filter(recent))
+    lacks_user = rows.listed["user_id"].has_nulls() or rows.actions["user_id"].has_nulls()
+    if lacks_user or len(rows.requests):
+        rows = assign_owners(rate_own_matches(rows, config), config)
+    one_in = max(1, -(-len(rows.listed) // size))
+    # With a few heavy users, a range of the hash may be empty, so the middle one by size is taken.
+    buckets = sorted(rows.split("user", one_in), key=len)
+    buckets = [bucket for bucket in buckets if len(bucket.listed)] or buckets
+    origins = Origins(config, [""], [None])
+    made = make_context_units(
+        buckets[len(buckets) // 2],
+        origins,
+        _watermarks(config, samples),
+        lookups=_lookups(config, samples, rows),
+    )
+    return made, one_in
+
+
+def _watermarks(config: Config, samples: dict[str, SourceSample]) -> dict[str, int]:
+    now, marks = int(time.time() * 1000), dict[str, int]()
+    for name, source in config.sources_of("actions").items():
+        rows = samples[name].rows
+        newest = now if source.complete else int(rows["time"].to_numpy().max()) if len(rows) else 0
+        for action in (source.action,) if source.action else config.actions:
+            marks[action] = min(now, max(newest, marks.get(action, 0)))
+    return marks
+
+
+def _lookups(config: Config, samples: dict[str, SourceSample], rows: Rows) -> list[Lookup]:
+    times = pl.concat([rows.listed["time"], rows.events["time"], rows.actions["time"]])
+    days = days_of(times, config.timezone).drop_nulls().unique().to_list()
+    return [
+        Lookup(name, days, partial(_versions_of, samples[name].rows))
+        for name in config.sources_of("items", "users")
+        if len(samples[name].rows)
+    ]
+
+
+def _versions_of(table: pl.DataFrame, key: str, ids: pl.Series) -> pl.DataFrame:
+    return table.filter(pl.col(key).is_in(ids.implode()))

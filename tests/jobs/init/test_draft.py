@@ -1,0 +1,141 @@
+import json
+import time
+
+import jsonschema
+import polars as pl
+import pytest
+import yaml
+
+from ctxunits.jobs.config import load_config
+from ctxunits.jobs.init import init
+from ctxunits.pipelines.sources import SourceReader, find_files, verify_columns
+from ctxunits.schemas.errors import ConfigError, InputError
+
+SHOWN = """\
+Search log
+Request ID;Customer;Product ID;Shown At;Rank;Query;Price;Dwell Time
+r1;ann;a;13/03/2021 10:00:00;0;tea;1,5;3
+r1;ann;b;13/03/2021 10:00:00;1;tea;2,5;0
+r2;bo;a;14/03/2021 11:00:00;0;milk;1,5;7
+"""
+
+
+@pytest.fixture
+def draft(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def draft(files):
+        for name, content in files.items():
+            path = tmp_path / "logs" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, str):
+                path.write_text(content)
+            elif name.endswith(".parquet"):
+                pl.DataFrame(content).write_parquet(path)
+            else:
+                path.write_text("\n".join(map(json.dumps, content)))
+        return load_config(init(["logs"]))
+
+    return draft
+
+
+def rows_of(config, name):
+    verify_columns(config)
+    reader = SourceReader(config, name)
+    return pl.concat(
+        [mapped.rows for file in find_files(config, name) for mapped in reader.read(file)],
+        how="diagonal",
+    )
+
+
+def test_three_csv_files(draft, tmp_path):
+    config = draft(
+        {
+            "search.csv": SHOWN,
+            "clicks.csv": "request_id,product_id,timestamp\nr1,a,2021-03-13T10:00:05Z\n",
+            "products.csv": "id,Brand,created_at,ip\na,acme,2020-01-01,x\nb,zed,2020-01-02,y\n",
+        }
+    )
+    roles = {name: source.role for name, source in config.sources.items()}
+    assert roles == {"search": "exposures", "clicks": "actions", "products": "items"}
+    assert rows_of(config, "search").row(1) == (
+        "r1",
+        "ann",
+        "b",
+        "search",
+        1615629600000,
+        2,
+        2.5,
+        "tea",
+    )
+    assert (set(config.features.item), set(config.features.context)) == (
+        {"price", "brand"},
+        {"query"},
+    )
+    assert config.sources["clicks"].complete
+    text = (tmp_path / "pipeline.yaml").read_text()
+    assert "# dwell_time: numeric  # may result from showing the item" in text
+    assert "path: logs/search.csv" in text
+    schema = json.loads((tmp_path / "pipeline.schema.json").read_text())
+    jsonschema.validate(yaml.safe_load(text), schema)
+
+
+def test_a_log_that_still_grows_is_not_complete(draft):
+    clicks = f"request_id,sku,ts\nr1,a,{int(time.time())}\n"
+    assert not draft({"search.csv": SHOWN, "clicks.csv": clicks}).sources["clicks"].complete
+
+
+def test_dates_that_read_two_ways_are_left_to_the_user(draft, tmp_path):
+    config = draft({"search.csv": SHOWN.replace("13/", "01/").replace("14/", "02/")})
+    assert "# time_format:" in (tmp_path / "pipeline.yaml").read_text()
+    with pytest.raises(InputError, match="set time_format"):
+        rows_of(config, "search")
+
+
+def test_daily_partitions_with_a_row_per_list(draft):
+    row = {"req": 1, "uid": 2, "ts": 1615629600, "skus": [5, 6], "clicked": [0, 1], "tags": ["a"]}
+    config = draft({f"feed/dt=2021-03-1{day}/part-{day}.parquet": [row] for day in (3, 4)})
+    assert config.sources["feed"].path[0].endswith("feed/dt={day}/*.parquet")
+    rows = rows_of(config, "feed").select("item_id", "position", "label_click", "feature_tags")
+    assert rows.rows() == [("5", 1, False, ["a"]), ("6", 2, True, ["a"])] * 2
+
+
+def test_one_file_with_many_kinds_of_event(draft):
+    shared = {"user": {"id": 7}, "ts": 1615629600, "request_id": "r"}
+    items = [{"id": "a", "price": 1.5}, {"id": "b", "price": 2}]
+    events = [
+        {"type": "impression", "items": items},
+        {"type": "click", "item": "b"},
+        {"type": "ping"},
+    ]
+    config = draft({"events.jsonl": [shared | event for event in events]})
+    shown = rows_of(config, "impression").select("user_id", "item_id", "feature_price")
+    assert shown.rows() == [("7", "a", 1.5), ("7", "b", 2)]
+    assert rows_of(config, "click").select("item_id", "action").rows() == [("b", "click")]
+
+
+def test_odd_column_names_stay_names(draft):
+    names = ["a: b", "#c", "it's", "{d}", "no", "e\nf"]
+    row = {"req": 1, "sku": 1, "ts": 1615629600} | dict.fromkeys(names, "x")
+    config = draft({"shown.parquet": [row]})
+    assert rows_of(config, "shown").select("^feature_.*$").row(0) == ("x",) * len(names)
+
+
+def test_what_cannot_be_guessed_is_marked(draft):
+    config = draft({"shown.csv": "req,thing,ts\nr,a,1615629600\n"})
+    with pytest.raises(InputError, match=r"columns\.item_id: .* no column FILL_IN"):
+        verify_columns(config)
+
+
+def test_it_overwrites_nothing_unasked(draft):
+    draft({"search.csv": SHOWN})
+    with pytest.raises(ConfigError, match="--force"):
+        init(["logs"])
+    assert list(load_config(init(["."], force=True)).sources) == ["search"]
+
+
+def test_wrong_arguments(tmp_path):
+    with pytest.raises(InputError, match="no Parquet, CSV or JSON Lines"):
+        init([tmp_path], out=tmp_path / "p.yaml")
+    with pytest.raises(ConfigError, match="--preset"):
+        init([tmp_path], "movielens", tmp_path / "p.yaml")

@@ -1,0 +1,107 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from ctxunits.jobs.check import check, describe
+from ctxunits.jobs.config import parse_config
+
+T = 1_772_359_200_000
+COLUMNS = {"request_id": "req", "user_id": "uid", "item_id": "sku", "time": "ts"}
+REQUESTS, SHOWN = 1000, 4
+
+
+@pytest.fixture
+def logs(tmp_path):
+    draw, rows = np.random.default_rng(0), REQUESTS * SHOWN
+    request = np.arange(rows) // SHOWN
+    clicked = draw.random(rows) < 0.05
+    shown = pl.DataFrame(
+        {
+            "req": request,
+            "uid": request % 100,
+            "sku": np.arange(rows) % 50,
+            "ts": T + request * 60_000,
+            "price": draw.random(rows),
+            "token": np.arange(rows),
+            "dwell": np.where(clicked, draw.random(rows) + 1, 0),
+            "note": "\x1b[31mred",
+        }
+    )
+    shown.write_parquet(tmp_path / "shown.parquet")
+    clicks = shown.filter(clicked).select("req", "uid", "sku", ts=pl.col("ts") + 7000)
+    clicks.write_parquet(tmp_path / "clicks.parquet")
+    return tmp_path
+
+
+def config_of(folder, features=None, **click_columns):
+    clicks = {"role": "actions", "path": "clicks.parquet", "action": "click", "complete": True}
+    sources = {
+        "shown": {"role": "exposures", "path": "shown.parquet", "columns": COLUMNS},
+        "clicks": {**clicks, "columns": COLUMNS | click_columns},
+    }
+    written = {"sources": sources, "features": {"item": features or {}}}
+    return parse_config(written, folder / "pipeline.yaml")
+
+
+def test_sound_logs_give_no_warning_and_nothing_is_written(logs):
+    found = check(config_of(logs, {"price": "numeric", "token": "categorical"}))
+    assert found.warnings == []
+    assert found.join_rates == {"clicks": 1}
+    assert found.delays["click"] == (7, 7, 7)
+    assert [name for name, head in found.heads.items() if head.trainable] == ["click", "delay head"]
+    assert sorted(path.name for path in logs.iterdir()) == ["clicks.parquet", "shown.parquet"]
+
+
+def test_a_feature_that_knows_the_label_is_flagged_unless_it_is_an_outcome(logs):
+    (warning,) = check(config_of(logs, {"price": "numeric", "dwell": "numeric"})).warnings
+    assert warning.startswith("dwell alone predicts click")
+    assert check(config_of(logs, {"dwell": {"kind": "numeric", "outcome": True}})).warnings == []
+
+
+def test_ids_that_do_not_join_are_flagged(logs):
+    found = check(config_of(logs, item_id="'sku-' || sku"))
+    assert found.join_rates == {"clicks": 0}
+    assert "only 0% of clicks found an exposure" in describe(found)
+    assert "click, cannot be trained" in describe(found)
+
+
+@pytest.mark.parametrize("columns", [{}, {"user_id": "NULLIF(uid, uid)"}])
+def test_a_sample_holds_whole_users(logs, columns):
+    found = check(config_of(logs, **columns), sample_rows=800)
+    assert found.one_in == 5
+    assert 0 < found.ledger["shown"]["read"] < REQUESTS * SHOWN / 3
+    assert found.ledger["shown"]["read"] % (REQUESTS * SHOWN // 100) == 0
+    assert found.join_rates == {"clicks": 1}
+
+
+def test_only_the_newest_days_are_read(logs):
+    shown = pl.read_parquet(logs / "shown.parquet")
+    clicks = pl.read_parquet(logs / "clicks.parquet")
+    for back in range(5):
+        earlier = {"ts": pl.col("ts") - back * 86_400_000, "req": pl.col("req") + back * REQUESTS}
+        day = np.datetime64("2026-03-01") - back
+        shown.filter(pl.col("req") < 800).with_columns(**earlier).write_parquet(
+            logs / f"{day}.parquet"
+        )
+    clicks = clicks.filter(pl.col("req") < 800)
+    pl.concat([clicks, clicks.with_columns(**earlier)]).write_parquet(logs / "clicks.parquet")
+    config = config_of(logs)
+    daily = config.sources["shown"].model_copy(update={"path": (f"{logs}/{{day}}.parquet",)})
+    found = check(config.model_copy(update={"sources": config.sources | {"shown": daily}}))
+    assert found.sources["shown"].files == 3
+    assert found.join_rates == {"clicks": 1}
+
+
+def test_log_text_sends_no_control_code_to_the_terminal(logs):
+    text = describe(check(config_of(logs, {"note": "categorical"})))
+    assert "[31mred" in text
+    assert "\x1b" not in text
+
+
+def test_logs_that_give_no_rows_are_reported(logs):
+    pl.read_parquet(logs / "shown.parquet").with_columns(sku=None).write_parquet(
+        logs / "shown.parquet"
+    )
+    text = describe(check(config_of(logs)))
+    assert "set aside as no item: 4,000" in text
+    assert "shown gave no rows" in text
