@@ -1,0 +1,72 @@
+"""What a job may ask of an engine."""
+
+import io
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+import polars as pl
+
+from ctxunits.pipelines.lake.inventory import FileFacts
+from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.stages.rows import Key, Rows
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_BUCKET_BYTES = 192 * 2**20
+"""A task's memory peaks at a few times its bucket's."""
+_WORTH_A_TASK = 8 * 2**20
+
+
+class Dataset(Protocol):
+    """Canonical rows that an engine holds. Each method uses the dataset up."""
+
+    @property
+    def size(self) -> int:
+        """The bytes that the rows would take in memory."""
+
+    def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> "Dataset":
+        """Runs a stage on each bucket of a key."""
+
+    def reduce(self, buckets: int, task: Callable[[int, Rows], Result]) -> list[Result]:
+        """Runs a task on each bucket of users that has rows."""
+
+
+class Engine(Protocol):
+    @property
+    def slots(self) -> int:
+        """How many tasks run at once."""
+
+    @property
+    def spare_memory(self) -> int:
+        """How many bytes tasks may hand to later tasks through the caller."""
+
+    def scan(self, scans: Sequence[Scan], more: Dataset | None) -> tuple[Dataset, list[FileFacts]]:
+        """The rows of these files, added to `more`, and the facts of each of their batches."""
+
+    def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]: ...
+
+    def close(self) -> None:
+        """Lets go of what it holds. It can be used again."""
+
+
+def choose_buckets(size: int, engine: Engine) -> int:
+    """Enough to bound each task's memory, and to fill whole rounds of the engine's slots."""
+    rounds = math.ceil(size / _BUCKET_BYTES / engine.slots)
+    return max(1, min(rounds * engine.slots, size // _WORTH_A_TASK))
+
+
+def encode(rows: Rows) -> bytes:
+    """Rows as compressed Arrow, to be spilled or shuffled."""
+    parts = {}
+    for name, frame in rows.parts.items():
+        if len(frame):
+            frame.write_ipc_stream(buffer := io.BytesIO(), compression="lz4")
+            parts[name] = buffer.getvalue()
+    return pickle.dumps(parts)
+
+
+def decode(data: bytes) -> Rows:
+    return Rows(**{name: pl.read_ipc_stream(part) for name, part in pickle.loads(data).items()})

@@ -1,0 +1,139 @@
+"""The default engine: threads in this process, a few buckets at a time, and no JVM."""
+
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from ctxunits.jobs.engines.base import Dataset, Item, Result, decode, encode
+from ctxunits.pipelines.lake.inventory import FileFacts
+from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.stages.rows import Key, Rows
+
+_MOST_THREADS = 8
+"""Each holds a bucket in memory. Polars spreads its own part of a task over every core."""
+
+
+class EmbeddedEngine:
+    """Rows past `memory` bytes wait on the disk, in files that no crash can leave behind."""
+
+    def __init__(self, threads: int | None = None, memory: int = 3 * 2**29) -> None:
+        self.slots = threads or min(pl.thread_pool_size(), _MOST_THREADS)
+        self.spare_memory = memory
+        self._shelf = _Shelf(memory)
+
+    def scan(self, scans: Sequence[Scan], more: Dataset | None) -> tuple[Dataset, list[FileFacts]]:
+        assert more is None or isinstance(more, _Pieces)
+        pieces = more.pieces if more else []
+
+        def read(scan: Scan) -> list[FileFacts]:
+            found = []
+            for rows, facts in scan.read():
+                pieces.append(self._shelf.put(rows))
+                found.append(facts)
+            return found
+
+        facts = [facts for of_file in self.map(read, scans) for facts in of_file]
+        return _Pieces(self, self._shelf, pieces), facts
+
+    def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        if min(self.slots, len(items)) <= 1:
+            return list(map(task, items))
+        pool = ThreadPoolExecutor(self.slots)
+        try:
+            return list(pool.map(task, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        self._shelf.clear()
+
+
+@dataclass
+class _Piece:
+    size: int
+    held: Rows | tuple[int, int] | None
+    """The rows, or their place and length in the spill file."""
+
+
+class _Shelf:
+    """Holds rows until they are taken, in memory as far as they fit."""
+
+    def __init__(self, memory: int) -> None:
+        self._memory = self._free = memory
+        self._file: int | None = None
+        self._end = 0
+        self._lock = threading.Lock()
+
+    def put(self, rows: Rows, *, spill: bool = False) -> _Piece:
+        size = rows.size
+        with self._lock:
+            if size <= self._free and not spill:
+                self._free -= size
+                return _Piece(size, rows)
+        data = encode(rows)
+        with self._lock:
+            if self._file is None:
+                self._file, name = tempfile.mkstemp(prefix="ctxunits-")
+                Path(name).unlink()
+            place, self._end = self._end, self._end + len(data)
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self._file, memoryview(data)[written:], place + written)
+        return _Piece(size, (place, len(data)))
+
+    def take(self, piece: _Piece) -> Rows:
+        held, piece.held = piece.held, None
+        if isinstance(held, Rows):
+            with self._lock:
+                self._free += piece.size
+            return held
+        assert held is not None
+        assert self._file is not None
+        return decode(os.pread(self._file, held[1], held[0]))
+
+    def clear(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+        self._free, self._file, self._end = self._memory, None, 0
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    engine: EmbeddedEngine
+    shelf: _Shelf
+    pieces: list[_Piece]
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> Dataset:
+        pieces = self._by_bucket(key, buckets, lambda _, rows: self.shelf.put(stage(rows)))
+        return _Pieces(self.engine, self.shelf, pieces)
+
+    def reduce(self, buckets: int, task: Callable[[int, Rows], Result]) -> list[Result]:
+        return self._by_bucket("user", buckets, task)
+
+    def _by_bucket(
+        self, key: Key, buckets: int, task: Callable[[int, Rows], Result]
+    ) -> list[Result]:
+        shares: list[list[_Piece]] = [[] for _ in range(buckets)]
+        # A share in memory keeps its whole piece alive, so either all shares spill or none does.
+        spill = self.size > self.engine.spare_memory
+
+        def split(piece: _Piece) -> None:
+            for bucket, rows in enumerate(self.shelf.take(piece).split(key, buckets)):
+                if len(rows):
+                    shares[bucket].append(self.shelf.put(rows, spill=spill))
+
+        def run(bucket: int) -> Result:
+            return task(bucket, Rows.concat(map(self.shelf.take, shares[bucket])))
+
+        self.engine.map(split, self.pieces)
+        return self.engine.map(run, [bucket for bucket in range(buckets) if shares[bucket]])

@@ -1,0 +1,218 @@
+"""The Spark engine. No row passes through the driver.
+
+Rows travel between tasks as compressed Arrow batches, each one binary value to Spark. Spark
+schedules, shuffles and retries them, but never converts them to its own rows and back, which would
+cost more than all the stages together.
+"""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+from pyspark import StorageLevel
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, SparkSession
+
+from ctxunits.jobs.engines.base import Dataset, Item, Result, decode, encode
+from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
+from ctxunits.pipelines.lake.inventory import FileFacts
+from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.stages.rows import Key, Rows
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import CtxunitsError, InputError
+
+Batches = Iterable[pa.RecordBatch]
+Parcels = Iterator[tuple[int, bytes]]
+"""Rows with their bucket, or a pickled result for the driver with `_RESULT`."""
+
+_PARCELS = "bucket int, payload binary"
+_RESULT = -1
+_TASK_BYTES = 128 * 2**20
+
+
+class SparkEngine:
+    """It runs on the given session, or on the active one, or else starts its own when needed."""
+
+    spare_memory = 0
+
+    def __init__(
+        self,
+        session: SparkSession | None = None,
+        *,
+        config: Config | None = None,
+        master: str | None = None,
+    ) -> None:
+        self._given, self._start = session, partial(start_session, config, master)
+        self._session: SparkSession | None = None
+        self._is_own = False
+        self._settings: dict[str, str | None] = {}
+        self._cached: list[DataFrame] = []
+
+    @property
+    def session(self) -> SparkSession:
+        if self._session is None:
+            found = self._given or SparkSession.getActiveSession()
+            self._session, self._is_own = found or self._start(), found is None
+            self._settings = {key: self._session.conf.get(key) for key in SETTINGS}
+            self._configure(dict(SETTINGS))
+        return self._session
+
+    @property
+    def slots(self) -> int:
+        return self.session.sparkContext.defaultParallelism
+
+    def scan(self, scans: Sequence[Scan], more: Dataset | None) -> tuple[Dataset, list[FileFacts]]:
+        assert more is None or isinstance(more, Shuffled)
+        tables = [scan for scan in scans if scan.file.format in ("delta", "catalog")]
+        files = [scan for scan in scans if scan not in tables]
+        tasks = max(self.slots, sum(scan.file.size for scan in files) // _TASK_BYTES)
+        frames = [self._spread(files, tasks, lambda scan: _scanned(scan.read()))]
+        frames += [scan_frame(self._open(scan), scan) for scan in tables]
+        frame = reduce(DataFrame.union, frames).persist(StorageLevel.DISK_ONLY)
+        self._cached.append(frame)
+        sized: list[tuple[int, FileFacts]] = _results(frame)
+        rows = Shuffled(frame.filter(frame.bucket != _RESULT), sum(size for size, _ in sized))
+        if more is not None:
+            rows = Shuffled(rows.parcels.union(more.parcels), rows.size + more.size)
+        # A table with no rows gives Spark no batch to map.
+        return rows, [facts for _, facts in sized] + [scan.facts() for scan in tables]
+
+    def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        def run(numbered: tuple[int, Item]) -> Parcels:
+            yield _RESULT, pickle.dumps((numbered[0], task(numbered[1])))
+
+        results = dict(_results(self._spread(list(enumerate(items)), len(items), run)))
+        return [results[number] for number in range(len(items))]
+
+    def close(self) -> None:
+        if self._session is not None and self._is_own:
+            self._session.stop()
+        elif self._session is not None:
+            for frame in self._cached:
+                frame.unpersist()
+            self._configure(self._settings)
+        self._session, self._cached = None, []
+
+    def _configure(self, settings: dict[str, str | None]) -> None:
+        for key, value in settings.items():
+            if value is not None:
+                self.session.conf.set(key, value)
+
+    def _spread(
+        self, items: Sequence[Item], tasks: int, run: Callable[[Item], Parcels]
+    ) -> DataFrame:
+        """Deals the items out to tasks."""
+        tasks = max(1, min(tasks, len(items)))
+
+        def work(batches: Batches) -> Parcels:
+            for first in (first for batch in batches for first in batch["id"].to_pylist()):
+                for item in items[first::tasks]:
+                    yield from run(item)
+
+        return _map(self.session.range(tasks, numPartitions=tasks), work)
+
+    def _open(self, scan: Scan) -> DataFrame:
+        """Tables are read by Spark itself, which honours deletion vectors and catalogs."""
+        file = scan.file
+        try:
+            if file.format == "catalog":
+                return self.session.table(file.path)
+            reader = self.session.read.format("delta").option("versionAsOf", file.version)
+            return reader.load(file.path)
+        except AnalysisException as error:
+            raise InputError(
+                f"{file.path}: cannot be read: {str(error).splitlines()[0]}"
+            ) from error
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    parcels: DataFrame
+    size: int = 0
+
+    def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> "Shuffled":
+        def work(batches: Batches) -> Parcels:
+            return ((bucket, encode(stage(rows))) for bucket, rows in buckets_in(batches))
+
+        return replace(self, parcels=_map(self.by_bucket(key, buckets), work))
+
+    def reduce(self, buckets: int, task: Callable[[int, Rows], Result]) -> list[Result]:
+        def work(batches: Batches) -> Parcels:
+            return ((_RESULT, pickle.dumps(task(*bucket))) for bucket in buckets_in(batches))
+
+        return _results(_map(self.by_bucket("user", buckets), work))
+
+    def by_bucket(self, key: Key, buckets: int) -> DataFrame:
+        """A partition for each bucket."""
+
+        def split(batches: Batches) -> Parcels:
+            for _, payload in _unpacked(batches):
+                shares = enumerate(decode(payload).split(key, buckets))
+                yield from ((bucket, encode(rows)) for bucket, rows in shares if len(rows))
+
+        shares = _map(self.parcels, split, to_driver=False)
+        return shares.repartitionById(buckets, shares.bucket)
+
+
+def scan_frame(table: DataFrame, scan: Scan) -> DataFrame:
+    """Maps the rows of a table that Spark scans, which reads only the mapped columns."""
+    names = scan.reader.raw_columns(table.columns)
+
+    def work(batches: Batches) -> Parcels:
+        mapped = (scan.reader.map(pl.DataFrame(batch), scan.file.path) for batch in batches)
+        return _scanned(map(scan.accept, mapped))
+
+    return _map(table.select(*(f"`{name.replace('`', '``')}`" for name in names)), work)
+
+
+def buckets_in(batches: Batches) -> Iterator[tuple[int, Rows]]:
+    """The rows in a partition of `by_bucket`, unless it is empty."""
+    shares = [(bucket, decode(payload)) for bucket, payload in _unpacked(batches)]
+    if shares:
+        yield shares[0][0], Rows.concat(rows for _, rows in shares)
+
+
+def _scanned(batches: Iterable[tuple[Rows, FileFacts]]) -> Parcels:
+    for rows, facts in batches:
+        yield 0, encode(rows)
+        yield _RESULT, pickle.dumps((rows.size, facts))
+
+
+def _unpacked(batches: Batches) -> Parcels:
+    for batch in batches:
+        for bucket, payload in zip(batch["bucket"].to_pylist(), batch["payload"], strict=True):
+            if bucket != _RESULT:
+                yield bucket, payload.as_py()
+            elif isinstance(result := pickle.loads(payload.as_py()), CtxunitsError):
+                raise result
+
+
+def _map(frame: DataFrame, work: Callable[[Batches], Parcels], to_driver: bool = True) -> DataFrame:
+    def run(batches: Batches) -> Iterator[pa.RecordBatch]:
+        try:
+            for bucket, payload in work(batches):
+                yield _parcel(bucket, payload)
+        except CtxunitsError as error:
+            if not to_driver:
+                raise
+            # A retry would not mend bad input, and the user needs the message, not Java's trace.
+            yield _parcel(_RESULT, pickle.dumps(error))
+
+    return frame.mapInArrow(run, _PARCELS)
+
+
+def _parcel(bucket: int, payload: bytes) -> pa.RecordBatch:
+    columns = [pa.array([bucket], pa.int32()), pa.array([payload], pa.binary())]
+    return pa.record_batch(columns, ["bucket", "payload"])
+
+
+def _results(parcels: DataFrame) -> list[Any]:
+    found = parcels.filter(parcels.bucket == _RESULT).collect()
+    results = [pickle.loads(row.payload) for row in found]
+    for error in (result for result in results if isinstance(result, CtxunitsError)):
+        raise error
+    return results

@@ -1,0 +1,61 @@
+"""Starts a SparkSession: on this machine, on `--master`, or where `spark-submit` says."""
+
+import os
+import sys
+
+from pyspark.errors import PySparkRuntimeError
+from pyspark.sql import SparkSession
+
+from ctxunits.pipelines.sources import find_files
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import ConfigError
+
+SETTINGS = {
+    # A cached row is a whole Arrow batch, which is compressed already.
+    "spark.sql.inMemoryColumnarStorage.batchSize": "1",
+    "spark.sql.inMemoryColumnarStorage.compressed": "false",
+    "spark.sql.inMemoryColumnarStorage.enableVectorizedReader": "false",
+    # Mapping a batch has a fixed cost, which 10,000 rows do not hide.
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "262144",
+    "spark.sql.unionOutputPartitioning": "false",
+    "spark.sql.adaptive.enabled": "false",
+}
+"""Set while the engine runs, and put back afterwards on a session that is not its own."""
+
+_ONE_THREAD = ("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "NUMBA_NUM_THREADS")
+
+
+def session_builder(master: str | None = None, *, delta: bool = False) -> SparkSession.Builder:
+    """With `delta`, Spark fetches delta-spark's jars from Maven, unless it was submitted."""
+    is_submitted = "PYSPARK_GATEWAY_PORT" in os.environ
+    builder = SparkSession.Builder().appName("ctxunits")
+    for name in _ONE_THREAD:
+        builder.config(f"spark.executorEnv.{name}", "1")
+    if master:
+        builder.master(master)
+    if is_submitted:
+        return builder
+    if master is None or master.startswith("local"):
+        # Else Spark's workers would run whichever Python comes first on the path.
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+        builder.config("spark.ui.enabled", "false")
+    builder.config("spark.ui.showConsoleProgress", "false").config("spark.log.level", "ERROR")
+    if delta:
+        from delta import configure_spark_with_delta_pip
+
+        builder.config("spark.sql.extensions", "io.delta.sql.DeltaSparkSessionExtension")
+        builder.config(
+            "spark.sql.catalog.spark_catalog", "org.apache.spark.sql.delta.catalog.DeltaCatalog"
+        )
+        configure_spark_with_delta_pip(builder)
+    return builder
+
+
+def start_session(config: Config | None, master: str | None) -> SparkSession:
+    files = (file for name in config.sources for file in find_files(config, name)) if config else ()
+    delta = any(file.format in ("delta", "catalog") for file in files)
+    try:
+        return session_builder(master, delta=delta).getOrCreate()
+    except PySparkRuntimeError as error:
+        needs = "Java 17 or later" + (", and delta-spark's jars from Maven" if delta else "")
+        raise ConfigError(f"--engine spark: Spark did not start; it needs {needs}") from error

@@ -1,0 +1,1 @@
+"""The steps of a build, in order: plan, make the units, judge them, pack, publish."""

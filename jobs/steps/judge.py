@@ -1,0 +1,144 @@
+"""Puts each day's new units before the quality gate, and commits those that pass."""
+
+import uuid
+from collections import Counter, defaultdict
+from dataclasses import replace
+from datetime import date
+
+import polars as pl
+import pyarrow as pa
+
+from ctxunits.jobs.steps.plan import Plan
+from ctxunits.jobs.steps.units import Bucket, choose_snapshots
+from ctxunits.jobs.steps.workspace import Workspace
+from ctxunits.pipelines.lake.records import DayRecord
+from ctxunits.pipelines.lake.staleness import baseline_days
+from ctxunits.pipelines.lake.units_table import ALL_HASHES, UnitsFile, read_units
+from ctxunits.pipelines.quality.day import DayMetrics, summarize
+from ctxunits.pipelines.quality.gate import Gate
+from ctxunits.pipelines.quality.metrics import METRICS
+from ctxunits.pipelines.quality.verdict import Verdict
+from ctxunits.pipelines.stages.ledger import ENTRIES
+from ctxunits.pipelines.stages.nesting import table_schema
+from ctxunits.schemas.tables import LEDGER
+
+
+def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> list[date]:
+    """The days whose units in the table changed. A stopped day keeps those that it had.
+
+    The table is committed before the records are written. If the job dies in between, the two
+    disagree, which makes those days stale.
+    """
+    if not plan.stale:
+        return []
+    present, judged = work.table.files(), _judge_days(work, plan, buckets)
+    passed = {day: record for day, record in judged.items() if _may_serve(work, record)}
+    written = {day: _files(buckets, day) for day in judged}
+    changed = {
+        day: written[day]
+        for day, record in passed.items()
+        if set(record.units) != {file.path for file in present.get(day, ())}
+    }
+    work.confirm_lock()
+    work.table.replace_days(changed, table_schema(work.config))
+    for day, record in judged.items():
+        if day in passed:
+            work.records.serve(record)
+        else:
+            work.records.rewrite(record.model_copy(update={"units": ()}), stopped=True)
+    work.lake.remove(file.path for day in judged if day not in changed for file in written[day])
+    for bucket in buckets:
+        work.held.update(bucket.held)
+    return list(changed)
+
+
+def _may_serve(work: Workspace, record: DayRecord) -> bool:
+    """A day of events alone feeds history, unless it had targets before and has lost them."""
+    served = work.records.served.get(record.day)
+    return record.verdict.feeds_history and bool(record.targets or not served or not served.targets)
+
+
+def _judge_days(work: Workspace, plan: Plan, buckets: list[Bucket]) -> dict[date, DayRecord]:
+    survey, gate, present = plan.survey, Gate(work.config), work.table.files()
+    metrics = pa.concat_tables([METRICS.empty_table(), *(bucket.metrics for bucket in buckets)])
+    ledger = _whole_ledger(plan, buckets)
+    dated = ledger.select(LEDGER.names).to_arrow().cast(LEDGER)
+    latest, watermarks = work.records.latest, survey.watermarks
+    for day in sorted(plan.stale):
+        near, files = survey.files_near(day), _files(buckets, day)
+        earlier = {d: latest[d] for d in baseline_days(work.config, day) if d in latest}
+        measured = summarize(day, survey.as_of, metrics, dated)
+        verdict = _verdict(work, plan, gate, measured, earlier, files)
+        served = work.records.served.get(day)
+        is_same = (
+            served is not None
+            and set(served.units) == {file.path for file in present.get(day, ())}
+            and sum(f.units for f in files) == sum(f.units for f in present.get(day, ()))
+            and not any(day in bucket.changed for bucket in buckets)
+        )
+        rejected = (b.rejected[key] for b in buckets for key in (day, None) if key in b.rejected)
+        latest[day] = DayRecord(
+            day=day,
+            as_of=survey.as_of,
+            inputs=survey.inputs(day, watermarks),
+            baseline={other: record.version for other, record in earlier.items()},
+            version=served.version if served and is_same else uuid.uuid4().hex,
+            memory=sum(bucket.memory.get(day, 0) for bucket in buckets),
+            units=served.units if served and is_same else tuple(file.path for file in files),
+            counts=tuple(bucket.counts[day] for bucket in buckets if day in bucket.counts),
+            rejected=(*rejected, *(path for facts in near for path in facts.rejected)),
+            snapshots=choose_snapshots(work, plan, day),
+            undated=_undated(ledger, [facts.path for facts in near]),
+            measured=measured.to_json(),
+            judged=verdict.to_json(),
+        )
+    return {day: latest[day] for day in plan.stale}
+
+
+def _verdict(
+    work: Workspace,
+    plan: Plan,
+    gate: Gate,
+    measured: DayMetrics,
+    earlier: dict[date, DayRecord],
+    files: list[UnitsFile],
+) -> Verdict:
+    """An override stands through later builds of the day, until some other check blocks it."""
+    schema, day, request = table_schema(work.config), measured.day, plan.request
+    verdict = gate.judge(
+        measured,
+        {other: record.metrics for other, record in earlier.items()},
+        request.override if request.days is None or day in request.days else None,
+        lambda most: read_units(work.lake, files, schema, (ALL_HASHES[0], most)),
+    )
+    served = work.records.served.get(day)
+    if verdict.stopped and served and _blocks(verdict) <= _blocks(served.verdict):
+        return replace(verdict, override=verdict.override or served.verdict.override)
+    return verdict
+
+
+def _blocks(verdict: Verdict) -> set[str]:
+    return {finding.check for finding in verdict.findings if finding.severity == "block"}
+
+
+def _files(buckets: list[Bucket], day: date) -> list[UnitsFile]:
+    return [bucket.units[day] for bucket in buckets if day in bucket.units]
+
+
+def _whole_ledger(plan: Plan, buckets: list[Bucket]) -> pl.DataFrame:
+    """The tasks' entries, and those of the rows that went no further than the reader."""
+    of_reader = [
+        (day, facts.path, facts.source, entry, rows)
+        for facts in plan.survey.facts.values()
+        for day, entry, rows in facts.counted
+    ]
+    counted = pl.DataFrame(of_reader, ENTRIES, orient="row")
+    return pl.concat([counted, *(bucket.ledger for bucket in buckets)])
+
+
+def _undated(ledger: pl.DataFrame, paths: list[str]) -> dict[str, dict[str, int]]:
+    entries: dict[str, Counter[str]] = defaultdict(Counter)
+    undated = ledger.filter(pl.col("day").is_null() & pl.col("file").is_in(paths))
+    for source, entry, rows in undated.select("source", "entry", "rows").sort(pl.all()).iter_rows():
+        entries[source][entry] += rows
+    return {source: dict(counts) for source, counts in entries.items()}

@@ -1,0 +1,143 @@
+"""Decides which days to build, reading only the log files that are new or have changed."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import date
+
+from ctxunits.jobs.engines import Dataset
+from ctxunits.jobs.steps.workspace import Workspace
+from ctxunits.pipelines.lake.inventory import FileFacts
+from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.lake.staleness import Staleness, baseline_days, history_days
+from ctxunits.pipelines.lake.survey import Survey
+from ctxunits.pipelines.quality.gate import Gate
+from ctxunits.pipelines.sources import verify_columns
+from ctxunits.pipelines.stages.days import day_end, day_of
+from ctxunits.schemas.errors import InputError
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller of `build` asked for."""
+
+    days: frozenset[date] | None
+    as_of: int
+    override: str | None = None
+    rebuild: bool = False
+    refresh: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    survey: Survey
+    wanted: list[date]
+    """The days that are to be published."""
+    stale: dict[date, str]
+    """The days whose units must be built, each with the reason."""
+    rows: Dataset | None
+    """The rows that those days depend on."""
+
+
+def plan_build(work: Workspace, request: Request) -> Plan:
+    """Finds the stale days, and reads the logs near them."""
+    survey = Survey(work.config, work.lake, request.as_of)
+    days = _named_days(work, request)
+    unread = survey.unread(_span(work, days))
+    rows = _read(work, survey, unread, None)
+    wanted, stale = _choose_days(work, survey, request, days)
+    read = {scan.number for scan in unread}
+    near = (survey.scans[facts.key] for facts in survey.logs_near(stale))
+    rows = _read(work, survey, [scan for scan in near if scan.number not in read], rows)
+    survey.save()
+    return Plan(request, survey, wanted, stale, rows)
+
+
+def preview_build(work: Workspace, request: Request) -> Plan:
+    """The same with nothing written. A new file that is named for a day is taken at its word."""
+    survey = Survey(work.config, work.lake, request.as_of)
+    days = _named_days(work, request)
+    survey.learn(
+        facts for scan in survey.unread(_span(work, days)) for facts in _guess(survey, scan)
+    )
+    return Plan(request, survey, *_choose_days(work, survey, request, days), None)
+
+
+def _named_days(work: Workspace, request: Request) -> set[date] | None:
+    if request.days is None:
+        return None
+    if not request.refresh:
+        return set(request.days)
+    published = map(date.fromisoformat, work.lake.store.published_days())
+    newest = max([*work.records.served, *request.days], default=date.min)
+    age = work.config.lake.freeze_after
+    zone = work.config.timezone
+    recent = (day for day in published if day_end(newest, zone) - day_end(day, zone) <= age)
+    return {*request.days, *(day for day in recent if day <= day_of(request.as_of, zone))}
+
+
+def _span(work: Workspace, days: Collection[date] | None) -> tuple[date, date] | None:
+    if not days:
+        return None
+    oldest = history_days(work.config, min(days))[0]
+    return min([oldest, *baseline_days(work.config, oldest)]), max(days)
+
+
+def _read(
+    work: Workspace, survey: Survey, scans: list[Scan], rows: Dataset | None
+) -> Dataset | None:
+    if not scans:
+        return rows
+    if rows is None:
+        Gate(work.config)  # It starts to load now, while the logs are read.
+        verify_columns(work.config)
+    rows, facts = work.engine.scan(scans, rows)
+    survey.learn(facts)
+    return rows
+
+
+def _guess(survey: Survey, scan: Scan) -> list[FileFacts]:
+    config, file = survey.config, scan.file
+    stored = survey.stored.get(scan.facts().key)
+    if file.format == "catalog":
+        return [stored or scan.facts()]
+    if config.sources[scan.source].is_table:
+        return [scan.facts()]
+    if file.day is None:
+        return [facts for _, facts in scan.read()]
+    if file.day > day_of(survey.as_of, config.timezone):
+        return []
+    newest = min(survey.as_of, day_end(file.day, config.timezone))
+    return [scan.facts(days=[file.day], newest_kept=newest)]
+
+
+def _choose_days(
+    work: Workspace, survey: Survey, request: Request, named: set[date] | None
+) -> tuple[list[date], dict[date, str]]:
+    config, staleness = work.config, Staleness(survey, work.records, work.table.files())
+    today = day_of(request.as_of, config.timezone)
+    wanted = {day for day in staleness.days if day <= today} if named is None else named
+    asked = wanted if request.days is None else request.days
+    staleness.refuse_mixed_meanings(asked if request.rebuild else ())
+
+    history = {other for day in wanted for other in history_days(config, day)} & staleness.days
+    history |= wanted
+    baseline = {other for day in history for other in baseline_days(config, day)} & staleness.days
+    stale = {}
+    for day in sorted(history | baseline):
+        why = staleness.units(day, for_baseline=day not in history)
+        if day in asked and request.rebuild:
+            why = "asked to rebuild"
+        elif day in asked and request.override and day in work.records.stopped:
+            why = "asked to override the gate"
+        if why:
+            stale[day] = why
+    return sorted(wanted), stale
+
+
+def require_rows(plan: Plan) -> None:
+    if not plan.wanted and plan.request.days is None:
+        paths = ", ".join(
+            p for s in plan.survey.config.sources_of("exposures").values() for p in s.path
+        )
+        raise InputError(f"{paths}: no row has a time up to the as-of time, so there is no day")

@@ -1,0 +1,152 @@
+"""Turns the rows of the stale days into files of units, which nothing names yet."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from functools import partial
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from ctxunits.jobs.engines.base import choose_buckets
+from ctxunits.jobs.steps.plan import Plan
+from ctxunits.jobs.steps.workspace import Workspace
+from ctxunits.pipelines.features import count_items
+from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.records import Snapshot
+from ctxunits.pipelines.lake.snapshots import read_snapshot
+from ctxunits.pipelines.lake.survey import is_timeless
+from ctxunits.pipelines.lake.units_table import UnitsFile, read_units, write_units
+from ctxunits.pipelines.quality.metrics import measure
+from ctxunits.pipelines.stages.context_units import make_context_units
+from ctxunits.pipelines.stages.labels import Watermarks
+from ctxunits.pipelines.stages.ledger import Origins
+from ctxunits.pipelines.stages.lookups import Lookup
+from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
+from ctxunits.pipelines.stages.rows import Rows, hash_range
+from ctxunits.pipelines.stages.timelines import same_units
+from ctxunits.schemas.tables import REJECTED
+
+
+@dataclass
+class Bucket:
+    """What one task wrote and measured."""
+
+    metrics: pa.Table
+    ledger: pl.DataFrame
+    units: dict[date, UnitsFile] = field(default_factory=dict)
+    memory: dict[date, int] = field(default_factory=dict)
+    counts: dict[date, str] = field(default_factory=dict)
+    rejected: dict[date | None, str] = field(default_factory=dict)
+    changed: set[date] = field(default_factory=set)
+    """The days on which these units differ from those in the table."""
+    held: dict[str, pa.Table] = field(default_factory=dict)
+
+
+def make_units(work: Workspace, plan: Plan) -> list[Bucket]:
+    config, survey, rows = work.config, plan.survey, plan.rows
+    if rows is None or not plan.stale:
+        return []
+    buckets = work.buckets or choose_buckets(rows.size, work.engine)
+    scans = survey.scans.values()
+    files = work.table.files()
+    task = _UnitsTask(
+        work.lake,
+        Origins(config, [scan.file.path for scan in scans], [scan.file.day for scan in scans]),
+        survey.watermarks,
+        {day: choose_snapshots(work, plan, day) for day in plan.stale},
+        {day: files.get(day, []) for day in plan.stale if _is_comparable(work, plan, day)},
+        survey.forgotten,
+        buckets,
+        hold=rows.size <= work.engine.spare_memory,
+    )
+
+    lacking = {
+        (config.sources[facts.source].role, name)
+        for facts in survey.logs_near(plan.stale)
+        for name in facts.lacking
+    }
+    if {("exposures", "request_id"), ("exposures", "user_id")} <= lacking:
+        rows = rows.regroup("user", buckets, partial(rate_own_matches, config=config))
+    if config.sources_of("requests") or (
+        config.sources_of("actions")
+        and lacking & {("exposures", "user_id"), ("actions", "user_id")}
+    ):
+        rows = rows.regroup("request", buckets, partial(assign_owners, config=config))
+    return rows.reduce(buckets, task)
+
+
+def choose_snapshots(work: Workspace, plan: Plan, day: date) -> tuple[Snapshot, ...]:
+    """A table with no time gives a day only the features that it had not given it before."""
+    record, near = work.records.served.get(day), plan.survey.files_near(day)
+    earlier = record.snapshots if record and _is_comparable(work, plan, day) else ()
+    chosen: list[Snapshot] = []
+    for name, source in work.config.sources_of("items", "users").items():
+        kept = [snapshot for snapshot in earlier if snapshot.source == name and is_timeless(source)]
+        taken = {feature for snapshot in kept for feature in snapshot.features}
+        features = tuple(f for f in work.config.features_of(source.role) if f not in taken)
+        files = tuple(path for facts in near if facts.source == name for path in facts.snapshot)
+        chosen += kept + [Snapshot(source=name, features=features, files=files)] * bool(features)
+    return tuple(chosen)
+
+
+def _is_comparable(work: Workspace, plan: Plan, day: date) -> bool:
+    record = work.records.served.get(day)
+    return record is not None and not record.inputs.conflicts(plan.survey.meaning)
+
+
+@dataclass(frozen=True)
+class _UnitsTask:
+    lake: Lake
+    origins: Origins
+    watermarks: Watermarks
+    snapshots: Mapping[date, Sequence[Snapshot]]
+    """Of each day that is to be built."""
+    present: Mapping[date, Sequence[UnitsFile]]
+    forgotten: frozenset[int]
+    buckets: int
+    hold: bool
+
+    def __call__(self, bucket: int, rows: Rows) -> Bucket:
+        config, days = self.origins.config, list(self.snapshots)
+        made = make_context_units(
+            rows, self.origins, self.watermarks, days, self._lookups(), self.forgotten
+        )
+        del rows
+        result = Bucket(measure(made.units, config), made.ledger)
+        for day, units in _by_day(made.units).items():
+            file = result.units[day] = write_units(self.lake, day, units)
+            result.memory[day] = units.nbytes
+            if self.hold:
+                result.held[file.path] = units
+            present = self.present.get(day, ())
+            hashes = hash_range(bucket, self.buckets)
+            if not same_units(units, read_units(self.lake, present, units.schema, hashes)):
+                result.changed.add(day)
+        for day, counts in _by_day(count_items(made.units, config).sort_by("day")).items():
+            result.counts[day] = self.lake.write_parquet(f"counts/{day}", counts)[0]
+        for (day,), rejected in made.rejected.partition_by("day", as_dict=True).items():
+            if day is None or day in self.snapshots:
+                table = rejected.drop("day").to_arrow().cast(REJECTED)
+                folder = f"rejected/{day or 'undated'}"
+                result.rejected[day] = self.lake.write_parquet(folder, table)[0]
+        return result
+
+    def _lookups(self) -> list[Lookup]:
+        days_of: dict[Snapshot, list[date]] = defaultdict(list)
+        for day, snapshots in self.snapshots.items():
+            for snapshot in snapshots:
+                days_of[snapshot].append(day)
+        sources = list(self.origins.config.sources)
+        return [
+            Lookup(snapshot.source, days_of[snapshot], partial(read_snapshot, self.lake, snapshot))
+            for snapshot in sorted(days_of, key=lambda snapshot: sources.index(snapshot.source))
+        ]
+
+
+def _by_day(table: pa.Table) -> dict[date, pa.Table]:
+    """A table that is in order of day, cut at each new day."""
+    days, starts, lengths = np.unique(table["day"].to_numpy(), True, return_counts=True)
+    return {day.item(): table.slice(*run) for day, *run in zip(days, starts, lengths, strict=True)}

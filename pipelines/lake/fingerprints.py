@@ -1,0 +1,70 @@
+"""Fingerprints of the parts of a config, by what a change to each would make stale."""
+
+import json
+from typing import Any
+
+import xxhash
+from pydantic import BaseModel
+
+from ctxunits.schemas.config import Config, Source
+
+_NOT_MEANING = {"path", "format", "csv", "complete", "columns", "labels"}
+
+
+def fingerprint(*values: Any) -> str:
+    def plain(value: Any) -> Any:
+        # Defaults are left out, so that a release that adds a key makes nothing stale.
+        is_section = isinstance(value, BaseModel)
+        return value.model_dump(mode="json", exclude_defaults=True) if is_section else str(value)
+
+    return xxhash.xxh3_64_hexdigest(json.dumps(values, default=plain, sort_keys=True).encode())
+
+
+def meaning(config: Config) -> dict[str, str]:
+    """By key. Days built under two values of one key cannot stand side by side.
+
+    A key may come or go: a day that was built without a feature or a source only lacks it.
+    """
+    parts: dict[str, Any] = {
+        "timezone": config.timezone,
+        "null_ids": sorted(config.null_ids),
+        "units": config.units,
+        "matching": config.matching,
+        **{f"actions.{name}": action for name, action in config.actions.items()},
+    }
+    for scope in ("item", "context", "user"):
+        parts |= {f"features.{name}": (scope, f) for name, f in config.features.of(scope).items()}
+    for name, source in config.sources.items():
+        parts[f"sources.{name}"] = _without(source, _NOT_MEANING | {"json_text", "split", "pairs"})
+        for key in ("columns", "labels"):
+            parts |= {f"sources.{name}.{key}.{k}": v for k, v in getattr(source, key).items()}
+    return {key: fingerprint(part) for key, part in parts.items()}
+
+
+def settings(config: Config) -> str:
+    """What else decides a day's units, their counts or their verdict."""
+    derived = config.features.derived
+    return fingerprint(
+        [mapping(config, name) for name in config.sources],
+        config.targets.history_only,
+        derived.delay_horizon,
+        derived.item_statistics,
+        config.quality,
+    )
+
+
+def mapping(config: Config, name: str) -> str:
+    """What decides the canonical rows of one of a source's files."""
+    source = config.sources[name]
+    features = config.features_of(source.role)
+    reads = (config.timezone, config.null_ids, config.limits, config.action_names)
+    return fingerprint(name, _without(source, {"path", "complete"}), features, reads)
+
+
+def shape(config: Config) -> str:
+    """What decides the examples that are made from given units."""
+    return fingerprint(config.history, config.targets, config.features.derived, config.action_names)
+
+
+def _without(source: Source, keys: set[str]) -> dict[str, Any]:
+    return source.model_dump(mode="json", exclude=keys, exclude_defaults=True)

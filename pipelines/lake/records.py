@@ -1,0 +1,156 @@
+"""The record of a day: what its units were built from, and what the gate said of them."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import date
+from pathlib import PurePosixPath
+from typing import Any, Self
+
+import pyarrow as pa
+from pydantic import BaseModel, ConfigDict
+
+from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.quality.day import DayMetrics
+from ctxunits.pipelines.quality.verdict import Verdict
+from ctxunits.schemas.tables import LEDGER, REJECTED
+
+_SERVED, _STOPPED = "records", "stopped"
+_FORGOTTEN = "forgotten.json"
+
+
+class Inputs(BaseModel):
+    """All that a day's units depend on. While it stays the same, so would they."""
+
+    model_config = ConfigDict(frozen=True)
+
+    meaning: dict[str, str]
+    """A fingerprint of each part of the config that decides what the units say."""
+    settings: str
+    """A fingerprint of the other parts that the units stage and the gate read."""
+    files: dict[str, str]
+    """The version of each log file that has rows near the day, by source and path."""
+    watermarks: dict[str, int]
+    """How far each action's logs were whole, up to when the day's last window closes."""
+
+    def conflicts(self, meaning: dict[str, str]) -> list[str]:
+        """The config keys that had another value."""
+        return sorted(
+            key for key, value in self.meaning.items() if meaning.get(key, value) != value
+        )
+
+
+class Snapshot(BaseModel):
+    """The rows of an item or user table, from which a day took these features."""
+
+    model_config = ConfigDict(frozen=True)
+
+    source: str
+    features: tuple[str, ...]
+    files: tuple[str, ...]
+
+
+class DayRecord(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    day: date
+    as_of: int
+    inputs: Inputs
+    baseline: dict[date, str]
+    """The earlier days that the gate compared it with, each with the version of its units."""
+    version: str
+    """Changes when the units do, and only then."""
+    memory: int
+    """The bytes that the units take in memory, from which buckets are sized."""
+    units: tuple[str, ...]
+    counts: tuple[str, ...]
+    rejected: tuple[str, ...]
+    snapshots: tuple[Snapshot, ...]
+    undated: dict[str, dict[str, int]]
+    """The ledger of those rows in the day's files that belong to no day, by source and entry."""
+    measured: dict[str, Any]
+    judged: dict[str, Any]
+
+    @property
+    def metrics(self) -> DayMetrics:
+        return DayMetrics.from_json(self.measured)
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.from_json(self.judged)
+
+    @property
+    def targets(self) -> int:
+        return int(self.metrics.total("targets"))
+
+    @property
+    def open_labels(self) -> int:
+        """Masked labels that later logs can unmask."""
+        return int(sum(self.metrics.total("masked", action) for action in self.inputs.watermarks))
+
+    @property
+    def paths(self) -> list[str]:
+        """The data files that it names, beside the units."""
+        return [*self.counts, *self.rejected, *(p for s in self.snapshots for p in s.files)]
+
+
+@dataclass
+class Records:
+    """The records of a lake. Writing one here also writes it there."""
+
+    lake: Lake
+    served: dict[date, DayRecord]
+    """Of the days whose units are in the table, and feed history."""
+    stopped: dict[date, DayRecord]
+    """Of the latest attempt at a day, where the gate stopped it."""
+
+    @classmethod
+    def load(cls, lake: Lake) -> Self:
+        def read(folder: str) -> dict[date, DayRecord]:
+            paths = (p for p in sorted(lake.find(folder)) if PurePosixPath(p).suffix == ".json")
+            with ThreadPoolExecutor(1 if lake.is_local else 16) as pool:
+                records = map(
+                    DayRecord.model_validate, filter(None, pool.map(lake.read_json, paths))
+                )
+                return {record.day: record for record in records}
+
+        return cls(lake, read(_SERVED), read(_STOPPED))
+
+    @property
+    def latest(self) -> dict[date, DayRecord]:
+        """The last attempt at each day, stopped or not, in order of day."""
+        return dict(sorted((self.served | self.stopped).items()))
+
+    def serve(self, record: DayRecord) -> None:
+        self.rewrite(record, stopped=False)
+        if self.stopped.pop(record.day, None):
+            self.lake.remove([f"{_STOPPED}/{record.day}.json"])
+
+    def rewrite(self, record: DayRecord, *, stopped: bool) -> None:
+        folder, held = (_STOPPED, self.stopped) if stopped else (_SERVED, self.served)
+        self.lake.write_json(f"{folder}/{record.day}.json", record.model_dump(mode="json"))
+        held[record.day] = record
+
+
+def read_rejected(lake: Lake, record: DayRecord) -> pa.Table:
+    """The day's rejected rows, and those of its files that belong to no day."""
+    return lake.read_parquet(record.rejected, REJECTED)
+
+
+def read_ledger(records: Iterable[DayRecord]) -> pa.Table:
+    """The `LEDGER` of these days."""
+    entries = [
+        {"day": record.day, "source": source, "entry": entry, "rows": rows}
+        for record in records
+        for source, counts in record.metrics.ledger.items()
+        for entry, rows in counts.items()
+    ]
+    return pa.Table.from_pylist(entries, LEDGER)
+
+
+def read_forgotten(lake: Lake) -> frozenset[int]:
+    return frozenset((lake.read_json(_FORGOTTEN) or {}).get("user_hashes", ()))
+
+
+def write_forgotten(lake: Lake, user_hashes: Iterable[int]) -> None:
+    lake.write_json(_FORGOTTEN, {"user_hashes": sorted(user_hashes)})

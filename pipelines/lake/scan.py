@@ -1,0 +1,119 @@
+"""The task that reads one file: its rows up to the as-of time, and the facts of what it holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import Any, cast
+
+import polars as pl
+
+from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.fingerprints import mapping
+from ctxunits.pipelines.lake.inventory import FileFacts
+from ctxunits.pipelines.lake.snapshots import write_snapshot
+from ctxunits.pipelines.sources import Mapped, SourceFile, SourceReader
+from ctxunits.pipelines.stages.days import days_of
+from ctxunits.pipelines.stages.rows import Rows
+from ctxunits.pipelines.stages.screening import drop_forgotten, without_users
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.tables import KEPT, READ, Reason
+
+
+@dataclass(frozen=True)
+class Scan:
+    config: Config
+    source: str
+    file: SourceFile
+    number: int
+    """Stands for the file in its rows."""
+    as_of: int
+    forgotten: frozenset[int] = frozenset()
+
+    @cached_property
+    def reader(self) -> SourceReader:
+        return SourceReader(self.config, self.source)
+
+    def facts(self, **found: Any) -> FileFacts:
+        return FileFacts(
+            source=self.source,
+            path=self.file.path,
+            version=self.file.version,
+            mapping=mapping(self.config, self.source),
+            path_day=self.file.day,
+            **found,
+        )
+
+    def read(self) -> Iterator[tuple[Rows, FileFacts]]:
+        yield Rows(), self.facts()
+        yield from map(self.accept, self.reader.read(self.file))
+
+    def accept(self, mapped: Mapped) -> tuple[Rows, FileFacts]:
+        if self.config.sources[self.source].is_table:
+            return Rows(), self._keep_table(mapped)
+        kept = mapped.rows
+        if "time" not in kept.columns:
+            kept = kept.with_columns(time=pl.lit(None, pl.Int64))
+        frames = (kept, mapped.rejected, mapped.filtered.to_frame("time"))
+        is_later = (pl.col("time") > self.as_of).fill_null(False)
+        later = pl.concat(frame.select("time").filter(is_later) for frame in frames)["time"]
+        if len(later):
+            frames = cast(Any, tuple(frame.filter(~is_later) for frame in frames))
+        kept, rejected, filtered = frames
+
+        times = pl.concat(frame["time"] for frame in frames)
+        days = self._days(pl.concat([kept["time"], rejected["time"]])).unique()
+        counted = [
+            (day, entry, rows)
+            for day, rows in self._days(filtered["time"]).value_counts().iter_rows()
+            for entry in (READ, Reason.FILTERED.value)
+        ]
+        # Never any, unless the reader lost rows. Then the ledger does not balance.
+        if missed := mapped.read - len(times) - len(later):
+            counted.append((self.file.day or days.max(), READ, missed))
+        facts = self.facts(
+            days=days.drop_nulls().to_list(),
+            is_undated=days.has_nulls() and (kept["time"].has_nulls() or len(days) == 1),
+            newest=times.max(),
+            newest_kept=kept["time"].max(),
+            upcoming=later.min(),
+            counted=counted,
+            lacking=_lacking(kept),
+        )
+        rows = Rows.of_source(self.config, self.source, self.number, kept, rejected)
+        return drop_forgotten(rows, self.forgotten), facts
+
+    def _days(self, times: pl.Series) -> pl.Series:
+        days = days_of(times, self.config.timezone)
+        return days if self.file.day is None else days.fill_null(self.file.day)
+
+    def _keep_table(self, mapped: Mapped) -> FileFacts:
+        """A table's rows go to the lake, from where each bucket reads those that it needs."""
+        lake = Lake(self.config.output)
+        rows, rejected = (without_users(f, self.forgotten) for f in (mapped.rows, mapped.rejected))
+        entries = {
+            READ: mapped.read,
+            KEPT: len(rows),
+            Reason.FILTERED.value: len(mapped.filtered),
+            Reason.FORGOTTEN.value: sum(map(len, (mapped.rows, mapped.rejected)))
+            - sum(map(len, (rows, rejected))),
+            **dict(rejected["reason"].value_counts().iter_rows()),
+        }
+        counted: list[tuple[date | None, str, int]] = [
+            (None, entry, count) for entry, count in entries.items() if count
+        ]
+        return self.facts(
+            counted=counted,
+            snapshot=[write_snapshot(lake, rows)] if len(rows) else [],
+            rejected=[lake.write_parquet("rejected/tables", rejected.to_arrow())[0]]
+            if len(rejected)
+            else [],
+        )
+
+
+def _lacking(rows: pl.DataFrame) -> list[str]:
+    """Which of the two ids some row lacks while it has the other."""
+    ids = {"user_id": "request_id", "request_id": "user_id"}
+    column = {name: pl.col(name) if name in rows.columns else pl.lit(None) for name in ids}
+    lacks = {name: (column[name].is_null() & column[ids[name]].is_not_null()).any() for name in ids}
+    return [name for name, found in rows.select(**lacks).row(0, named=True).items() if found]

@@ -1,0 +1,140 @@
+"""Which days' units and examples no longer follow from the logs and the config, and why."""
+
+from collections.abc import Collection
+from datetime import date, timedelta
+from functools import cached_property
+from math import ceil
+
+from ctxunits.pipelines.features import counts_reach, timeline_reach
+from ctxunits.pipelines.lake import fingerprints
+from ctxunits.pipelines.lake.records import DayRecord, Inputs, Records
+from ctxunits.pipelines.lake.survey import Survey
+from ctxunits.pipelines.lake.units_table import UnitsFile
+from ctxunits.pipelines.shards.manifest import Pointer
+from ctxunits.pipelines.stages.days import days_between, describe_days
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.base import DAY, HOUR
+from ctxunits.schemas.errors import ConfigError
+
+
+def history_days(config: Config, day: date) -> list[date]:
+    """The days whose units can reach this day's examples, itself included."""
+    waits = max(config.units.max_span, config.matching.known_delay)
+    reach = max(timeline_reach(config) + waits, counts_reach(config)) + HOUR
+    return days_between(day - timedelta(min(ceil(reach / DAY), day.toordinal() - 400)), day)
+
+
+def baseline_days(config: Config, day: date) -> list[date]:
+    return [day - timedelta(back) for back in range(config.quality.baseline_days, 0, -1)]
+
+
+def provenance(config: Config, records: Records, day: date) -> dict[str, str]:
+    """What a day's examples would be made from now. A pointer stores what they were made from."""
+    history = (records.served.get(earlier) for earlier in history_days(config, day))
+    return {
+        "units": records.served[day].version,
+        "shape": fingerprints.shape(config),
+        "features": fingerprints.fingerprint(config.features),
+        "history": fingerprints.fingerprint([record.version for record in history if record]),
+    }
+
+
+class Staleness:
+    """It reads nothing itself. Make a new one when the survey or the table has changed."""
+
+    def __init__(
+        self, survey: Survey, records: Records, files: dict[date, list[UnitsFile]]
+    ) -> None:
+        self._survey, self._records, self._files = survey, records, files
+        self._config, self._watermarks = survey.config, survey.watermarks
+        self.days = survey.days | records.served.keys()
+        """The days that have rows in the logs, or units in the table."""
+
+    def inputs(self, day: date) -> Inputs:
+        return self._survey.inputs(day, self._watermarks)
+
+    def is_frozen(self, day: date) -> bool:
+        """An old day is, once its labels have closed or its logs have begun to expire."""
+        record = self._records.served.get(day)
+        if record is None or (self._newest - day).days * DAY <= self._config.lake.freeze_after:
+            return False
+        return not record.open_labels or not record.inputs.files.keys() <= self._survey.scans.keys()
+
+    def units(self, day: date, *, for_baseline: bool = False) -> str | None:
+        """Why the day's units must be built, if they must."""
+        stopped = self._records.stopped.get(day)
+        record = stopped or self._records.served.get(day)
+        if record is None:
+            return "not built yet"
+        if self.is_frozen(day):
+            return None
+        if not stopped and {file.path for file in self._files.get(day, ())} != set(record.units):
+            return "the units table differs from the day's record"
+        if change := _describe_change(record.inputs, self.inputs(day)):
+            return change
+        if stopped and stopped.verdict.feeds_history and stopped.targets:
+            return "its shards failed their check"
+        if not for_baseline and not self._has_baseline(record, exactly=stopped is not None):
+            return "the days that the gate compares it with have changed"
+        return None
+
+    def examples(self, day: date, pointer: Pointer | None) -> str | None:
+        """Why the day must be packed from its present units, if it must."""
+        record = self._records.served.get(day)
+        if record is None or not record.targets or day in self._records.stopped:
+            return None
+        if pointer is None:
+            return "not published yet"
+        reasons = {"units": "its units changed", "shape": "the config of examples changed"}
+        if not self.is_frozen(day):
+            reasons |= {"features": "the features changed", "history": "its history changed"}
+        now = provenance(self._config, self._records, day)
+        return next(
+            (why for key, why in reasons.items() if pointer.build.get(key) != now[key]), None
+        )
+
+    def changed_meaning(self, day: date) -> list[str]:
+        """The config keys that had another value when the day's units were built."""
+        record = self._records.served.get(day)
+        return record.inputs.conflicts(self._survey.meaning) if record and record.units else []
+
+    def refuse_mixed_meanings(self, rebuilt: Collection[date]) -> None:
+        changed = {day: self.changed_meaning(day) for day in self._records.served}
+        changed = {day: keys for day, keys in changed.items() if keys}
+        if changed.keys() - set(rebuilt):
+            keys = sorted({key for keys in changed.values() for key in keys})
+            raise ConfigError(
+                f"{self._config.file}: {', '.join(keys)}: this changes the meaning of "
+                f"{describe_days(changed)}; build those days together with --rebuild, or choose "
+                "another output"
+            )
+
+    @cached_property
+    def _newest(self) -> date:
+        return max(self.days)
+
+    def _has_baseline(self, record: DayRecord, *, exactly: bool) -> bool:
+        days = [day for day in baseline_days(self._config, record.day) if day in self.days]
+        if not exactly:
+            return set(days) <= record.baseline.keys()
+        latest = self._records.latest
+        return all(
+            day in latest
+            and latest[day].version == record.baseline.get(day)
+            and self.units(day, for_baseline=True) is None
+            for day in days
+        )
+
+
+def _describe_change(then: Inputs, now: Inputs) -> str | None:
+    if (then.meaning, then.settings) != (now.meaning, now.settings):
+        return "the config changed"
+    files = {
+        "is new": now.files.keys() - then.files.keys(),
+        "is gone": then.files.keys() - now.files.keys(),
+        "changed": {key for key in then.files if then.files[key] != now.files.get(key)},
+    }
+    for verb, keys in files.items():
+        if keys:
+            return f"{min(keys)} {verb}" + (f", and {len(keys) - 1} more" if len(keys) > 1 else "")
+    return "its label windows have moved on" if then.watermarks != now.watermarks else None

@@ -1,0 +1,1 @@
+"""Pure functions from canonical rows to context units and timelines, one bucket at a time."""

@@ -1,0 +1,78 @@
+"""Days in the pipeline's time zone, and how far the rules reach beyond a day."""
+
+from collections.abc import Iterable
+from datetime import date, datetime, time, timedelta
+from typing import cast
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import polars as pl
+
+from ctxunits.pipelines.stages.grouping import ints
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.base import HOUR
+
+NEAR_MISS = 12 * HOUR
+"""An action that misses a window by no more than this is outside the window, and no orphan."""
+
+_EPOCH = date(1970, 1, 1)
+
+
+def day_start(day: date, timezone: str) -> int:
+    return round(datetime.combine(day, time(), ZoneInfo(timezone)).timestamp()) * 1000
+
+
+def day_end(day: date, timezone: str) -> int:
+    return day_start(day + timedelta(1), timezone)
+
+
+def day_of(moment: int, timezone: str) -> date:
+    return datetime.fromtimestamp(moment // 1000, ZoneInfo(timezone)).date()
+
+
+def days_of(times: pl.Series, timezone: str) -> pl.Series:
+    """The day of each time."""
+    if times.null_count() == len(times):
+        return times.cast(pl.Date).alias("day")
+    first, last = (day_of(cast(int, bound), timezone) for bound in (times.min(), times.max()))
+    # A search among midnights is several times quicker than converting each time to the zone.
+    midnights = [day_start(day, timezone) for day in days_between(first, last)]
+    days = np.searchsorted(midnights, ints(times), "right").astype(np.int32)
+    found = pl.Series("day", days + ((first - _EPOCH).days - 1))
+    return (found.set(times.is_null(), None) if times.has_nulls() else found).cast(pl.Date)
+
+
+def days_between(first: date, last: date) -> list[date]:
+    return [first + timedelta(step) for step in range((last - first).days + 1)]
+
+
+def describe_days(days: Iterable[date]) -> str:
+    """Such as `2026-03-01 to 2026-03-04, 2026-03-09`."""
+    runs: list[list[date]] = []
+    for day in sorted(days):
+        if runs and runs[-1][-1] + timedelta(1) == day:
+            runs[-1][1:] = [day]
+        else:
+            runs.append([day])
+    return ", ".join(" to ".join(map(str, run)) for run in runs)
+
+
+def total_window(config: Config, action: str) -> int:
+    """How long after an item is shown the action may still count, through any `after`."""
+    declared = config.actions[action]
+    return declared.window + (total_window(config, declared.after) if declared.after else 0)
+
+
+def label_reach(config: Config) -> int:
+    """How long after a day's end one of its labels may still be open."""
+    windows = (total_window(config, action) for action in config.actions)
+    return config.units.max_span + max(*windows, config.features.derived.delay_horizon or 0)
+
+
+def margin_days(config: Config, day: date) -> tuple[date, date]:
+    """The first and last day with rows that can change this day's units or its ledger."""
+    units, zone = config.units, config.timezone
+    longest = max(total_window(config, action) for action in config.actions)
+    before = longest + NEAR_MISS + units.max_span + units.max_pause
+    after = max(label_reach(config), NEAR_MISS) + config.matching.early_action
+    return day_of(day_start(day, zone) - before, zone), day_of(day_end(day, zone) + after, zone)

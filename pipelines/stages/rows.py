@@ -1,0 +1,159 @@
+"""Canonical rows on their way through the stages, and the keys that they are partitioned by."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+import numpy as np
+import polars as pl
+
+from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.stages.grouping import Ints, ints, mix, offsets_of, order_by
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.tables import Reason
+
+Key = Literal["user", "request"]
+
+_COLUMNS = {
+    "source": pl.Int16,
+    "file": pl.Int32,
+    "user_hash": pl.Int64,
+    "request_id": pl.String,
+    "user_id": pl.String,
+    "item_id": pl.String,
+    "time": pl.Int64,
+}
+_PART_COLUMNS = {
+    "listed": {**_COLUMNS, "domain": pl.String, "position": pl.Int32, "candidate": pl.Boolean},
+    "requests": {**_COLUMNS, "domain": pl.String},
+    "actions": {
+        **_COLUMNS,
+        "domain": pl.String,
+        "position": pl.Int32,
+        "action": pl.String,
+        "tier": pl.Int8,
+    },
+    "events": {**_COLUMNS, "domain": pl.String, "action": pl.String},
+    "rejected": {**_COLUMNS, "reason": pl.String, "detail": pl.String},
+}
+PARTS = tuple(_PART_COLUMNS)
+
+
+def _empty(part: str) -> pl.DataFrame:
+    return pl.DataFrame(schema=_PART_COLUMNS[part])
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows by kind. `listed` holds the exposure and candidate rows.
+
+    Beside its canonical columns a row has `source`, the place of its source in the config; `file`,
+    the place of its file among those of the build; and `user_hash`, which decides its bucket.
+    """
+
+    listed: pl.DataFrame = field(default_factory=lambda: _empty("listed"))
+    requests: pl.DataFrame = field(default_factory=lambda: _empty("requests"))
+    actions: pl.DataFrame = field(default_factory=lambda: _empty("actions"))
+    events: pl.DataFrame = field(default_factory=lambda: _empty("events"))
+    rejected: pl.DataFrame = field(default_factory=lambda: _empty("rejected"))
+
+    @classmethod
+    def of_source(
+        cls, config: Config, source: str, file: int, rows: pl.DataFrame, rejected: pl.DataFrame
+    ) -> Self:
+        """What the reader made of one piece of a log."""
+        role = config.sources[source].role
+        origin = {
+            "source": pl.lit(list(config.sources).index(source), pl.Int16),
+            "file": pl.lit(file, pl.Int32),
+        }
+        part = "listed" if role in ("exposures", "candidates") else role
+        if part == "listed":
+            rows = rows.with_columns(candidate=role == "candidates")
+        frames = {part: rows.with_columns(**origin), "rejected": rejected.with_columns(**origin)}
+        return cls(**{name: with_user_hash(_fill(frame, name)) for name, frame in frames.items()})
+
+    @classmethod
+    def concat(cls, pieces: Iterable["Rows"]) -> Self:
+        pieces = [cls(), *pieces]
+        return cls(**{part: stack([piece.parts[part] for piece in pieces]) for part in PARTS})
+
+    @property
+    def parts(self) -> dict[str, pl.DataFrame]:
+        return {part: getattr(self, part) for part in PARTS}
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts.values()))
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that the rows take in memory."""
+        # Polars counts the bytes of a text, but not its 16-byte view.
+        return sum(
+            int(frame.estimated_size()) + 16 * len(frame) * frame.dtypes.count(pl.String())
+            for frame in self.parts.values()
+        )
+
+    def rejecting(self, *rejected: pl.DataFrame, **parts: pl.DataFrame) -> Self:
+        """These rows with some parts replaced, and more set aside."""
+        return replace(self, rejected=stack([self.rejected, *rejected]), **parts)
+
+    def split(self, key: Key, buckets: int) -> list[Self]:
+        """The rows of each bucket."""
+        if buckets == 1:
+            return [self]
+        pieces: list[dict[str, pl.DataFrame]] = [{} for _ in range(buckets)]
+        for part, frame in self.parts.items():
+            keys = ints(frame["user_hash"])
+            if key == "request":
+                named = frame["request_id"].is_not_null().to_numpy()
+                keys = np.where(named, _hash(frame["request_id"]), keys)
+            bucket = bucket_of(keys, buckets)
+            offsets = offsets_of(bucket, buckets)
+            ordered = frame[order_by(bucket)]
+            for piece, start, stop in zip(pieces, offsets, offsets[1:], strict=False):
+                piece[part] = ordered[int(start) : int(stop)]
+        return [type(self)(**piece) for piece in pieces]
+
+
+def stack(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """The frames one below another. A column that some lack is null there."""
+    return pl.concat([frame for frame in frames if len(frame)] or frames[:1], how="diagonal")
+
+
+def set_aside(rows: pl.DataFrame, reason: Reason | pl.Expr) -> pl.DataFrame:
+    """These rows as rejected rows."""
+    because = pl.lit(reason.value) if isinstance(reason, Reason) else reason
+    return rows.select(*_COLUMNS, reason=because, detail=pl.lit(None, pl.String))
+
+
+def with_user_hash(rows: pl.DataFrame) -> pl.DataFrame:
+    """Keys each row by its user. A row with none goes by its request, or else by its time."""
+    keys = _hash(rows["user_id"])
+    if rows["user_id"].has_nulls():
+        anonymous = rows["user_id"].is_null().arg_true()
+        request = _hash(rows["request_id"].gather(anonymous))
+        time = ints(rows["time"].gather(anonymous))
+        # Mixed again, so that request 7 is not taken for user 7.
+        keys[anonymous.to_numpy()] = mix(np.where(request == 0, time, request), np.ones_like(time))
+    return rows.with_columns(user_hash=keys)
+
+
+def bucket_of(keys: Ints, buckets: int) -> Ints:
+    """Buckets are equal ranges of the signed 64-bit hash."""
+    return ((keys >> 32) + 2**31) * buckets >> 32
+
+
+def hash_range(bucket: int, buckets: int) -> tuple[int, int]:
+    """The least and the greatest hash of a bucket."""
+    start, stop = ((-(-index * 2**32 // buckets) - 2**31) << 32 for index in (bucket, bucket + 1))
+    return start, stop - 1
+
+
+def _hash(ids: pl.Series) -> Ints:
+    return hash_ids(ids.to_arrow())
+
+
+def _fill(rows: pl.DataFrame, part: str) -> pl.DataFrame:
+    absent = {name: kind for name, kind in _PART_COLUMNS[part].items() if name not in rows.columns}
+    return rows.with_columns(pl.lit(None, kind).alias(name) for name, kind in absent.items())

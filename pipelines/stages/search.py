@@ -1,0 +1,130 @@
+"""For each of many moments, the nearest earlier row that agrees with it, or one just after."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numba
+import numpy as np
+import polars as pl
+
+from ctxunits.pipelines.stages.days import NEAR_MISS
+from ctxunits.pipelines.stages.grouping import (
+    Ints,
+    Mask,
+    break_ties,
+    group_ids,
+    hashes,
+    ints,
+    offsets_of,
+    order_by,
+    run_starts,
+)
+
+
+class Tier(IntEnum):
+    """How good a match is."""
+
+    NONE = 0
+    MISSED = 1
+    EARLY = 2
+    WITHIN = 3
+
+
+@dataclass(frozen=True)
+class Matches:
+    tier: Ints
+    row: Ints
+    """-1 below `Tier.EARLY`."""
+    several_users: Mask
+    """Whether the rows of that tier belong to several users. Only a search by request tells."""
+
+
+def search(
+    rows: pl.DataFrame,
+    seekers: pl.DataFrame,
+    *,
+    by_request: bool,
+    window: int,
+    early: int,
+) -> Matches:
+    """Matches each seeker with the latest row within `window` before it, or the next in `early`.
+
+    Both frames have `item_id`, `request_id`, `user_id`, `user_hash`, `domain` and `time`. Rows are
+    looked up by item and by either request id or `user_hash`. The other ids must agree as far as
+    both sides have them. Ties go to the last by domain and request id.
+    """
+    both = [rows, seekers]
+
+    def keys(column: str) -> Ints:
+        return ints(np.concatenate([hashes(frame[column]) for frame in both]))
+
+    request, user, domain = keys("request_id"), keys("user_id"), keys("domain")
+    groups = group_ids(request if by_request else keys("user_hash"), keys("item_id"))
+    time = ints(pl.concat([frame["time"] for frame in both]))
+    of_rows = groups[: len(rows)]
+    order = order_by(of_rows, time[: len(rows)])
+    starts = run_starts(of_rows[order], time[order])
+    order = break_ties(order, starts, rows, [pl.col("domain"), pl.col("request_id")])
+    offsets = offsets_of(of_rows, groups.max(initial=-1) + 1)
+    return Matches(
+        *_search(order, offsets, groups, time, request, user, domain, by_request, window, early)
+    )
+
+
+@numba.njit(cache=True, nogil=True)
+def _agree(row: int, seeker: int, request: Ints, user: Ints, domain: Ints) -> bool:
+    for ids in (request, user, domain):
+        if ids[row] != ids[seeker] and ids[row] != 0 and ids[seeker] != 0:
+            return False
+    by_request = request[row] != 0 and request[seeker] != 0
+    return bool(by_request or (user[row] != 0 and user[seeker] != 0))
+
+
+@numba.njit(cache=True, nogil=True)
+def _search(
+    order: Ints,
+    offsets: Ints,
+    groups: Ints,
+    time: Ints,
+    request: Ints,
+    user: Ints,
+    domain: Ints,
+    by_request: bool,
+    window: int,
+    early: int,
+) -> tuple[Ints, Ints, Mask]:
+    """The seekers follow the rows in every array but `order`, which sorts the rows."""
+    count = len(groups) - len(order)
+    tiers = np.zeros(count, np.int64)
+    found = np.full(count, -1, np.int64)
+    several = np.zeros(count, np.bool_)
+    sorted_time = time[order]
+    for index in range(count):
+        seeker = len(order) + index
+        start, stop, now = offsets[groups[seeker]], offsets[groups[seeker] + 1], time[seeker]
+        split = start + np.searchsorted(sorted_time[start:stop], now, "right")
+        tier, best = Tier.NONE.value, -1
+        for place in range(split - 1, start - 1, -1):
+            row, age = order[place], now - sorted_time[place]
+            if age > window + NEAR_MISS or (best >= 0 and (age > window or not by_request)):
+                break
+            if _agree(row, seeker, request, user, domain):
+                if age > window:
+                    tier = Tier.MISSED.value
+                    break
+                if best < 0:
+                    tier, best = Tier.WITHIN.value, row
+                several[index] |= user[row] != user[best]
+        for place in range(split, stop if best < 0 else split):
+            row, lead = order[place], sorted_time[place] - now
+            if lead > early + NEAR_MISS or (lead > early and tier > Tier.NONE.value):
+                break
+            if _agree(row, seeker, request, user, domain):
+                if lead > early or request[row] == 0 or request[seeker] == 0:
+                    tier = max(tier, Tier.MISSED.value)
+                    continue
+                several[index] |= best >= 0 and user[row] != user[best]
+                if best < 0 or time[row] == time[best]:
+                    tier, best = Tier.EARLY.value, row
+        tiers[index], found[index] = tier, best
+    return tiers, found, several

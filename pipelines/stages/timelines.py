@@ -1,0 +1,135 @@
+"""Interleaves each user's units, of all days and domains, into the timelines that shards hold."""
+
+from collections.abc import Collection
+from datetime import date
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
+from ctxunits.pipelines.stages.grouping import (
+    Ints,
+    break_ties,
+    group_ids,
+    hashes,
+    ints,
+    order_by,
+    ranges,
+    ranks_of,
+    run_starts,
+    tied_places,
+)
+from ctxunits.pipelines.stages.nesting import whole
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.tables import ACTION, FEATURE, KNOWN, MASKED, WEIGHTS
+
+
+def example_rules(config: Config) -> ExampleRules:
+    history, targets = config.history, config.targets
+    return ExampleRules(
+        history.max_units,
+        history.lookback,
+        history.domain_caps,
+        targets.page_pause,
+        targets.max_items,
+    )
+
+
+def timeline_order(units: pa.Table) -> Ints:
+    """By user, then by when each unit became known, then by domain, request id and item id."""
+    keys = ints(units["user_hash"].to_numpy())
+    # The id settles it where two users share a hash.
+    users = group_ids(keys, hashes(pl.Series(units["user_id"])))
+    ranks, known = ranks_of(keys), ints(units["known"].to_numpy())
+    order = order_by(ranks, users, known).copy()
+    starts = run_starts(users[order], known[order])
+    tied = tied_places(starts)
+    if len(tied):
+        rivals = units.select(["domain", "request_id", "time", "event", "items"]).take(order[tied])
+        settled = break_ties(np.arange(len(tied)), starts[tied], pl.DataFrame(rivals), _ties(units))
+        order[tied] = order[tied][settled]
+    return order
+
+
+def _ties(units: pa.Table) -> list[pl.Expr]:
+    members = units.schema.field("items").type.value_type.names
+    items = pl.col("items")
+    least_item = items.list.eval(pl.element().struct.field("item_id")).list.min()
+    not_taken = (
+        items.list.first().struct.field(name).is_null()
+        for name in sorted(members)
+        if name.startswith(ACTION)
+    )
+    domain, request, time, event = map(pl.col, ("domain", "request_id", "time", "event"))
+    return [domain, request, least_item, time, event, *not_taken]
+
+
+def same_units(first: pa.Table, second: pa.Table) -> bool:
+    """Whether two tables of one schema hold the same units, in whatever order."""
+    if len(first) != len(second):
+        return False
+    one, other = (pl.DataFrame(units.take(timeline_order(units))) for units in (first, second))
+    return one.equals(other)
+
+
+def make_timelines(units: pa.Table, days: Collection[date], config: Config) -> Timelines:
+    """The timelines of the users who have a target on one of these days."""
+    on_days = pc.is_in(units["day"], pa.array(list(days), pa.date32()))
+    is_target = pc.and_(on_days, units["target"]).to_numpy()
+    order = timeline_order(units)
+    if not is_target.all():
+        users = group_ids(ints(units["user_hash"].to_numpy()))
+        has_target = np.zeros(len(units), np.bool_)
+        has_target[users[is_target]] = True
+        order = order[has_target[users[order]]]
+    is_target = is_target[order]
+
+    shown, scored = (_lengths(units[name]) for name in ("items", "candidates"))
+    # Candidates follow all shown items in `_rows`. A history has no use for them.
+    starts = [shown.cumsum() - shown, shown.sum() + scored.cumsum() - scored]
+    lengths = np.column_stack([shown[order], scored[order] * is_target])
+    rows = ranges(np.column_stack(starts)[order].ravel(), lengths.ravel())
+
+    dropped = ["day", "user_hash", "target", "items", "candidates"]
+    described = (
+        units.drop_columns(dropped)
+        .take(order)
+        .append_column("day", pc.if_else(is_target, whole(units["day"]).take(order), None))
+        .append_column("rows", pa.array(lengths.sum(axis=1)))
+    )
+    return Timelines(dotted(described), dotted(_rows(units, config).take(rows)))
+
+
+def _lengths(lists: pa.ChunkedArray) -> Ints:
+    return ints(pc.list_value_length(lists).to_numpy())
+
+
+def _rows(units: pa.Table, config: Config) -> pa.Table:
+    """Every shown item, then every candidate."""
+    shown, scored = (
+        pa.Table.from_struct_array(pc.list_flatten(units[name])) for name in ("items", "candidates")
+    )
+    closed = np.zeros(len(shown), np.int16)
+    for bit, action in enumerate(config.action_names):
+        is_closed = pc.invert(shown[MASKED + action].fill_null(True)).to_numpy()
+        closed |= is_closed.astype(np.int16) << bit
+    shown = shown.drop_columns([MASKED + action for action in config.action_names])
+    shown = shown.append_column("closed", pa.array(closed))
+    if len(scored) == 0:
+        return shown
+    flagged = (
+        shown.append_column("candidate", pa.repeat(False, len(shown))),
+        scored.append_column("candidate", pa.repeat(True, len(scored))).append_column(
+            "closed", pa.array(np.zeros(len(scored), np.int16))
+        ),
+    )
+    return pa.concat_tables(flagged, promote_options="default")
+
+
+def dotted(table: pa.Table) -> pa.Table:
+    """Shards write `feature.NAME`. The table cannot, since Spark takes a dot for a path."""
+    prefixes = (FEATURE, WEIGHTS, ACTION, KNOWN)
+    names = (n.replace("_", ".", 1) if n.startswith(prefixes) else n for n in table.column_names)
+    return table.rename_columns(list(names))

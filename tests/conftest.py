@@ -1,0 +1,91 @@
+"""Fixtures that several parts share: public data, the worked example, Spark and an S3 server."""
+
+import os
+import shutil
+import socket
+import uuid
+from pathlib import Path
+
+import pytest
+
+
+def unavailable(reason):
+    """Skips the test. In CI everything must be there, so it fails."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public logs."""
+    folder = os.environ.get("CTXUNITS_DATA")
+    if not folder or not Path(folder).is_dir():
+        unavailable("CTXUNITS_DATA names no folder of public logs")
+    return Path(folder).resolve()
+
+
+@pytest.fixture
+def worked(data, tmp_path):
+    """A copy of the worked example's folder, which a test may change."""
+    folder = tmp_path / "worked"
+    folder.mkdir()
+    for file in (data.parent / "cases" / "worked").iterdir():
+        shutil.copyfile(file, folder / file.name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def java():
+    if not shutil.which("java") and not os.environ.get("JAVA_HOME"):
+        unavailable("Spark needs Java")
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+
+
+@pytest.fixture(scope="session")
+def spark(java):
+    """A local session. While it is active, `engine="spark"` uses it. A failed task is retried."""
+    from ctxunits.jobs.engines.spark_session import session_builder
+
+    session = session_builder("local[2,2]").getOrCreate()
+    yield session
+    session.stop()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """A real S3-protocol server on loopback. This process and its children are pointed at it."""
+    from moto.server import ThreadedMotoServer
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    nowhere = str(tmp_path_factory.mktemp("aws") / "none")
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_REGION": "us-east-1",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ALLOW_HTTP": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": nowhere,
+        "AWS_SHARED_CREDENTIALS_FILE": nowhere,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        yield settings["AWS_ENDPOINT_URL"]
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server):
+    """The URL of a new, empty bucket."""
+    import s3fs
+
+    s3fs.S3FileSystem.clear_instance_cache()
+    bucket = f"test-{uuid.uuid4().hex[:12]}"
+    s3fs.S3FileSystem().mkdir(bucket)
+    return f"s3://{bucket}"
