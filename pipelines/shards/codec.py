@@ -149,7 +149,9 @@ def _features(table: pa.Table, features: list[Feature]) -> dict[str, pa.Array]:
 def _columns(table: pa.Table) -> dict[str, pa.Array]:
     columns = {}
     for name in table.schema.names:
-        column = table[name].combine_chunks()
+        column = (
+            table[name].chunk(0) if table[name].num_chunks == 1 else table[name].combine_chunks()
+        )
         if pa.types.is_struct(column.type):
             parts = [part.to_numpy() for part in column.flatten()]
             column = _fixed_lists(np.stack(parts, axis=1, dtype=np.float32))

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numba import njit
 from numpy.typing import DTypeLike
 
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.runs import Array, Runs, allocate, copy_runs, offsets_of
 from ctxunits.schemas.batch import Lists
-from ctxunits.schemas.features import DOMAIN, ITEM_ID, MISSING_ID, Feature
+from ctxunits.schemas.features import MISSING_ID, Feature
 
 Values = Array | Lists[Array]
 
@@ -40,19 +41,14 @@ class Stack:
         self._tables = tables
         self._order = order
 
-    def has(self, name: str) -> bool:
-        return any(name in table.schema.names for table in self._tables)
-
     def numbers(self, name: str, dtype: DTypeLike, missing: float = 0) -> Array:
-        chunks = self._chunks(name)
-        return self._join([_numbers(chunk, dtype, missing) for chunk in chunks], dtype)
+        return self._arrange(_numbers(self._chunks(name), dtype, missing))
 
     def hashes(self, name: str) -> Array:
-        return self._join([hash_ids(chunk) for chunk in self._chunks(name)], np.int64)
+        chunks = [_hashed(chunk) for chunk in self._chunks(name)]
+        return self._arrange(_numbers(chunks, np.int64, MISSING_ID))
 
     def feature(self, feature: Feature) -> Column:
-        if feature in (ITEM_ID, DOMAIN):
-            return self.hashes(feature.name)
         if feature.outcome or not is_scalar(feature):
             return self.coded(feature)
         return self.scalars(feature)
@@ -63,11 +59,9 @@ class Stack:
     def coded(self, feature: Feature) -> Coded:
         codes, parts, rows = [], [], 0
         for chunk in self._chunks(f"feature.{feature.name}"):
-            if pa.types.is_dictionary(chunk.type):
-                own = _numbers(chunk.indices, np.int32, -1)
-                codes.append(np.where(own < 0, -1, own + rows) if chunk.null_count else own + rows)
-            else:
-                codes.append(np.arange(rows, rows + len(chunk), dtype=np.int32))
+            is_coded = pa.types.is_dictionary(chunk.type)
+            own = chunk.indices if is_coded else np.arange(len(chunk), dtype=np.int32)
+            codes.append(pc.add(own, pa.scalar(rows, pa.int32())))
             parts.append(_table_of(chunk))
             rows += len(parts[-1])
         parts.append(pa.nulls(1))
@@ -75,10 +69,10 @@ class Stack:
         if feature.kind in ("ids", "text"):
             table = self._lists(feature, parts)
         elif is_scalar(feature):
-            table = np.concatenate([_numbers(part, *_scalar_type(feature)) for part in parts])
+            table = _numbers(parts, *_scalar_type(feature))
         else:
             table = np.concatenate([vectors(part, feature.width) for part in parts])
-        return Coded(self._join(codes, np.int32), table)
+        return Coded(self._arrange(_numbers(codes, np.int32, -1)), table)
 
     def _lists(self, feature: Feature, parts: list[pa.Array]) -> Lists[Array]:
         lengths, values = _flatten(parts, np.int64)
@@ -93,11 +87,8 @@ class Stack:
             chunks += table[name].chunks if name in table.schema.names else [pa.nulls(len(table))]
         return chunks
 
-    def _join(self, parts: list[Array], dtype: DTypeLike) -> Array:
-        # Always a fresh array: Numba would compile everything again for Arrow's read-only ones.
-        joined = allocate(sum(map(len, parts)), dtype)
-        np.concatenate([joined[:0], *parts], out=joined)
-        return joined if self._order is None else joined[self._order]
+    def _arrange(self, column: Array) -> Array:
+        return column if self._order is None else column[self._order]
 
 
 def is_scalar(feature: Feature) -> bool:
@@ -108,7 +99,7 @@ def vectors(lists: pa.Array, width: int) -> Array:
     """Lists of one length as a matrix. A null list is a row of NaN."""
     rows = np.full((len(lists), width), np.nan, np.float32)
     if lists.null_count < len(lists):
-        values = _numbers(lists.flatten(), np.float32, np.nan)
+        values = _numbers([lists.flatten()], np.float32, np.nan)
         rows[lists.is_valid().to_numpy(zero_copy_only=False)] = values.reshape(-1, width)
     return rows
 
@@ -137,26 +128,56 @@ def _scalar_type(feature: Feature) -> tuple[DTypeLike, float]:
     return (np.int64, MISSING_ID) if feature.kind == "categorical" else (np.float32, np.nan)
 
 
-def _numbers(chunk: pa.Array, dtype: DTypeLike, missing: float) -> Array:
-    if chunk.null_count == len(chunk):
-        return np.full(len(chunk), missing, dtype)
-    if pa.types.is_dictionary(chunk.type):
-        table = np.append(_numbers(chunk.dictionary, dtype, missing), np.array(missing, dtype))
-        return table.take(_numbers(chunk.indices, np.int32, -1))
-    chunk = chunk.cast(pa.from_numpy_dtype(dtype))
-    if chunk.null_count:
-        chunk = chunk.fill_null(np.array(missing, dtype).item())
-    numbers: Array = chunk.to_numpy(zero_copy_only=False)
+def _hashed(texts: pa.Array) -> pa.Array:
+    if not pa.types.is_dictionary(texts.type):
+        return pa.array(hash_ids(texts))
+    if len(texts.dictionary) > len(texts):
+        return pa.array(hash_ids(texts.dictionary_decode()))
+    return pa.DictionaryArray.from_arrays(texts.indices, hash_ids(texts.dictionary), safe=False)
+
+
+def _numbers(chunks: Sequence[pa.Array], dtype: DTypeLike, missing: float) -> Array:
+    """Always a fresh array: Numba would compile everything again for Arrow's read-only ones."""
+    numbers = allocate(sum(map(len, chunks)), dtype)
+    start = 0
+    for chunk in chunks:
+        part = numbers[start : start + len(chunk)]
+        start += len(chunk)
+        if chunk.null_count == len(chunk):
+            part[:] = missing
+        elif pa.types.is_dictionary(chunk.type):
+            table = _numbers([chunk.dictionary, pa.nulls(1)], dtype, missing)
+            codes = _numbers([chunk.indices], np.int32, len(table) - 1)
+            table.take(codes, out=part, mode="clip")
+        elif chunk.null_count:
+            chunk = chunk.cast(pa.from_numpy_dtype(dtype))
+            validity, data = chunk.buffers()
+            whole = pa.Array.from_buffers(chunk.type, len(chunk), [None, data], 0, chunk.offset)
+            part[:] = whole.to_numpy(zero_copy_only=False)
+            _fill_nulls(
+                part,
+                np.frombuffer(validity, np.uint8).copy(),
+                chunk.offset,
+                part.dtype.type(missing),
+            )
+        else:
+            part[:] = chunk.cast(pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)
     return numbers
+
+
+@njit(cache=True, nogil=True)
+def _fill_nulls(numbers: Array, validity: Array, offset: int, missing: float) -> None:
+    """Arrow's own `fill_null` goes run by run, which is slow where nulls are scattered."""
+    for row in range(len(numbers)):
+        bit = np.uint64(offset + row)
+        valid = validity[bit >> np.uint64(3)] >> (bit & np.uint64(7)) & np.uint64(1)
+        numbers[row] = (missing, numbers[row])[valid]
 
 
 def _flatten(parts: list[pa.Array], dtype: DTypeLike) -> tuple[Array, Array]:
     """The lengths of lists, and their values."""
-    lengths, values = [np.empty(0, np.int64)], [np.empty(0, dtype)]
-    for part in parts:
-        if pa.types.is_null(part.type):
-            lengths.append(np.zeros(len(part), np.int64))
-        else:
-            lengths.append(_numbers(pc.list_value_length(part), np.int64, 0))
-            values.append(_numbers(part.flatten(), dtype, 0))
-    return np.concatenate(lengths), np.concatenate(values)
+    lengths = [
+        part if pa.types.is_null(part.type) else pc.list_value_length(part) for part in parts
+    ]
+    values = [part.flatten() for part in parts if not pa.types.is_null(part.type)]
+    return _numbers(lengths, np.int64, 0), _numbers(values, dtype, 0)

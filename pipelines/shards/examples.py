@@ -12,6 +12,7 @@ from ctxunits.pipelines.shards.visibility import ItemArrays
 NOT_SHOWN = -1
 
 _FEW = 16
+_LAST_KEY = np.iinfo(np.int64).max
 
 
 class Examples(NamedTuple):
@@ -97,15 +98,7 @@ def _deal(
             earliest, latest = min(earliest, time), max(latest, time)
             keys[place] = mix(requests[target], item_ids[first + place])
         if size <= min(_FEW, most) and latest - earliest <= pause:
-            # The usual target is one short page. Counting lesser keys sorts it with no branch.
-            for place in range(np.uint64(size)):
-                rank = 0
-                for other in range(_FEW):
-                    ahead = (keys[other] < keys[place]) | (
-                        (keys[other] == keys[place]) & (other < place)
-                    )
-                    rank += ahead & (other < size)
-                rows[at + rank] = first + place
+            _sort_few(keys, size, firsts[target], rows, at)
             owners[example], numbers[example], offsets[example] = target, 0, at
             example += 1
             at += size
@@ -153,6 +146,21 @@ def _find_shown(targets: Array, sizes: Array, rows: Array, offsets: Array, ids: 
             shown_rows[candidate] = order[place] if found else NOT_SHOWN
         at += sizes[target]
     return shown_rows
+
+
+@njit(inline="always")
+def _sort_few(keys: Array, size: int, first: int, rows: Array, at: int) -> None:
+    """The usual target is one short page, whose sort would be mostly mispredicted branches.
+
+    So this counts lesser keys. A key's place stands in for its last bits, to part equal ones.
+    """
+    for place in range(_FEW):
+        keys[place] = keys[place] & -_FEW | place if place < size else _LAST_KEY
+    for place in range(size):
+        rank = 0
+        for other in range(_FEW):
+            rank += keys[other] < keys[np.uint64(place)]
+        rows[np.uint64(at + rank)] = first + place
 
 
 @njit(cache=True, nogil=True)

@@ -12,7 +12,7 @@ from ctxunits.pipelines.shards.columns import NEVER, Coded, Values, decode, take
 from ctxunits.pipelines.shards.derived import complete, stored_schema
 from ctxunits.pipelines.shards.examples import NOT_SHOWN, find_examples
 from ctxunits.pipelines.shards.history import UnitArrays
-from ctxunits.pipelines.shards.runs import Array, Runs, copy_runs
+from ctxunits.pipelines.shards.runs import AHEAD, Array, Runs, copy_runs, prefetch
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.shards.visibility import ItemArrays, Selection
 from ctxunits.schemas.batch import UNKNOWN_POSITION, Batch, Items, Labels, Units
@@ -163,6 +163,11 @@ def _look_up_labels(
     actions = np.empty((len(rows), action_count), np.bool_)
     known = np.empty_like(actions)
     for candidate in range(len(rows)):
+        coming = rows[min(candidate + 4 * AHEAD, len(rows) - 1)]
+        prefetch(row_positions, coming)
+        prefetch(row_delays, coming)
+        prefetch(feedback, coming)
+        prefetch(closed, coming)
         row = rows[candidate]
         positions[candidate] = UNKNOWN_POSITION if row == NOT_SHOWN else row_positions[row]
         delays[candidate] = np.nan if row == NOT_SHOWN else row_delays[row]

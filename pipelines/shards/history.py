@@ -10,7 +10,7 @@ from numba import njit
 
 from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.hashing import hash_id
-from ctxunits.pipelines.shards.runs import Array, offsets_of
+from ctxunits.pipelines.shards.runs import AHEAD, Array, offsets_of, prefetch
 from ctxunits.pipelines.shards.timelines import ExampleRules
 from ctxunits.schemas.features import MISSING_ID
 
@@ -56,9 +56,11 @@ class UnitArrays:
 
     def histories(self, targets: Array) -> Histories:
         rules = self.rules
-        starts, stops = _reach(targets, self.firsts, self.times, self.known, rules.lookback_ms)
+        span = len(self.times) if rules.domain_caps else rules.max_units
+        starts, stops = _reach(
+            targets, self.firsts, self.times, self.known, span, rules.lookback_ms
+        )
         if not rules.domain_caps:
-            starts = np.maximum(starts, stops - rules.max_units)
             return Histories(np.arange(len(targets) + 1), starts, stops)
         return Histories(*_capped(starts, stops, *self._cap_groups, rules.max_units))
 
@@ -76,15 +78,20 @@ class UnitArrays:
 
 @njit(cache=True, nogil=True)
 def _reach(
-    targets: Array, firsts: Array, times: Array, known: Array, lookback: int
+    targets: Array, firsts: Array, times: Array, known: Array, span: int, lookback: int
 ) -> tuple[Array, Array]:
-    """The range of units known before each target's time, and within the look-back."""
+    """The last `span` units known before each target's time, as far as the look-back goes."""
     starts, stops = np.empty_like(targets), np.empty_like(targets)
     for row in range(len(targets)):
+        coming = targets[min(row + AHEAD, len(targets) - 1)]
+        prefetch(firsts, coming)
+        prefetch(known, coming - 1)
+        prefetch(known, coming - span)
         stop = targets[row]
         start, time = firsts[stop], times[stop]
         if start < stop and known[stop - 1] >= time:
             stop = first_at_least(known, start, stop, time)
+        start = max(start, stop - span)
         if start < stop and known[start] < time - lookback:
             start = first_at_least(known, start, stop, time - lookback)
         starts[row], stops[row] = start, stop

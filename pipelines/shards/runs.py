@@ -12,10 +12,13 @@ from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 
+AHEAD = 32
+"""How many examples early a kernel asks for memory. At 8, short runs took twice as long."""
+
 _NO_ROWS = np.empty(0, np.int64)
 _CACHE_LINE = 64
-# The next runs' first lines are asked for early. The processor follows a longer run by itself.
-_RUNS_AHEAD, _LINES_AHEAD = 8, 8
+# The processor follows a longer run by itself.
+_LINES_AHEAD = 8
 
 
 class Runs(NamedTuple):
@@ -82,7 +85,7 @@ def _copy_runs(
 ) -> None:
     per_line = _CACHE_LINE // values.itemsize
     for run in range(len(starts)):
-        coming = min(run + _RUNS_AHEAD, len(starts) - 1)
+        coming = min(run + AHEAD, len(starts) - 1)
         for line in range(_LINES_AHEAD):
             prefetch(values, starts[coming] + min(line * per_line, lengths[coming]))
         _copy(copied, places[run], values, starts[run], lengths[run])

@@ -1,7 +1,8 @@
 """The published days of a lake, at the versions that they had when it was opened."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, Self
@@ -89,13 +90,13 @@ class Snapshot:
 
     def index(self, block: Block) -> ExampleIndex:
         """It lists the examples of all the block's days: see `Block.serves`."""
-        self.store.require_set(block.manifest.name)
-        return read_index(self.store, block.shard, block.entry)
+        with self._while_kept(block):
+            return read_index(self.store, block.shard, block.entry)
 
     def fetch(self, block: Block) -> bytes:
         """The block's stored bytes, for a caller that fetches ahead of decoding."""
-        self.store.require_set(block.manifest.name)
-        return read_span(self.store, block.shard, block.entry.data)
+        with self._while_kept(block):
+            return read_span(self.store, block.shard, block.entry.data)
 
     def timelines(self, block: Block, fetched: bytes | None = None) -> Timelines:
         """The block with the snapshot's actions. Targets of other days become history only."""
@@ -125,6 +126,15 @@ class Snapshot:
             index = self.index(block)
             times.append(index.time[index.first & block.serves(index.day)])
         return np.sort(np.concatenate(times))
+
+    @contextmanager
+    def _while_kept(self, block: Block) -> Iterator[None]:
+        """If the whole set is gone, that explains a failed read better than its own error."""
+        try:
+            yield
+        except InputError:
+            self.store.require_set(block.manifest.name)
+            raise
 
     def _check_agrees(self, manifest: Manifest) -> None:
         wanted = {feature.name: _meaning(feature) for feature in self.schema.features}

@@ -9,7 +9,15 @@ from numba import njit
 
 from ctxunits.pipelines.shards.columns import NEVER, Stack
 from ctxunits.pipelines.shards.history import Histories, UnitArrays
-from ctxunits.pipelines.shards.runs import Array, Runs, allocate, copy_runs, offsets_of, prefetch
+from ctxunits.pipelines.shards.runs import (
+    AHEAD,
+    Array,
+    Runs,
+    allocate,
+    copy_runs,
+    offsets_of,
+    prefetch,
+)
 from ctxunits.schemas.batch import UNKNOWN_POSITION
 
 
@@ -147,6 +155,10 @@ def _count(
     unsettled = 0
     for example in range(len(times)):
         for run in range(histories.offsets[example], histories.offsets[example + 1]):
+            coming = min(run + AHEAD, len(histories.starts) - 1)
+            prefetch(offsets, histories.starts[coming])
+            prefetch(offsets, histories.stops[coming])
+            prefetch(settled, histories.stops[coming] - 1)
             start, stop = histories.starts[run], histories.stops[run]
             calm = _settled_until(settled, start, stop, times[example])
             known = 0
@@ -176,7 +188,7 @@ def _lay_out(
     single = np.int64(candidate_offsets[-1])
     for example in range(len(targets)):
         time, stop = times[example], -1
-        coming = targets[min(example + 8, len(targets) - 1)]
+        coming = targets[min(example + AHEAD, len(targets) - 1)]
         prefetch(stamps, coming - 1)
         prefetch(stamps, coming - 8)
         for run in range(histories.offsets[example], histories.offsets[example + 1]):

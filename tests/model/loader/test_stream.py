@@ -1,0 +1,117 @@
+import threading
+import weakref
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
+
+import pytest
+import s3fs
+from torch.utils.data import DataLoader
+
+from ctxunits.model.loader import ShardLoader
+from ctxunits.pipelines.shards.gather import Gatherer
+from ctxunits.pipelines.shards.snapshot import Snapshot
+from ctxunits.pipelines.shards.store import ShardStore
+from ctxunits.schemas.errors import InputError
+from tests.pipelines.shards.made import make_units, publish, to_timelines
+
+TIMELINES = to_timelines(make_units(0, users=24))
+
+
+def ids(batches):
+    return [batch.example_ids.tolist() for batch in batches]
+
+
+def test_memory_holds_a_few_windows_however_many_there_are(tmp_path, monkeypatch):
+    publish(tmp_path, TIMELINES, block_bytes=7_000)
+    alive, decoded, fetched = weakref.WeakSet(), [], []
+    make, fetch = Gatherer.__init__, Snapshot.fetch
+
+    def watch(gatherer, *arguments):
+        make(gatherer, *arguments)
+        alive.add(gatherer)
+        decoded.append(True)
+
+    monkeypatch.setattr(Gatherer, "__init__", watch)
+    monkeypatch.setattr(Snapshot, "fetch", lambda s, block: fetched.append(True) or fetch(s, block))
+    loader = ShardLoader(tmp_path, max_tokens=200, lanes=2, window_blocks=1)
+    held = [(len(alive), len(fetched) - len(decoded)) for _ in loader]
+    assert len(decoded) == len(loader.snapshot.blocks()) > 30
+    assert max(windows for windows, _ in held) <= 2 + 3  # A lane's each, and the batches ahead.
+    assert 0 < max(waiting for _, waiting in held) <= 2 + 3
+
+
+def test_a_window_in_memory_does_not_outlive_its_files_for_long(tmp_path):
+    manifest = publish(tmp_path, TIMELINES)
+    batches = iter(ShardLoader(tmp_path, max_tokens=1, lanes=1))
+    next(batches)
+    ShardStore(tmp_path).remove_set(manifest.name)
+    with pytest.raises(InputError, match="forget"):
+        list(islice(batches, 40))
+
+
+def test_leaving_a_pass_early_stops_its_threads(tmp_path):
+    publish(tmp_path, TIMELINES, block_bytes=100_000)
+    before = set(threading.enumerate())
+    next(iter(ShardLoader(tmp_path, max_tokens=200, threads=3)))
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+@pytest.fixture
+def flaky_endpoint(s3_server):
+    """Stands before the server. It fails the first read of each range, in one of three ways."""
+    failed = {}
+
+    class Proxy(BaseHTTPRequestHandler):
+        def forward(self):
+            connection = HTTPConnection(s3_server.removeprefix("http://"))
+            connection.request(self.command, self.path, headers=dict(self.headers))
+            answer = connection.getresponse()
+            body, fault, key = answer.read(), None, (self.path, self.headers["Range"])
+            connection.close()
+            if key[1] and key not in failed:
+                fault = failed[key] = ("busy", "hang up", "half")[len(failed) % 3]
+            if fault == "busy":
+                self.send_error(503)
+            elif fault != "hang up":
+                self.send_response_only(answer.status)
+                for name, value in answer.getheaders():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body[: len(body) // 2] if fault else body)
+
+        do_GET = do_HEAD = forward
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+    assert set(failed.values()) == {"busy", "hang up", "half"}
+
+
+@pytest.mark.s3
+def test_s3_gives_the_batches_of_a_disk_through_faults_and_forks(s3, flaky_endpoint, tmp_path):
+    for lake in (tmp_path, f"{s3}/lake"):
+        publish(lake, TIMELINES, block_bytes=200_000, shard_bytes=50_000)
+    expected = ids(ShardLoader(tmp_path, max_tokens=2000))
+    options = {"endpoint_url": flaky_endpoint}
+    assert ids(ShardLoader(f"{s3}/lake", max_tokens=2000, storage_options=options)) == expected
+    loader = ShardLoader(f"{s3}/lake", max_tokens=2000)
+    assert ids(DataLoader(loader, batch_size=None, num_workers=1, timeout=60)) == expected
+
+
+@pytest.mark.s3
+@pytest.mark.parametrize("cause", ["missing", "cannot be read", "cut short", "damaged"])
+def test_a_bad_shard_on_s3_is_named(s3, cause):
+    [shard] = publish(s3, TIMELINES, block_bytes=150_000).shards
+    files, url = s3fs.S3FileSystem(), f"{s3}/{shard.path}"
+    stored = files.cat_file(url)
+    if cause == "missing":
+        files.rm_file(url)
+    else:
+        kept = {"cannot be read": shard.blocks[1].index.offset}.get(cause, len(stored) - 2000)
+        files.pipe_file(url, stored[:kept] + b"x" * 2000 * (cause == "damaged"))
+    with pytest.raises(InputError, match=f"{url}: {cause}"):
+        list(ShardLoader(s3))
