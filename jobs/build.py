@@ -3,14 +3,21 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from typing import Any, Literal
-from zoneinfo import ZoneInfo
 
 from ctxunits.jobs.engines import Engine
+from ctxunits.jobs.report import write_reports
 from ctxunits.jobs.steps.judge import commit_units
 from ctxunits.jobs.steps.pack import pack_days, publish_days
-from ctxunits.jobs.steps.plan import Plan, Request, plan_build, preview_build, require_rows
+from ctxunits.jobs.steps.plan import (
+    Plan,
+    Request,
+    milliseconds,
+    plan_build,
+    preview_build,
+    require_rows,
+)
 from ctxunits.jobs.steps.units import make_units
 from ctxunits.jobs.steps.workspace import Workspace, open_workspace
 from ctxunits.pipelines.lake.staleness import Staleness, history_days
@@ -100,14 +107,6 @@ def publish(config: Config, staged: Iterable[dict[str, Any]]) -> list[date]:
     return published
 
 
-def milliseconds(moment: datetime | None, config: Config) -> int:
-    """By default, now. A time that names no zone is in the pipeline's."""
-    moment = moment or datetime.now(UTC)
-    return round(
-        moment.replace(tzinfo=moment.tzinfo or ZoneInfo(config.timezone)).timestamp() * 1e3
-    )
-
-
 def _outdated(work: Workspace, plan: Plan) -> list[date]:
     staleness = Staleness(plan.survey, work.records, work.table.files())
     pointers = work.lake.store.pointers(day.isoformat() for day in plan.wanted)
@@ -161,8 +160,6 @@ def _stopped(work: Workspace, plan: Plan) -> dict[date, str]:
 
 def _write_reports(config: Config, days: set[date]) -> None:
     if days:
-        from ctxunits.jobs.report import write_reports
-
         write_reports(config, sorted(days))
 
 

@@ -99,6 +99,77 @@ def build(
         raise stop
 
 
+@commands.command()
+def status(config: ConfigFile, as_of: AsOf = None) -> None:
+    """Show each day as missing, stopped, immature, stale, published or frozen, and why."""
+    from ctxunits.jobs.config import load_config
+    from ctxunits.jobs.status import status
+
+    days = status(load_config(config), as_of)
+    print(f"{'day':10}  {'state':9}  {'requests':>13}  why")
+    for day in days:
+        print(f"{day.day}  {day.state:9}  {day.requests:13,}  {day.why}".rstrip())
+
+
+@commands.command()
+def compact(
+    config: ConfigFile,
+    engine: Engine = EngineName.LOCAL,
+    master: Master = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Merge each month's shard sets into one with the same examples."""
+    from ctxunits.jobs.compact import compact
+    from ctxunits.jobs.config import load_config
+    from ctxunits.pipelines.stages.days import describe_days
+
+    _show_progress()
+    days = compact(load_config(config), engine=engine.value, master=master, dry_run=dry_run)
+    print(f"{'would merge' if dry_run else 'merged'}: {describe_days(days) or 'nothing'}")
+
+
+@commands.command()
+def forget(
+    config: ConfigFile,
+    user: Annotated[list[str], typer.Option(help="A user's id in the logs. May be repeated.")],
+    engine: Engine = EngineName.LOCAL,
+    master: Master = None,
+) -> None:
+    """Erase users from the lake, for good. The logs themselves are not touched."""
+    from ctxunits.jobs.config import load_config
+    from ctxunits.jobs.forget import forget
+    from ctxunits.pipelines.stages.days import describe_days
+
+    _show_progress()
+    erased = forget(load_config(config), user, engine=engine.value, master=master)
+    print(f"erased {erased.units:,} units; days rewritten: {describe_days(erased.days) or 'none'}")
+
+
+@commands.command()
+def clean(
+    config: ConfigFile,
+    retention: Annotated[
+        str | None, typer.Option(help="Such as 12h or 0. By default, lake.retention.")
+    ] = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Remove the files that nothing has named for the retention time."""
+    from ctxunits.jobs.clean import clean
+    from ctxunits.jobs.config import load_config
+    from ctxunits.schemas.config.base import parse_duration
+
+    _show_progress()
+    try:
+        age = None if retention is None else parse_duration(retention)
+    except ValueError as error:
+        raise ConfigError(f"--retention: {error}") from None
+    cleaned = clean(load_config(config), age, dry_run=dry_run)
+    for path in cleaned.paths if dry_run else ():
+        print(path)
+    did = "would remove" if dry_run else "removed"
+    print(f"{did} {len(cleaned.paths):,} files of {cleaned.size / 1e6:,.1f} MB")
+
+
 def _chosen_days(day: date | None, first: date | None, last: date | None) -> list[date] | None:
     if day and (first or last):
         raise ConfigError("--day: give either it or --from and --to")

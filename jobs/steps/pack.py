@@ -59,6 +59,10 @@ def publish_days(work: Workspace, pointers: Sequence[Pointer]) -> list[date]:
             raise CtxunitsError(f"{day}: its units changed after it was packed; pack it again")
     for shard_set in {pointer.shard_set for pointer in pointers}:
         work.lake.store.require_set(shard_set)
+    replaced = work.lake.store.pointers(pointer.day for pointer in pointers).values()
+    for shard_set in {pointer.shard_set for pointer in replaced}:
+        # `clean` counts a set's retention from its newest file.
+        work.lake.store.write(f"shards/{shard_set}/replaced", b"")
     for pointer in pointers:
         work.confirm_lock()
         work.lake.store.publish(pointer)

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime
+from zoneinfo import ZoneInfo
 
 from ctxunits.jobs.engines import Dataset
 from ctxunits.jobs.steps.workspace import Workspace
@@ -13,6 +14,7 @@ from ctxunits.pipelines.lake.survey import Survey
 from ctxunits.pipelines.quality.gate import Gate
 from ctxunits.pipelines.sources import verify_columns
 from ctxunits.pipelines.stages.days import day_end, day_of
+from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 
 
@@ -54,13 +56,25 @@ def plan_build(work: Workspace, request: Request) -> Plan:
 
 
 def preview_build(work: Workspace, request: Request) -> Plan:
-    """The same with nothing written. A new file that is named for a day is taken at its word."""
-    survey = Survey(work.config, work.lake, request.as_of)
-    days = _named_days(work, request)
-    survey.learn(
-        facts for scan in survey.unread(_span(work, days)) for facts in _guess(survey, scan)
-    )
+    """The same with nothing written."""
+    survey, days = survey_logs(work, request), _named_days(work, request)
     return Plan(request, survey, *_choose_days(work, survey, request, days), None)
+
+
+def survey_logs(work: Workspace, request: Request) -> Survey:
+    """A quick look, which takes a new file that is named for a day at its word."""
+    survey = Survey(work.config, work.lake, request.as_of)
+    unread = survey.unread(_span(work, _named_days(work, request)))
+    survey.learn(facts for scan in unread for facts in _guess(survey, scan))
+    return survey
+
+
+def milliseconds(moment: datetime | None, config: Config) -> int:
+    """By default, now. A time that names no zone is in the pipeline's."""
+    moment = moment or datetime.now(UTC)
+    return round(
+        moment.replace(tzinfo=moment.tzinfo or ZoneInfo(config.timezone)).timestamp() * 1e3
+    )
 
 
 def _named_days(work: Workspace, request: Request) -> set[date] | None:

@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -48,11 +49,15 @@ class Lake:
 
     def write_parquet(self, folder: str, table: pa.Table, **options: Any) -> tuple[str, int]:
         """The new file's path and size. A retried task writes another, which nothing names."""
-        path, sink = f"{folder}/{uuid.uuid4().hex}.parquet", pa.BufferOutputStream()
+        path = f"{folder}/{uuid.uuid4().hex}.parquet"
+        return path, self.replace_parquet(path, table, **options)
+
+    def replace_parquet(self, path: str, table: pa.Table, **options: Any) -> int:
+        sink = pa.BufferOutputStream()
         pq.write_table(table, sink, compression="zstd", **options)
         data = sink.getvalue().to_pybytes()
         self.store.write(path, data)
-        return path, len(data)
+        return len(data)
 
     @contextmanager
     def open_parquet(self, path: str) -> Iterator[pq.ParquetFile]:
@@ -106,6 +111,11 @@ class Lake:
         for filesystem, name in map(self.locate, paths):
             with suppress(FileNotFoundError):
                 filesystem.rm_file(name)
+
+    def remove_empty_folders(self) -> None:
+        for folder in sorted(Path(self._root).glob("*/*/")) if self.is_local else ():
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def row_groups_within(parquet: pq.ParquetFile, column: str, bounds: tuple[int, int]) -> list[int]:

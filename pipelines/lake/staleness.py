@@ -50,8 +50,8 @@ class Staleness:
         self.days = survey.days | records.served.keys()
         """The days that have rows in the logs, or units in the table."""
 
-    def inputs(self, day: date) -> Inputs:
-        return self._survey.inputs(day, self._watermarks)
+    def changed_inputs(self, record: DayRecord) -> str | None:
+        return _describe_change(record.inputs, self._survey.inputs(record.day, self._watermarks))
 
     def is_frozen(self, day: date) -> bool:
         """An old day is, once its labels have closed or its logs have begun to expire."""
@@ -70,7 +70,7 @@ class Staleness:
             return None
         if not stopped and {file.path for file in self._files.get(day, ())} != set(record.units):
             return "the units table differs from the day's record"
-        if change := _describe_change(record.inputs, self.inputs(day)):
+        if change := self.changed_inputs(record):
             return change
         if stopped and stopped.verdict.feeds_history and stopped.targets:
             return "its shards failed their check"

@@ -139,7 +139,7 @@ class UnitsTable:
         added = [_add_action(day, file) for day in files for file in files[day]]
         try:
             self._table.create_write_transaction(
-                added,
+                [*added],
                 "overwrite",
                 Schema.from_arrow(pa.schema(_widen(self.schema, schema))),
                 partition_by=["day"],
@@ -150,6 +150,13 @@ class UnitsTable:
                 f"{self._lake.url(FOLDER)}: another writer changed the table; run again: {error}"
             ) from error
         self._table = DeltaTable(self._lake.url(FOLDER))
+
+    def vacuum(self, hours: int, *, dry_run: bool = False) -> list[str]:
+        """Removes the files that left the table that long ago, or never entered it."""
+        if self._table is None:
+            return []
+        removed = self._table.vacuum(hours, dry_run, enforce_retention_duration=False, full=True)
+        return [f"{FOLDER}/{unquote(path)}" for path in removed]
 
 
 def _add_action(day: date, file: UnitsFile) -> AddAction:

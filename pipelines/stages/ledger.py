@@ -11,13 +11,15 @@ from ctxunits.pipelines.stages.rows import stack
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import REJECTED
 
-ENTRIES = {
-    "day": pl.Date,
-    "file": pl.String,
-    "source": pl.String,
-    "entry": pl.String,
-    "rows": pl.Int64,
-}
+ENTRIES = pl.Schema(
+    {
+        "day": pl.Date,
+        "file": pl.String,
+        "source": pl.String,
+        "entry": pl.String,
+        "rows": pl.Int64,
+    }
+)
 
 
 @dataclass(frozen=True)

@@ -45,11 +45,9 @@ def usable_versions(table: pl.DataFrame, key: str, config: Config) -> pl.DataFra
     features = feature_columns(config, table, "item" if key == "item_id" else "user")
     times = [pl.col(name) for name in ("time", "available_time") if name in table.columns]
     always = pl.lit(_ALWAYS, pl.Int64)
-    table = table.select(key, *features).with_columns(
-        *table.select(
-            stamp=pl.coalesce(*times, always), available=pl.max_horizontal(*times, always)
-        )
-    )
+    table = table.with_columns(
+        stamp=pl.coalesce(*times, always), available=pl.max_horizontal(*times, always)
+    ).select(key, "stamp", "available", *features)
     if table[key].is_unique().all():
         return table.drop("stamp").sort("available")
     by = [pl.col("stamp").neg(), pl.col("available").neg(), *as_text(table, features)]

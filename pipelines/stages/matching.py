@@ -69,7 +69,7 @@ def _sieve(items: pl.DataFrame, actions: pl.DataFrame) -> Ints:
     """The items that some action might answer. Most are never acted on, and need no sorting."""
 
     def slots(rows: pl.DataFrame) -> Ints:
-        return mix(ints(rows["user_hash"]), hashes(rows["item_id"])) & (2**_SIEVE_BITS - 1)
+        return ints(mix(ints(rows["user_hash"]), hashes(rows["item_id"])) & (2**_SIEVE_BITS - 1))
 
     wanted = np.zeros(2**_SIEVE_BITS, np.bool_)
     wanted[slots(actions)] = True

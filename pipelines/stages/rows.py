@@ -141,7 +141,7 @@ def with_user_hash(rows: pl.DataFrame) -> pl.DataFrame:
 
 def bucket_of(keys: Ints, buckets: int) -> Ints:
     """Buckets are equal ranges of the signed 64-bit hash."""
-    return ((keys >> 32) + 2**31) * buckets >> 32
+    return ints(((keys >> 32) + 2**31) * buckets >> 32)
 
 
 def hash_range(bucket: int, buckets: int) -> tuple[int, int]:

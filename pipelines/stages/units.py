@@ -10,6 +10,7 @@ import polars as pl
 
 from ctxunits.pipelines.stages.grouping import (
     Ints,
+    Mask,
     as_text,
     break_ties,
     group_ids,
@@ -124,9 +125,9 @@ def form_units(listed: pl.DataFrame, config: Config) -> tuple[Units, pl.DataFram
 
 def _settle_repeats(
     listed: pl.DataFrame, config: Config, first: Ints, time: Ints, position: Ints
-) -> np.typing.NDArray[np.bool_]:
+) -> Mask:
     """Which rows count. Of repeats at one time and position, that with the least values does."""
-    kept = first == np.arange(len(first))
+    kept: Mask = first == np.arange(len(first))
     repeats = np.flatnonzero(~kept & (first >= 0))
     earlier = first[repeats]
     repeats = repeats[(time[repeats] == time[earlier]) & (position[repeats] == position[earlier])]

@@ -1,4 +1,5 @@
 import json
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -40,13 +41,14 @@ def test_every_row_is_accounted_for(worked):
     build(config)
     lake = Lake(config.output)
     records = Records.load(lake).served.values()
-    ledger = read_ledger(records).group_by(["source", "entry"]).aggregate([("rows", "sum")])
-    assert {(row["source"], row["entry"]): row["rows_sum"] for row in ledger.to_pylist()} == {
-        **{("shown", "read"): 13, ("shown", "kept"): 12, ("shown", "duplicate"): 1},
-        **{("scored", "read"): 4, ("scored", "kept"): 4},
-        **{("orders", "read"): 1, ("orders", "kept"): 1},
-        **{("clicks", "read"): 8, ("clicks", "kept"): 5, ("clicks", "duplicate"): 1},
-        **{("clicks", "outside window"): 1, ("clicks", "orphan action"): 1},
+    ledger = defaultdict(Counter)
+    for row in read_ledger(records).to_pylist():
+        ledger[row["source"]][row["entry"]] += row["rows"]
+    assert ledger == {
+        "shown": {"read": 13, "kept": 12, "duplicate": 1},
+        "scored": {"read": 4, "kept": 4},
+        "orders": {"read": 1, "kept": 1},
+        "clicks": {"read": 8, "kept": 5, "duplicate": 1, "outside window": 1, "orphan action": 1},
     }
     rejected = [row for record in records for row in read_rejected(lake, record).to_pylist()]
     [orphan] = [row for row in rejected if row["reason"] == "orphan action"]
