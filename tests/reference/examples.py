@@ -73,18 +73,19 @@ class World:
         shown = next((other for other in unit.shown if other.item_id == row.item_id), None)
         item = {"item_id": row.item_id, "features": self.item_features(row, unit)}
         if shown is None:
-            return item | {"exposed": False, "position": None, "labels": []}
+            return item | {"exposed": False, "position": None, "labels": [], "masked": []}
         masked = [
             name
             for name, action in self.config.actions.items()
             if shown.time + action.window > self.horizons[name]
         ]
+        never_labels = set(self.config.action_names) - set(self.config.actions)
         labels = sorted(shown.feedback)
         return item | {
             "exposed": True,
             "position": shown.position,
             "labels": labels,
-            "masked": sorted(masked),
+            "masked": sorted([*masked, *never_labels]),
         }
 
     def history(self, user_id, time):

@@ -43,7 +43,6 @@ def once_each(rows, ledger):
     for repeats in group(rows, lambda row: row.item_id):
         best, *rest = sorted(repeats, key=lambda r: (r.time, rank(r), sorted(r.values.items())))
         kept.append(best)
-        ledger.note(best, "kept")
         for row in rest:
             ledger.note(row, "duplicate")
     return kept
@@ -69,13 +68,11 @@ def request_units(rows, config, ledger):
                 else:
                     inside.append(row)
             shown = once_each([row for row in inside if row.role == "exposures"], ledger)
-            candidates = [row for row in inside if row.role == "candidates"]
+            candidates = once_each([row for row in inside if row.role == "candidates"], ledger)
+            for row in shown + candidates:
+                ledger.note(row, "kept" if shown else "nothing shown")
             if shown:
-                known = min(row.time for row in shown)
-                yield Unit(first, shown, known, once_each(candidates, ledger))
-            else:
-                for row in candidates:
-                    ledger.note(row, "nothing shown")
+                yield Unit(first, shown, min(row.time for row in shown), candidates)
 
 
 def event_units(rows, config, ledger):

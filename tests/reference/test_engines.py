@@ -1,0 +1,109 @@
+"""Both engines against the reference, however the rows are ordered and the work is divided."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from ctxunits.jobs.build import build
+from ctxunits.jobs.config import load_config
+from ctxunits.jobs.dump import dump
+from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.records import Records
+from tests.reference.awkward import DAYS, MINUTE, awkward_case
+from tests.reference.built import assert_same_examples, comparable, published
+from tests.reference.examples import expect
+from tests.reference.rows import midnight
+
+
+def prepare(case, folder, order):
+    config = load_config(case.write(folder, order))
+    return config, expect(case.records, config, case.as_of)
+
+
+def assert_examples_agree(config, expected):
+    assert_same_examples(published(config), expected.pages, config.targets.max_items)
+
+
+def assert_all_agrees(config, expected):
+    assert_examples_agree(config, expected)
+    ledger = Counter()
+    for record in Records.load(Lake(config.output)).latest.values():
+        for source, entries in record.metrics.ledger.items():
+            ledger.update({(source, entry): rows for entry, rows in entries.items()})
+    assert comparable(ledger) == comparable(expected.ledger)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_range_build(seed, tmp_path):
+    case = awkward_case(seed)
+    config, expected = prepare(case, tmp_path, order=seed)
+    build(config, as_of=case.as_of_time, buckets=[1, 2, 3, 7, 1][seed % 5])
+    assert_all_agrees(config, expected)
+
+
+@pytest.mark.parametrize("seed", range(12, 16))
+def test_days_built_singly_in_any_order(seed, tmp_path):
+    case = awkward_case(seed, visits=40)
+    config, expected = prepare(case, tmp_path, order=seed)
+    for day in Random(seed).sample(expected.days, len(expected.days)):
+        build(config, [day], as_of=case.as_of_time, buckets=1 + day.day % 2)
+    assert_examples_agree(config, expected)
+
+
+@pytest.mark.parametrize("seed", [18, 20])
+def test_builds_as_time_passes_end_where_one_build_does(seed, tmp_path):
+    case = awkward_case(seed, visits=40)
+    config, expected = prepare(case, tmp_path, order=seed)
+    for day in DAYS[1:]:
+        then = replace(case, as_of=midnight(day, config.timezone) + MINUTE)
+        build(config, as_of=then.as_of_time)
+        assert_all_agrees(config, expect(case.records, config, then.as_of))
+    build(config, as_of=case.as_of_time)
+    assert_all_agrees(config, expected)
+
+
+def test_order_and_buckets_change_no_example_id_or_deal(tmp_path):
+    case, found = awkward_case(0), []
+    for order, buckets in enumerate([1, 2, 5]):
+        config = load_config(case.write(tmp_path / str(order), order))
+        build(config, as_of=case.as_of_time, buckets=buckets)
+        found.append(sorted(dump(config), key=lambda line: line["example_id"]))
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.spark
+def test_spark_on_a_range(spark, tmp_path):
+    case = awkward_case(1)
+    config, expected = prepare(case, tmp_path, order=100)
+    build(config, engine="spark", as_of=case.as_of_time, buckets=3)
+    assert_all_agrees(config, expected)
+
+
+@pytest.mark.spark
+def test_spark_and_the_embedded_engine_take_turns_on_days(spark, tmp_path):
+    case = awkward_case(6, visits=40)
+    config, expected = prepare(case, tmp_path, order=101)
+    for day, engine in zip(expected.days, cycle(["local", "spark"])):
+        build(config, [day], engine=engine, as_of=case.as_of_time, buckets=2)
+    assert_examples_agree(config, expected)
+
+
+@pytest.mark.spark
+def test_spark_with_executors_in_processes_of_their_own(java, tmp_path):
+    import pyspark
+
+    case = awkward_case(2)
+    config, expected = prepare(case, tmp_path, order=102)
+    command = [Path(sys.executable).with_name("ctxunits"), "build", config.file, "--buckets=4"]
+    command += ["--engine=spark", "--master=local-cluster[2,1,1024]"]
+    command += [f"--as-of={case.as_of_time.isoformat()}"]
+    home = {"SPARK_HOME": str(Path(pyspark.__file__).parent)}
+    subprocess.run(command, env=os.environ | home, check=True, cwd=tmp_path, timeout=600)
+    assert_all_agrees(config, expected)
