@@ -34,7 +34,7 @@ class Uploader:
 
     def __init__(self, device: torch.device, stand_in: Batch[Tensor]) -> None:
         self._device, self._stand_in = device, stand_in
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def __call__(self, batch: Batch[Tensor]) -> Batch[Tensor]:
         batch = batch if len(batch) else self._stand_in
@@ -55,10 +55,7 @@ class Uploader:
 
 def accelerate(network: Ranker, compile: bool, recompute: bool) -> None:
     if compile:
-        torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
-        torch._dynamo.config.capture_scalar_outputs = True
-        # Regions are already small enough for DDP to overlap its reductions with them.
-        torch._dynamo.config.optimize_ddp = False
+        _set_up_compiler()
     for region in network.regions():
         if recompute:
             # Compiled inside the checkpoint: a graph break within one would undo the compiling.
@@ -66,6 +63,23 @@ def accelerate(network: Ranker, compile: bool, recompute: bool) -> None:
             region.forward = partial(checkpoint, forward, use_reentrant=False)
         elif compile:
             region.compile(dynamic=True)
+
+
+def _set_up_compiler() -> None:
+    """One graph for each region, whatever the batch."""
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+    from torch.fx.experimental import _config as shapes
+
+    dynamo.recompile_limit = RECOMPILE_LIMIT
+    dynamo.capture_scalar_outputs = True  # Compression reads its result's size inside the graph.
+    dynamo.specialize_float = True
+    dynamo.optimize_ddp = False  # Regions are small enough for DDP to overlap with as they are.
+    shapes.use_duck_shape = False  # Sizes that are equal in the first batch may not be later.
+    # These choose kernels by size, so they recompile when it crosses a threshold.
+    inductor.triton.mix_order_reduction = False
+    inductor.shape_padding = False
+    inductor.online_softmax = False  # It only warns, on softmaxes as narrow as a router's.
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

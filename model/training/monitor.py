@@ -51,7 +51,7 @@ class Monitor:
             from torch.utils.tensorboard import SummaryWriter
 
             # Purging hides what a killed run logged past its last checkpoint.
-            self._board = SummaryWriter(folder / "tensorboard", purge_step=first_step + 1)  # type: ignore[no-untyped-call]
+            self._board = SummaryWriter(folder / "tensorboard", purge_step=first_step + 1)
 
     def say(self, message: str) -> None:
         if self._ranks.is_first:
@@ -80,7 +80,7 @@ class Monitor:
         self._pending.append(
             _Pending(progress.epoch, progress.step, first_batch, ids, results, arrived)
         )
-        while self._pending and ((event := self._pending[0].arrived) is None or event.query()):  # type: ignore[no-untyped-call]
+        while self._pending and ((event := self._pending[0].arrived) is None or event.query()):
             self._check(self._pending.popleft())
 
     def log(self, progress: Progress, share_of_epoch: float) -> None:
@@ -116,7 +116,7 @@ class Monitor:
 
     def close(self) -> None:
         if self._board:
-            self._board.close()  # type: ignore[no-untyped-call]
+            self._board.close()
 
     def _check(self, step: _Pending) -> None:
         if step.arrived:
@@ -155,4 +155,4 @@ class Monitor:
     def _plot(self, section: str, values: dict[str, Any], step: int) -> None:
         for name, value in values.items():
             if self._board and isinstance(value, float):
-                self._board.add_scalar(f"{section}/{name}", value, step)  # type: ignore[no-untyped-call]
+                self._board.add_scalar(f"{section}/{name}", value, step)

@@ -40,7 +40,7 @@ class Step:
         self._losses: nn.Module = _Losses(network)
         if ranks.count > 1:
             ignored = [f"network.{table.name}.weight" for table in tables]
-            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(  # type: ignore[no-untyped-call]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
                 self._losses, ignored
             )
             # Which weights a batch uses depends on its data, as when it has no history.
@@ -76,7 +76,7 @@ class Step:
                 means = weights[index] * torch.stack([losses[n].total for n in names]) / rows
                 loss = torch.stack([losses[n].weight * means[i] for i, n in enumerate(names)]).sum()
                 # Gradients are averaged over ranks, and this loss is already a share of the whole.
-                (ranks.count * loss).backward()  # type: ignore[no-untyped-call]
+                (ranks.count * loss).backward()
             terms += means.detach()
             shares[index, ranks.rank] = loss.detach()
         norm = self._optimizers.step()

@@ -129,7 +129,7 @@ def deferred_tables() -> Iterator[None]:
             return nn.Parameter(torch.empty_like(weight, device="meta"))
         return None
 
-    with register_module_parameter_registration_hook(defer):
+    with register_module_parameter_registration_hook(defer):  # type: ignore[arg-type]
         yield
 
 
