@@ -16,6 +16,8 @@ class RawBatch:
     """Whether every value is text, so that `7.0` may be a number."""
     sparse: bool = False
     """Whether each row has its own fields, so that an absent one is only null."""
+    text: bytes = b""
+    """The lines of a sparse batch, which alone tell a null field from an absent one."""
     header: tuple[str, ...] = ()
     """All of the file's columns, where the frame holds only some."""
 

@@ -75,7 +75,7 @@ def _sniff(lines: list[str]) -> str:
 
 def _best_header(lines: list[str], separator: str, options: Csv, pick: Pick) -> _Header:
     """The first row that names the most wanted columns, which passes over a title."""
-    reader = csv.reader(lines, **_dialect(separator, options), skipinitialspace=separator != " ")
+    reader = csv.reader(lines, **_dialect(separator, options))
     rows = []
     with contextlib.suppress(csv.Error):
         for row in reader:
@@ -86,7 +86,12 @@ def _best_header(lines: list[str], separator: str, options: Csv, pick: Pick) -> 
 
 def _dialect(separator: str, options: Csv) -> dict[str, Any]:
     quoting = csv.QUOTE_MINIMAL if options.quote else csv.QUOTE_NONE
-    return {"delimiter": separator, "quotechar": options.quote, "quoting": quoting}
+    return {
+        "delimiter": separator,
+        "quotechar": options.quote,
+        "quoting": quoting,
+        "skipinitialspace": separator != " ",
+    }
 
 
 def _read_rows(
@@ -102,31 +107,60 @@ def _read_rows(
         return "skip"
 
     quotes_checked = options.quote is None
+    no_rows = pl.DataFrame(schema=dict.fromkeys(numbered, pl.Binary))
     with open_file(path) as stream:
         batches = _parse(stream, options, header, numbered, line_length, keep_aside)
         # The parser may find uneven rows after its last batch, so an empty one follows.
-        for frame in itertools.chain(
-            batches, [pl.DataFrame(schema=dict.fromkeys(numbered, pl.Binary))]
-        ):
+        for frame in itertools.chain(batches, [no_rows]):
             lines = [uneven.popleft() for _ in range(len(uneven))]
-            spans_lines = (
-                any("\n" in line for line in lines) or frame[:, -1].bin.contains(b"\n").any()
-            )
-            if spans_lines and not quotes_checked:
+            spanning = any("\n" in line for line in lines) or frame[:, -1].bin.contains(b"\n").any()
+            if spanning and not quotes_checked:
                 _check_quotes(path, options, header, line_length)
                 quotes_checked = True
-            if frame[:, 0].null_count():
-                frame = frame.filter(pl.any_horizontal(pl.all().is_not_null()))
-            try:
-                named = frame.select(
-                    pl.nth(header.names.index(name)).cast(pl.String).alias(name) for name in wanted
-                )
-            except pl.exceptions.PolarsError:
-                raise UnicodeError from None
-            detail = f"not {len(numbered)} fields: "
-            filled = (line for line in lines if line.replace(header.separator, "").strip())
-            bad = [(Reason.UNREADABLE, detail + line[:200]) for line in filled]
+            mended, bad = _mend(lines, options, header)
+            if mended:
+                frame = pl.concat([frame, pl.DataFrame(mended, no_rows.schema, orient="row")])
+            named = _as_text(frame, options, header, wanted)
             yield RawBatch(named, bad, typeless=True, header=tuple(header.names))
+
+
+def _mend(
+    lines: list[str], options: Csv, header: _Header
+) -> tuple[list[list[bytes | None]], list[tuple[Reason, str]]]:
+    """Of rows with too few or too many fields: those that are sound after all, and the others.
+
+    A row is sound if it only ends in spare separators, or has a space before an opening quote.
+    """
+    mended, bad, width = [], [], len(header.names)
+    for line in lines:
+        try:
+            cells = next(csv.reader([line], **_dialect(header.separator, options)), [])
+        except csv.Error:
+            cells = [line]
+        if len(cells) >= width and not "".join(cells[width:]).strip():
+            mended.append([cell.encode() or None for cell in cells[:width]])
+        elif "".join(cells).strip():
+            bad.append((Reason.UNREADABLE, f"not {width} fields: {line[:200]}"))
+    return mended, bad
+
+
+def _as_text(frame: pl.DataFrame, options: Csv, header: _Header, wanted: list[str]) -> pl.DataFrame:
+    """The wanted columns of the rows that are not blank."""
+    if frame[:, 0].has_nulls():
+        frame = frame.filter(pl.any_horizontal(pl.all().is_not_null()))
+    columns = {}
+    for name in wanted:
+        try:
+            text = frame[:, header.names.index(name)].cast(pl.String)
+        except pl.exceptions.PolarsError:
+            raise UnicodeError from None
+        # Arrow takes a quote after a space, as in `a, "b"`, for part of the value.
+        if options.quote and (padded := text.str.starts_with(f" {options.quote}")).any():
+            inner = text.str.strip_chars().str.slice(1).str.strip_suffix(options.quote)
+            inner = inner.str.replace_all(2 * options.quote, options.quote, literal=True)
+            text = inner.zip_with(padded & text.str.ends_with(options.quote), text)
+        columns[name] = text
+    return pl.DataFrame(columns)
 
 
 def _parse(

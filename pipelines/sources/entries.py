@@ -11,7 +11,7 @@ from ctxunits.pipelines.sources.batches import RawBatch
 from ctxunits.pipelines.sources.expressions import Expression, NotSqlError, Path, parse
 from ctxunits.pipelines.sources.fields import Fields
 from ctxunits.pipelines.sources.files import partitions_of
-from ctxunits.pipelines.sources.layout import Layout, find_name
+from ctxunits.pipelines.sources.layout import Layout, find_name, has_key
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
 
@@ -36,8 +36,11 @@ class Entries:
             cause = str(error).splitlines()[0]
             raise InputError(f"{self.layout.place}.{key}: in {self.file}, {cause}") from error
 
-    def absent(self) -> dict[str, Path]:
-        """For each key that reads a field which the batch lacks, that field."""
+    def absent(self, thorough: bool = False) -> dict[str, Path]:
+        """For each key that reads a field which the batch lacks, that field.
+
+        Unless `thorough`, a JSON field passes if its name occurs anywhere, at whatever depth.
+        """
         needs = {"explode": self.layout.exploded}
         for key in self.layout.entries:
             with self.blame(key):
@@ -46,8 +49,14 @@ class Entries:
             key: path
             for key, paths in needs.items()
             for path in paths
-            if self.fields.get(path) is None
+            if self.fields.get(path) is None or (thorough and self._never_written(path))
         }
+
+    def _never_written(self, path: Path) -> bool:
+        column = self.fields.get(path)
+        if not self.batch.text or column is None or column.count():
+            return False
+        return not has_key(self.batch.text, path[-1], rb"\s*(null|NaN|\[\s*\])")
 
     def no_column(self, key: str, path: Path) -> InputError:
         entry = self.layout.entries.get(key)
@@ -58,6 +67,8 @@ class Entries:
             name += ", nor is that valid SQL"
         has = " ".join(", ".join(self.batch.header or self.batch.frame.columns).split())
         hint = "" if self.batch.sparse else f" (it has {has:.300})"
+        if self.batch.typeless and not self.batch.frame.width:
+            hint += "; if it has no header, set csv.names"
         return InputError(f"{self.layout.place}.{key}: {self.file} has no column {name}{hint}")
 
     def require_columns(self, absent: dict[str, Path]) -> None:

@@ -50,7 +50,7 @@ class Expression:
         except pl.exceptions.PolarsError as error:
             cause = str(error).splitlines()[0]
             named = re.sub(r"\b_(\d+)\b", lambda at: ".".join(self.fields[int(at[1])][0]), cause)
-            raise ValueError(named) from None
+            raise ValueError(f"the expression fails: {named}") from None
 
 
 @cache
@@ -65,7 +65,7 @@ def parse(text: str, use: Use = "any") -> Expression:
 
 
 def _as_used(column: pl.Series, use: Use, typeless: bool, decimal: str | None) -> pl.Series:
-    if column.dtype.is_temporal():
+    if column.dtype.is_temporal() and (use, column.dtype) != ("text", pl.Date):
         return column
     if use == "text":
         return values.to_text(column, typeless)

@@ -83,7 +83,8 @@ class Fields:
         for holder in holders:
             entries = self._columns.get(holder)
             if entries is not None and isinstance(entries.dtype, pl.Struct):
-                self._columns[holder] = entries.is_not_null()
+                # Its members are held one by one by now, so a stand-in is all that needs copying.
+                self._columns[holder] = entries.is_not_null().to_frame("entry").to_struct()
         if inner:
             self._explode(inner)
             self._open(*inner)

@@ -16,6 +16,8 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 # Python writes these for floats that JSON has no word for.
 _NOT_FINITE = r"([:,\[]\s*)(NaN|-?Infinity)\b"
 _ROW = "\0"
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 def read_json_lines(path: str, layout: Layout, block_size: int) -> Iterator[RawBatch]:
@@ -24,7 +26,7 @@ def read_json_lines(path: str, layout: Layout, block_size: int) -> Iterator[RawB
             raise InputError(f"{path}: it holds a JSON array; write one object on each line")
         frame, bad = parse_block(block, layout.json_schema, layout.limits.nesting)
         bad += [(Reason.OVER_LIMIT, f"limits.line_length: {start}") for start in too_long]
-        yield RawBatch(frame, bad, sparse=True)
+        yield RawBatch(frame, bad, sparse=True, text=block)
 
 
 def blocks(path: str, size: int, line_length: int) -> Iterator[tuple[bytes, list[str]]]:
@@ -101,14 +103,7 @@ def _joined(lines: pl.Series) -> bytes:
 
 def _screen(lines: pl.Series, nesting: int) -> tuple[pl.Series, pl.Series, pl.Series]:
     """The lines with non-finite numbers mended, which are too deep, and which are no JSON."""
-    brackets = lines.str.replace_all(_STRING + r"|[^\[\]{}]", "").str.replace_many(
-        {"{": "[", "}": "]"}
-    )
-    for _ in range(nesting):
-        if not brackets.str.contains("[]", literal=True).any():
-            break
-        brackets = brackets.str.replace_all("[]", "", literal=True)
-    deep = brackets.str.contains("[]", literal=True) | (brackets.str.len_bytes() > nesting)
+    deep = _are_too_deep(lines, nesting)
     shallow = lines.set(deep, "{}")
     garbled = shallow.str.json_path_match("$").is_null()
     if garbled.any():
@@ -118,11 +113,21 @@ def _screen(lines: pl.Series, nesting: int) -> tuple[pl.Series, pl.Series, pl.Se
     return lines, deep, garbled
 
 
+def _are_too_deep(lines: pl.Series, nesting: int) -> pl.Series:
+    if not _may_be_too_deep(_joined(lines), nesting):
+        return pl.repeat(False, len(lines), eager=True)
+    brackets = lines.str.replace_all(_STRING + r"|[^\[\]{}]", "").str.replace_many(
+        {"{": "[", "}": "]"}
+    )
+    # Each round removes the innermost level.
+    for _ in range(nesting):
+        if not brackets.str.contains("[]", literal=True).any():
+            break
+        brackets = brackets.str.replace_all("[]", "", literal=True)
+    return brackets.str.contains("[]", literal=True) | (brackets.str.len_bytes() > nesting)
+
+
 def _may_be_too_deep(block: bytes, nesting: int) -> bool:
     """A quick look, since the parser recurses and would overflow its stack."""
     brackets = np.frombuffer(block.translate(_STEPS, _NOT_BRACKETS), np.int8)
     return len(brackets) > 0 and int(np.ptp(np.cumsum(brackets, dtype=np.int32))) >= nesting
-
-
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))

@@ -130,7 +130,7 @@ class Layout:
         return {
             name: self.json_type(path, block)
             for name, path in self._names.items()
-            if _has_key(block, name)
+            if has_key(block, name)
         }
 
     def json_type(self, path: Path, block: bytes, decoding: bool = False) -> pl.DataType:
@@ -143,16 +143,23 @@ class Layout:
         members = {
             name: self.json_type((*path, name), block)
             for name in sorted(below)
-            if _has_key(block, name)
+            if has_key(block, name)
         }
+        if (
+            path in self.exploded
+            and not members
+            and not decoding
+            and has_key(block, path[-1], rb'\s*["\d]')
+        ):
+            return pl.String()  # Even if it is to be exploded: one value then counts as a list.
         inner = pl.Struct(members) if members else pl.String()
         if decoding:
             listed = bool(members and re.search(rb'(?m)^\{"":\s*\[', block))
         else:
-            listed = bool(members) and _has_key(block, path[-1], rb"\s*\[")
+            listed = bool(members) and has_key(block, path[-1], rb"\s*\[")
         return pl.List(inner) if listed or path in self.exploded else inner
 
 
-def _has_key(block: bytes, name: str, value: bytes = b"") -> bool:
+def has_key(block: bytes, name: str, value: bytes = b"") -> bool:
     spellings = {json.dumps(name, ensure_ascii=escaped).encode() for escaped in (False, True)}
     return any(re.search(re.escape(key) + rb"\s*:" + value, block) for key in spellings)

@@ -26,6 +26,8 @@ Columns = dict[str, pl.Series]
 
 _NONE_REJECTED = pl.DataFrame(REJECTED.empty_table())
 _DETAIL_LENGTH = 200
+# A text file's leaves are all read as text, so a forgotten `explode` would give ids like these.
+_NESTED = r"""^\[["'\d{].*\]$|^\{".*:.*\}$"""
 
 
 def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
@@ -97,6 +99,9 @@ def _ids(config: Config, name: str, entries: Entries) -> Columns:
     for key in ("request_id", "user_id", "item_id"):
         if key in source.columns:
             ids = entries.read(f"columns.{key}", to_id)
+            if (entries.batch.typeless or entries.batch.sparse) and _may_be_nested(ids):
+                detail = f"columns.{key} is a list or an object"
+                entries.fields.fault(ids.str.contains(_NESTED), Reason.UNREADABLE, detail, ids)
             columns[key] = (
                 values.null_where(ids, ids.is_in(config.null_ids)) if config.null_ids else ids
             )
@@ -107,6 +112,10 @@ def _ids(config: Config, name: str, entries: Entries) -> Columns:
         elif constant:
             columns[key] = pl.repeat(constant, entries.fields.height, eager=True)
     return columns
+
+
+def _may_be_nested(ids: pl.Series) -> bool:
+    return ids.str.starts_with("[").any() or ids.str.starts_with("{").any()
 
 
 def _times(entries: Entries, clock: Clock) -> Columns:

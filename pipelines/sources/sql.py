@@ -56,7 +56,7 @@ def analyse(text: str, use: Use) -> tuple[tuple[tuple[Path, Use], ...], str | No
     for literal in tree.find_all(exp.Literal):
         # In NULLIF(user, 0) the number stands for an id, and ids are compared as text.
         number = literal.parent if isinstance(literal.parent, exp.Neg) else literal
-        chosen = isinstance(number.parent, exp.Nullif | exp.Coalesce)
+        chosen = isinstance(number.parent, exp.Nullif | exp.Coalesce | exp.ArrayContains)
         if chosen and literal.is_number and _use_of(number, use) == "text":
             start, end = literal.meta["start"], literal.meta["end"] + 1
             start = start if number is literal else text.rindex("-", 0, start)
@@ -92,7 +92,7 @@ def _use_of(node: exp.Expr, result: Use) -> Use:
     if isinstance(parent, exp.Any):
         return "ids"
     if isinstance(parent, exp.ArrayContains):
-        return ("list" if parent.expression.is_number else "ids") if first else "text"
+        return "ids" if first else "text"
     if isinstance(parent, _OF_LISTS) and first:
         return "list"
     if isinstance(parent, exp.Cast):

@@ -112,7 +112,10 @@ class Clock:
     def _of_usual(self, text: pl.Series, form: str) -> pl.Series:
         if form == "epoch":
             return self._of_numbers(text.cast(pl.Int64, strict=False), strict=False)
-        return (replace(self, zone="UTC") if form.endswith("Z") else self)._of_text(text, form)
+        clock = replace(self, zone="UTC") if form.endswith("Z") else self
+        # The items of a list stand together and share a time, so each run is parsed once.
+        starts = text.ne_missing(text.shift()).scatter(0, True) if len(text) else text.is_null()
+        return clock._of_text(text.filter(starts), form).gather(starts.cum_sum() - 1)
 
     def _of_mixed_text(self, text: pl.Series, strict: bool) -> pl.Series:
         unsure = text.str.contains(_DAY_OR_MONTH_FIRST)

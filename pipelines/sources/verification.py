@@ -55,7 +55,7 @@ def _lacking(config: Config, name: str, layout: Layout) -> Generator[set[str], N
     lacking: dict[str, Path] | None = None
     first = None
     for entries in _glances(config, name, layout):
-        absent = entries.absent()
+        absent = entries.absent(thorough=True)
         entries.require_columns(absent)
         if entries.fields.height:
             first = first or entries

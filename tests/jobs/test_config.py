@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -7,6 +8,8 @@ import yaml
 
 from ctxunits.jobs.config import load_config
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.rules import Action
+from ctxunits.schemas.config.sources import Csv, Source
 from ctxunits.schemas.errors import ConfigError
 
 BASE = """\
@@ -89,3 +92,12 @@ def test_loading_needs_no_data_engine(load, tmp_path):
         "from ctxunits.jobs.config import load_config; load_config(sys.argv[1])"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "pipeline.yaml"], check=True)
+
+
+def test_the_reference_names_every_key(load):
+    page = (Path(__file__).parents[2] / "docs" / "config.md").read_text(encoding="utf-8")
+    config = load(page.split("```yaml\n")[1].split("```")[0])
+    keys = [*config.model_dump(), *Source.model_fields, *Csv.model_fields, *Action.model_fields]
+    for section in ("units", "matching", "history", "targets", "splits", "limits"):
+        keys += [f"{section}.{key}" for key in getattr(config, section).model_dump()]
+    assert [key for key in keys if f"`{key}`" not in page] == []

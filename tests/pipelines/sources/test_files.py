@@ -81,3 +81,18 @@ def test_urls_go_through_fsspec(write, tmp_path):
     assert read("memory://test-urls/{day}")["item_id"] == ["a", "b"]
     assert {f.day for f in find_files(config_of("memory://test-urls/{day}"), "log")} == {SECOND}
     store.rm("/test-urls", recursive=True)
+
+
+@pytest.mark.s3
+def test_logs_on_s3(write, s3):
+    store = fsspec.filesystem("s3")
+    records = [{"req": "r", "uid": "u", "sku": "a", "ts": T}]
+    for name in ("a.csv.gz", "b.jsonl", "c.parquet"):
+        store.pipe(f"{s3}/logs/dt=2026-03-02/{name}", write(name, records).read_bytes())
+    store.pipe(f"{s3}/logs/dt=2026-03-02/_SUCCESS", b"")
+    config = config_of(f"{s3}/logs/dt={{day}}")
+    assert read(f"{s3}/logs/dt={{day}}")["item_id"] == ["a"] * 3
+    before = find_files(config, "log", [SECOND])
+    store.pipe(f"{s3}/logs/dt=2026-03-02/b.jsonl", write("b.jsonl", records).read_bytes().upper())
+    assert len(set(find_files(config, "log", [SECOND])) - set(before)) == 1
+    assert missing_sources(config, date(2026, 3, 3)) == [f"{s3}/logs/dt=2026-03-03"]

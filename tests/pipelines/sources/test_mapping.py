@@ -95,6 +95,7 @@ def test_rejected_rows_have_reason_file_and_cause(write):
         ("maybe IS NULL", "a"),
         ("CAST(n AS INT) * 1000000000 > 9000000000", "b"),
         ('"odd name" = 1', "a"),
+        ("ARRAY_CONTAINS(codes, 2)", "b"),
         ("true", "ab"),
     ],
 )
@@ -102,8 +103,8 @@ def test_where_means_the_same_in_every_format(write, name, where, kept):
     first = {"sku": "a", "is_bot": False, "n": 9, "m": 10, "user": "ann", "big": 2**53 + 1}
     second = {"sku": "b", "is_bot": True, "n": 10, "m": 9, "user": "0", "big": 2**53}
     rows = [
-        {**ROW, **first, "maybe": None, "odd name": 1},
-        {**ROW, **second, "maybe": 0.5, "odd name": 2},
+        {**ROW, **first, "maybe": None, "odd name": 1, "codes": [1]},
+        {**ROW, **second, "maybe": 0.5, "odd name": 2, "codes": [1, 2]},
     ]
     result = read(write(name, rows), where=where)
     assert result["item_id"] == list(kept)
@@ -364,3 +365,26 @@ def test_a_scanned_batch_maps_like_its_file(write):
     assert columns == list(ROW)
     assert rows["domain"].to_list() == ["home feed"]
     assert rows.equals(read(path.parents[1], **source).rows)
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "log.csv"])
+def test_a_list_is_never_taken_for_an_id(write, name):
+    result = read(write(name, [{**ROW, "sku": ["a", "b"]}, {**ROW, "uid": "[deleted]"}]))
+    assert (result["user_id"], result.reasons) == (["[deleted]"], ["unreadable"])
+
+
+def test_a_struct_is_never_taken_for_an_id(write):
+    with pytest.raises(InputError, match=r"columns\.item_id: .*Struct"):
+        read(write("log.parquet", [{**ROW, "sku": [{"id": 1}]}]), explode="sku")
+
+
+def test_one_value_counts_as_a_list(write):
+    path = write("log.jsonl", [ROW, {**ROW, "sku": ["b", 7]}])
+    assert read(path, explode="sku")["item_id"] == ["a", "b", "7"]
+
+
+def test_a_json_field_at_another_depth_is_missing_but_a_null_one_is_not(write):
+    path = write("log.jsonl", [{**ROW, "user": {"id": 1}, "guest": None}])
+    with pytest.raises(InputError, match="has no column id"):
+        read(path, columns={**COLUMNS, "user_id": "id"})
+    assert read(path, columns={**COLUMNS, "user_id": "guest"})["user_id"] == [None]

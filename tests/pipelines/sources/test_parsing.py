@@ -34,6 +34,8 @@ SAVED = {
         f"sep=;\nreq;uid;sku;ts;price;hit\nr1;7;a,b;{T};1.234,50 €;TRUE\nr2;;é;{T};-0,25;no\n"
     ),
     "thousands": CLEAN.replace("1234.5", '"$1,234.50"').replace("-0.25", "(0.25)"),
+    "spare separators": CLEAN.replace(",1\n", ",1,,\n").replace(",0\n", ",0,\n"),
+    "space after commas": CLEAN.replace(',"a', ', "a').replace(",é", ', "é"'),
     "float ids": CLEAN.replace(",7,", ",7.0,"),
     "index column": "".join(f",{line}\n" for line in CLEAN.splitlines()),
 }
@@ -42,7 +44,7 @@ SAVED = {
 @pytest.mark.parametrize("saved", SAVED)
 def test_csv_as_people_save_it(write, saved):
     result = read(write("log.csv", SAVED[saved]), PRICED, labels={"click": "hit"})
-    assert result.rows.rows() == [
+    assert sorted(result.rows.rows()) == [
         ("r1", "7", "a,b", T, True, 1234.5),
         ("r2", None, "é", T, False, -0.25),
     ]
@@ -68,6 +70,11 @@ def test_another_encoding_must_be_named(write, encoding):
 def test_no_header_and_no_quoting(write):
     path = write("log.tsv", f'r\tu\t"a\t{T}\nr\tu\tb\t{T}\n')
     assert read(path, csv={"names": list(ROW), "quote": None})["item_id"] == ['"a', "b"]
+
+
+def test_a_file_with_no_header_says_so(write):
+    with pytest.raises(InputError, match=r"set csv\.names"):
+        read(write("log.csv", f"r,u,a,{T}\n"))
 
 
 def test_an_uneven_row_is_kept_among_the_rejected(write):
