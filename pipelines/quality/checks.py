@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 
 from ctxunits.pipelines.quality.day import Counts, DayMetrics, pooled
-from ctxunits.pipelines.quality.metrics import day_start
+from ctxunits.pipelines.stages.days import day_end, day_start
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR
 from ctxunits.schemas.tables import KEPT, READ, Reason
@@ -64,7 +64,10 @@ def readings(
 ) -> list[Reading]:
     """The value of each check that the day has the volume for, and some plain facts for users."""
     day = _Day(today, earlier, config)
-    found = [*day.basics(), *day.sources(), *day.traffic(), *day.facts()]
+    found = [*day.basics(), *day.sources(), *day.facts()]
+    # A finished log spills a few actions into one more day, which is empty and not broken.
+    if day.requests:
+        found += day.traffic()
     if day.requests >= day.enough:
         found += [*day.lists(), *day.actions(), *day.features()]
     return found
@@ -140,12 +143,14 @@ class _Day:
         for source, rows in self.today.ledger.items():
             wanted = rows.get(READ, 0) - rows.get(Reason.FILTERED, 0)
             unusable = sum(rows.get(reason, 0) for reason in _UNUSABLE)
-            if wanted < _ENOUGH_ROWS or max(self.requests, unusable) < self.enough:
+            lost = rows.get(Reason.ORPHAN, 0) + rows.get(Reason.OUTSIDE_WINDOW, 0)
+            # Rows that were lost in bulk are volume too, unless the exposure log has yet to begin.
+            volume = max(self.requests, unusable, lost if self.baseline else 0)
+            if wanted < _ENOUGH_ROWS or volume < self.enough:
                 continue
             yield "rejected", source, unusable / wanted
             yield "duplicates", source, rows.get(Reason.DUPLICATE, 0) / wanted
             if source in self.action_logs:
-                lost = rows.get(Reason.ORPHAN, 0) + rows.get(Reason.OUTSIDE_WINDOW, 0)
                 yield "orphans", source, lost / wanted
 
     def traffic(self) -> Iterator[Reading]:
@@ -165,7 +170,7 @@ class _Day:
 
     def lists(self) -> Iterator[Reading]:
         today = self.today
-        end = day_start(today.day + timedelta(days=1), self.config.timezone)
+        end = day_end(today.day, self.config.timezone)
         newest = max(map(int, today.counts("requests")))
         yield (
             "quiet_hours",

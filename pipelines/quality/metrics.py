@@ -19,9 +19,8 @@ fractions, so a day's metrics are the same to the bit however its units were div
 """
 
 from collections.abc import Iterator
-from datetime import date, datetime, time
+from datetime import date
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +28,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.stages.days import day_start
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR, SECOND
 from ctxunits.schemas.tables import ACTION, FEATURE, MASKED
@@ -51,10 +51,6 @@ _FLOAT32_EXPONENT_SHIFT = 23
 
 Ints = NDArray[np.int64]
 Entry = tuple[date, str, str, str, float]
-
-
-def day_start(day: date, zone: str) -> int:
-    return int(datetime.combine(day, time(), ZoneInfo(zone)).timestamp()) * SECOND
 
 
 def measure(units: pa.Table, config: Config) -> pa.Table:

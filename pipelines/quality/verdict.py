@@ -10,7 +10,7 @@ EMPTY = "requests"
 """The check that a day with no requests fails."""
 SHARDS = "shards"
 
-Outcome = Literal["passed", "warned", "overridden", "stopped"]
+Outcome = Literal["passed", "warned", "overridden", "empty", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class Verdict:
     @property
     def outcome(self) -> Outcome:
         if self.stopped:
-            return "stopped"
+            is_empty = self.feeds_history and not self.readings[EMPTY][""]
+            return "empty" if is_empty else "stopped"
         if any(finding.severity == "block" for finding in self.findings):
             return "overridden"
         return "warned" if self.findings else "passed"

@@ -9,7 +9,7 @@ from ctxunits.schemas.config.sources import Text
 
 
 class Airflow(Section):
-    """The settings of the DAGs that `ctxunits.dags.make_dags` returns."""
+    """The settings of the DAGs that `ctxunits.dags.airflow_dags` returns."""
 
     engine: Literal["local", "spark"] = "local"
     """Whether units are built and packed inside the task, or through `spark_submit`."""

@@ -38,7 +38,8 @@ def day_page(
     metrics, action = day.metrics, config.action_names[0]
     used = {entry for rows in metrics.ledger.values() for entry in rows}
     charts = [
-        _position_rates(metrics, action),
+        _rates(metrics, "shown_at", "acted_at", f"Rate of {action} by position", first=1),
+        _rates(metrics, "shown", "acted", f"Rate of {action} by hour", first=0),
         _by_domain(metrics, "requests", "Requests by hour", range(24)),
         _by_domain(metrics, "list_length", "Requests by items shown", ()),
         _histories(history_lengths),
@@ -144,14 +145,14 @@ def _by_domain(metrics: DayMetrics, metric: str, title: str, at_least: Iterable[
     )
 
 
-def _position_rates(metrics: DayMetrics, action: str) -> Chart:
-    shown, acted = _domain_counts(metrics, "shown_at"), _domain_counts(metrics, "acted_at")
-    keys = [key for key in _keys(shown) if key != "0"]
+def _rates(metrics: DayMetrics, whole: str, part: str, title: str, first: int) -> Chart:
+    shown, acted = _domain_counts(metrics, whole), _domain_counts(metrics, part)
+    keys = [key for key in _keys(shown) if int(key) >= first]
     rates = {
         name: [_rate(acted[name].get(key, 0), counts.get(key, 0)) for key in keys]
         for name, counts in shown.items()
     }
-    return Chart(f"Rate of {action} by position", keys, rates, "lines", percent=True)
+    return Chart(title, keys, rates, "lines", percent=True)
 
 
 def _histories(lengths: Sequence[int]) -> Chart:

@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from ctxunits.jobs.config import parse_config
 from ctxunits.pipelines.quality.day import summarize
-from ctxunits.pipelines.quality.metrics import day_start, measure
+from ctxunits.pipelines.quality.metrics import measure
+from ctxunits.pipelines.stages.days import day_start
 from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.tables import LEDGER
 

@@ -6,13 +6,15 @@ import pytest
 
 from ctxunits.pipelines.quality.checks import PHRASES
 from ctxunits.pipelines.quality.gate import Gate, miscounts
-from ctxunits.pipelines.quality.metrics import day_start
 from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.pipelines.shards.manifest import DayCounts
+from ctxunits.pipelines.stages.days import day_start
 from ctxunits.schemas.config.base import HOUR
 from ctxunits.schemas.config.quality import Checks
 from ctxunits.schemas.errors import ConfigError
 from tests.pipelines.quality.days import TODAY, make_config, make_day, make_units, week_before
+
+ALL_ORPHANS = [("clicks", "read"), ("clicks", "orphan action")]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +51,7 @@ def test_a_usual_day_passes_and_keeps_the_standard_result(week):
 @pytest.mark.parametrize(
     ("check", "traits"),
     [
-        ("requests", {"requests": 0}),
+        ("orphans", {"requests": 0, "entries": dict.fromkeys(ALL_ORPHANS, 1800)}),
         ("volume", {"requests": 1500}),
         ("volume", {"requests": 10}),
         ("domain_volume", {"domains": ["feed"]}),
@@ -140,9 +142,10 @@ def test_an_override_is_recorded_and_cannot_publish_nothing(week):
     assert judge(make_day(requests=0), week, "a public holiday").stopped
 
 
-def test_a_day_before_any_request_is_stopped_but_feeds_history():
-    verdict = judge(make_day(requests=0))
-    assert (verdict.stopped, verdict.feeds_history) == (True, True)
+def test_a_day_before_or_after_the_exposure_log_is_stopped_but_feeds_history(week):
+    before = judge(make_day(requests=0, entries=dict.fromkeys(ALL_ORPHANS, 1800)))
+    for verdict in before, judge(make_day(requests=0), week):
+        assert (verdict.outcome, verdict.stopped, verdict.feeds_history) == ("empty", True, True)
 
 
 def test_expectations_on_items_units_and_metrics():

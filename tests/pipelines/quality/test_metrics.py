@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 import pytest
 
 from ctxunits.pipelines.quality.day import DayMetrics, summarize
-from ctxunits.pipelines.quality.metrics import METRICS, day_start, measure
+from ctxunits.pipelines.quality.metrics import METRICS, measure
+from ctxunits.pipelines.stages.days import day_start
 from ctxunits.schemas.config.base import HOUR
 from ctxunits.schemas.tables import LEDGER, units_schema
 from tests.pipelines.quality.days import TODAY, make_config, make_units

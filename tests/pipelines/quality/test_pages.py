@@ -38,7 +38,7 @@ def test_the_verdict_and_its_cause_come_first():
     order = ["stopped", "requests are 50% of the usual number", "Ledger", "click by position"]
     order += ["items shown", "units of history", "delay", "Domains", "Features", "Heaviest users"]
     assert sorted(order, key=page.text.index) == order
-    assert page.tags.count("svg") == 5
+    assert page.tags.count("svg") == 6
 
 
 def test_log_text_stays_text_and_nothing_is_loaded():

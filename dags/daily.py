@@ -1,0 +1,76 @@
+"""The daily DAG: wait for the logs, build units, pack, validate, publish."""
+
+import logging
+from datetime import date, timedelta
+
+from airflow.sdk import (
+    DAG,
+    CronDataIntervalTimetable,
+    Param,
+    PokeReturnValue,
+    get_current_context,
+    task,
+)
+
+from ctxunits.dags.pipeline import Pipeline, no_vain_retries
+from ctxunits.jobs import schedule
+from ctxunits.jobs.schedule import DayRun, Outcome
+
+_log = logging.getLogger(__name__)
+
+
+def daily_dag(pipeline: Pipeline) -> DAG:
+    config = pipeline.config
+
+    @task.sensor(
+        mode="reschedule",
+        poke_interval=timedelta(milliseconds=config.airflow.poll),
+        timeout=timedelta(milliseconds=config.airflow.wait),
+    )
+    def wait_for_logs() -> PokeReturnValue:
+        missing = schedule.waiting_for(config, pipeline.day_of(get_current_context()))
+        for awaited in missing:
+            _log.info("waiting for %s", awaited)
+        return PokeReturnValue(not missing)
+
+    @task(multiple_outputs=False)
+    def build_units() -> DayRun:
+        context = get_current_context()
+        day, override = pipeline.day_of(context), context["params"]["override"]
+        with no_vain_retries():
+            run = schedule.plan_run(config, day, pipeline.start, override)
+            outcome = schedule.build_until(config, run, "units")
+        for other, cause in outcome["stopped"].items():
+            if other != run["day"] and other in outcome["built"]:
+                pipeline.tell(context, date.fromisoformat(other), f"{other} was stopped: {cause}")
+        return run
+
+    @task(multiple_outputs=False)
+    def pack(run: DayRun) -> Outcome:
+        with no_vain_retries():
+            return schedule.build_until(config, run, "pack")
+
+    @task
+    def validate(run: DayRun, packed: Outcome) -> None:
+        with no_vain_retries():
+            schedule.require_passed(run, packed)
+
+    @task(outlets=[pipeline.asset])
+    def publish(packed: Outcome) -> None:
+        days = schedule.publish(config, packed)
+        get_current_context()["outlet_events"][pipeline.asset].extra = {"days": days}
+
+    with pipeline.dag(
+        "daily",
+        "Builds, checks and publishes the day that has just ended.",
+        # A plain cron string would give intervals of no length, which name no day.
+        schedule=CronDataIntervalTimetable("0 0 * * *", config.timezone),
+        params={
+            "day": Param(None, "The day to build.", type=["null", "string"], format="date"),
+            "override": Param(None, "Why to publish it despite the gate.", type=["null", "string"]),
+        },
+    ) as dag:
+        run = wait_for_logs() >> build_units()
+        packed = pack(run)
+        validate(run, packed) >> publish(packed)
+    return dag

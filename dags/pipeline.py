@@ -1,0 +1,87 @@
+"""What the DAGs of one pipeline share: its config, its asset, retries, and the word of failure."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from airflow.sdk import DAG, Asset, Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from ctxunits.jobs import schedule
+from ctxunits.jobs.schedule import Config
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A task that failed for good, or an earlier day that a run built again and saw stopped."""
+
+    dag: str
+    task: str
+    day: date | None
+    cause: str
+    report: str
+    """The address of the day's report or, if there is none, of the index."""
+
+    def __str__(self) -> str:
+        return f"{self.dag}.{self.task}: {self.cause}\nReport: {self.report}"
+
+
+Notify = Callable[[Failure], object]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    config: Config
+    name: str
+    start: date
+    notify: Notify | None
+
+    @property
+    def asset(self) -> Asset:
+        return Asset(f"{self.name}_examples", extra={"lake": self.config.output})
+
+    def dag(self, kind: str, description: str, **options: Any) -> DAG:
+        settings = self.config.airflow
+        return DAG(
+            f"{self.name}_{kind}",
+            description=description,
+            start_date=datetime.combine(self.start, time(), ZoneInfo(self.config.timezone)),
+            catchup=False,
+            max_active_runs=1,
+            tags={"ctxunits"},
+            default_args={
+                "retries": settings.retries,
+                "retry_delay": timedelta(milliseconds=settings.retry_delay),
+                "on_failure_callback": self._on_failure,
+            },
+            **options,
+        )
+
+    def day_of(self, context: Context) -> date:
+        asked, run = context["params"].get("day"), context["dag_run"]
+        return schedule.day_of_run(self.config, asked, run.data_interval_start, run.run_after)
+
+    def tell(self, context: Context, day: date | None, cause: str) -> None:
+        task, link = context["ti"], schedule.report_link(self.config, day)
+        failure = Failure(task.dag_id, task.task_id, day, cause, link)
+        _log.error("%s", failure)
+        if self.notify:
+            self.notify(failure)
+
+    def _on_failure(self, context: Context) -> None:
+        day = self.day_of(context) if "day" in context["params"] else None
+        self.tell(context, day, str(context.get("exception") or "the task was ended from outside"))
+
+
+@contextmanager
+def no_vain_retries() -> Iterator[None]:
+    try:
+        yield
+    except schedule.FINAL_ERRORS as error:
+        raise AirflowFailException(str(error)) from error

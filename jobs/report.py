@@ -1,0 +1,78 @@
+"""`report`: the quality pages of a lake's days, from the records that its builds left."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from datetime import date
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.records import DayRecord, Records
+from ctxunits.pipelines.quality.report.pages import JudgedDay, day_page, index_page
+from ctxunits.pipelines.shards.index import day_number
+from ctxunits.pipelines.shards.snapshot import Snapshot
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import REJECTED
+
+_SAMPLED_FILES = 16
+_ROWS_PER_REASON = 3
+
+
+def report(config: Config, day: date | None = None) -> str:
+    """Writes the pages of one day or of all, and returns where to start reading."""
+    built = Records.load(Lake(config.output)).latest
+    if not built:
+        raise InputError(f"{config.output}: no day is built; run `ctxunits build` first")
+    if day and day not in built:
+        raise InputError(f"{config.output}: {day} is not built; see `ctxunits status`")
+    index = write_reports(config, [day] if day else built)
+    return Lake(config.output).url(_page(day)) if day else index
+
+
+def write_reports(config: Config, days: Iterable[date]) -> str:
+    """Writes the pages of those days that were built, and the index, whose address it returns."""
+    lake = Lake(config.output)
+    records = Records.load(lake).latest
+    judged = {day: JudgedDay(record.metrics, record.verdict) for day, record in records.items()}
+    wanted = sorted(records.keys() & set(days))
+    histories = _history_lengths(lake, [day for day in wanted if not judged[day].verdict.stopped])
+    for day in wanted:
+        rejected = _sample_rejected(lake, records[day])
+        page = day_page(judged[day], config, histories.get(day, []), rejected)
+        lake.store.write(_page(day), page.encode())
+    lake.store.write(_page("index"), index_page(list(judged.values()), config).encode())
+    return lake.url(_page("index"))
+
+
+def _page(name: date | str) -> str:
+    return f"reports/{name}.html"
+
+
+def _history_lengths(lake: Lake, days: Collection[date]) -> dict[date, list[int]]:
+    """Each published day's examples, counted by units of history. Only indexes are read."""
+    versions: dict[str, dict[str, str]] = defaultdict(dict)
+    for day, pointer in lake.store.pointers(map(str, days)).items():
+        versions[pointer.shard_set][day] = pointer.shard_set
+    lengths = {}
+    for of_set in versions.values():
+        snapshot = Snapshot(lake.store, of_set)
+        counts = {day: np.zeros(snapshot.rules.max_units + 1, np.int64) for day in of_set}
+        for block in snapshot.blocks():
+            index = snapshot.index(block)
+            for day in block.days:
+                units = index.history_units[index.day == day_number(day)]
+                counts[day] += np.bincount(units, minlength=len(counts[day]))
+        lengths |= {
+            date.fromisoformat(day): np.trim_zeros(found, "b").tolist()
+            for day, found in counts.items()
+        }
+    return lengths
+
+
+def _sample_rejected(lake: Lake, record: DayRecord) -> list[dict[str, Any]]:
+    rows = pl.DataFrame(lake.read_parquet(record.rejected[:_SAMPLED_FILES], REJECTED))
+    keys = ["source", "reason"]
+    return rows.group_by(keys).head(_ROWS_PER_REASON).sort(*keys, "time").to_dicts()

@@ -1,0 +1,148 @@
+"""The steps of a scheduled day, as plain functions whose arguments and results are JSON.
+
+Schedulers parse their definitions every few seconds, so each step imports its job when it runs.
+"""
+
+from collections.abc import Callable
+from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
+from typing import Any, Literal, TypedDict, TypeVar
+from zoneinfo import ZoneInfo
+
+from ctxunits.jobs.submit import submit
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.base import DAY, SECOND
+from ctxunits.schemas.errors import ConfigError, QualityError
+
+Result = TypeVar("Result")
+
+FINAL_ERRORS = (ConfigError, QualityError)
+"""Trying again would only repeat these."""
+
+
+class DayRun(TypedDict):
+    """What one run builds. Its steps share the as-of time, so they see the same rows."""
+
+    day: str
+    days: list[str]
+    """The day, and the recent ones that are still unpublished though their logs have come."""
+    as_of: str
+    override: str | None
+
+
+class Outcome(TypedDict):
+    built: list[str]
+    stopped: dict[str, str]
+    staged: list[dict[str, Any]]
+
+
+def day_of_run(
+    config: Config, asked: str | None, interval_start: datetime | None, started: datetime
+) -> date:
+    """The day asked for, else that of the run's interval, else the day before it was started."""
+    zone = ZoneInfo(config.timezone)
+    if asked:
+        return date.fromisoformat(asked)
+    if interval_start:
+        return datetime.fromtimestamp(interval_start.timestamp(), zone).date()
+    return datetime.fromtimestamp(started.timestamp(), zone).date() - timedelta(days=1)
+
+
+def waiting_for(config: Config, day: date) -> list[str]:
+    """What must still come before the day is built."""
+    from ctxunits.pipelines.sources import missing_sources
+    from ctxunits.pipelines.stages.days import day_end
+
+    due = day_end(day, config.timezone) + config.airflow.settle
+    settled = datetime.fromtimestamp(due // SECOND, UTC)
+    return missing_sources(config, day) if datetime.now(UTC) >= settled else [str(settled)]
+
+
+def plan_run(config: Config, day: date, first: date, override: str | None) -> DayRun:
+    """No day before `first` is caught up on. An override is for its own day, so nor is any then."""
+    from ctxunits.pipelines.shards.store import ShardStore
+
+    published = ShardStore(config.output).published_days()
+    reach = 0 if override else min(config.lake.freeze_after // DAY, (day - first).days)
+    recent = (day - timedelta(days=back) for back in range(reach, 0, -1))
+    late = [one for one in recent if str(one) not in published and not waiting_for(config, one)]
+    days, now = [str(one) for one in (*late, day)], datetime.now(UTC).isoformat()
+    return DayRun(day=str(day), days=days, as_of=now, override=override)
+
+
+def build_until(config: Config, run: DayRun, step: Literal["units", "pack"]) -> Outcome:
+    """Builds up to `step`, along with recent days that late logs or labels have made stale."""
+    return _on_engine(_build, config, run, step)
+
+
+def require_passed(run: DayRun, packed: Outcome) -> None:
+    if cause := packed["stopped"].get(run["day"]):
+        raise QualityError(f"{run['day']} was stopped: {cause}")
+
+
+def publish(config: Config, packed: Outcome) -> list[str]:
+    from ctxunits.jobs import build
+
+    return [str(day) for day in build.publish(config, packed["staged"])]
+
+
+def retrain(config: Config) -> dict[str, Any] | None:
+    """The comparison of the old and the new model, or None if no day has matured since."""
+    from ctxunits.jobs import train
+    from ctxunits.pipelines.shards.snapshot import Snapshot
+
+    if not any(counts.mature for counts in Snapshot.open(config.output).days.values()):
+        return None
+    return train.retrain(config, Path(config.file).parent / config.airflow.runs)
+
+
+def compact(config: Config) -> None:
+    _on_engine(_compact, config)
+
+
+def clean(config: Config) -> None:
+    from ctxunits.jobs.clean import clean
+
+    clean(config)
+
+
+def report_link(config: Config, day: date | str | None) -> str:
+    """The day's report or, if the gate has not seen the day, the index."""
+    import fsspec
+
+    page = f"{day}.html"
+    filesystem, path = fsspec.url_to_fs(f"{config.output}/reports/{page}", use_listings_cache=False)
+    if not day or not filesystem.exists(path):
+        page = "index.html"
+    return f"{(config.airflow.report_url or f'{config.output}/reports').rstrip('/')}/{page}"
+
+
+def _on_engine(job: Callable[..., Result], config: Config, *arguments: object) -> Result:
+    if config.airflow.engine == "spark":
+        return submit(config.airflow.spark_submit, job, config, *arguments)
+    return job(config, *arguments)
+
+
+def _build(config: Config, run: DayRun, step: Literal["units", "pack"]) -> Outcome:
+    from ctxunits.jobs.build import StoppedDays, build
+
+    try:
+        result = build(
+            config,
+            map(date.fromisoformat, run["days"]),
+            engine=config.airflow.engine,
+            as_of=datetime.fromisoformat(run["as_of"]),
+            override=run["override"],
+            refresh=True,
+            until=step,
+        )
+    except StoppedDays as error:
+        result = error.result
+    stopped = {str(day): cause for day, cause in result.stopped.items()}
+    return Outcome(built=[str(day) for day in result.built], stopped=stopped, staged=result.staged)
+
+
+def _compact(config: Config) -> None:
+    from ctxunits.jobs.compact import compact
+
+    compact(config, engine=config.airflow.engine)
