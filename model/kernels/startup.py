@@ -83,7 +83,7 @@ def _measure(device: torch.device) -> dict[str, list[float]]:
             [draw(tokens, 2, 32), draw(tokens, 2, 2, 32), draw(tokens).float()],
         )
 
-    weights = [draw(*shape, scale=0.125) for shape in [(2, 64), (256, 2, 64), (64, 256)]]
+    weights = [draw(*shape, scale=0.125) for shape in [(2, 64), (2, 256, 64), (64, 256)]]
     return {
         "segment attention": attention_errors(short=True) + attention_errors(short=False),
         "dense MoE": relative_errors(dense_moe, reference_moe, [draw(tokens, 64), *weights]),

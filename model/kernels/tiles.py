@@ -15,10 +15,16 @@ def padded_width(width: int) -> int:
 
 
 @triton.jit
-def find_segments(offsets: tl.tensor, segments: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """`tl.dot`, but float32 operands keep their precision."""
+    return tl.dot(left, right, total, input_precision="tf32x3")
+
+
+@triton.jit
+def find_segments(offsets: tl.tensor, offset_count: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """The segment of each row, by binary search."""
     low = rows * 0
-    span = segments + tl.zeros([], tl.int32)
+    span = offset_count - 1
     while span > 1:
         half = span // 2
         low = tl.where(tl.load(offsets + low + half) <= rows, low + half, low)

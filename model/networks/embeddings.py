@@ -47,13 +47,17 @@ def table_rows(hashes: Tensor, rows: int) -> Tensor:
 
 
 class Table(nn.Embedding):
-    """A sparse embedding table. Each has its own `reset_parameters`, for recipes that reset it."""
+    """An embedding table with sparse gradients."""
 
     def __init__(self, rows: int, size: int) -> None:
         super().__init__(rows, size, sparse=True)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=TABLE_INIT_STD)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # The compiler has no kernel for a sparse lookup, and export needs no gradient.
+        return F.embedding(input, self.weight, sparse=torch.is_grad_enabled())
 
 
 class IdEmbedding(nn.Module):

@@ -74,7 +74,7 @@ class Heads(nn.Module):
 
     @torch.no_grad()
     def fit(self, labels: Sequence[Labels[Tensor]]) -> None:
-        """Finds each position's share of shown items, and starts the click head at the base rate."""
+        """Finds each position's share of shown items, and starts clicks at their base rate."""
         shown = torch.cat([part.positions[part.exposed] for part in labels]).long()
         counts = shown.clamp(max=self.config.positions).bincount(minlength=len(self.log_shares))
         self.log_shares.copy_((counts + 1e-6).log().log_softmax(0))

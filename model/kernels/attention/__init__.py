@@ -3,9 +3,11 @@
 Shapes: Q queries, K keys, S segments, H heads, D head size.
 """
 
+import torch
 from torch import Tensor
 
 from ctxunits.model.kernels.attention.bucketed import bucketed_attention
+from ctxunits.model.kernels.attention.exportable import exportable_attention
 from ctxunits.model.kernels.backend import uses_triton
 
 MAX_HEAD_SIZE = 128
@@ -49,6 +51,10 @@ def segment_attention(
         from ctxunits.model.kernels.attention.fused import fused_attention
 
         return fused_attention(
+            queries, keys_values, query_offsets, key_offsets, key_bias, window, short
+        )
+    if torch.compiler.is_exporting():
+        return exportable_attention(
             queries, keys_values, query_offsets, key_offsets, key_bias, window, short
         )
     return bucketed_attention(queries, keys_values, query_offsets, key_offsets, key_bias, window)

@@ -53,12 +53,8 @@ def bucketed_attention(
         strict=True,
     ):
         keys, values = bucket_keys_values.permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(
-            bucket_queries.transpose(1, 2),
-            keys,
-            values,
-            attn_mask=_visible(query_place, key_place, window),
-            scale=head_size**-0.5,
+        attended = _attend(
+            bucket_queries.transpose(1, 2), keys, values, head_size, query_place, key_place, window
         )
         outputs.append(attended.transpose(1, 2)[..., :head_size].flatten(0, 1))
     return _unpad(outputs, query_places, queries.shape[0])
@@ -98,12 +94,18 @@ def _gather(packed: Tensor, places: list[Padded]) -> list[Tensor]:
     return [part.unflatten(0, place.rows.shape) for part, place in zip(parts, places, strict=True)]
 
 
-def _visible(queries: Padded, keys: Padded, window: int | None) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, size: int, queries: Padded, keys: Padded, window: int | None
+) -> Tensor:
     visible = keys.from_end[:, None, None, :] >= 0
     if window is None:
-        return visible
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=size**-0.5)
+
     lag = keys.from_end[:, None, None, :] - queries.from_end[:, None, :, None]
-    return visible & (lag >= 0) & (lag < window)
+    visible = visible & (lag >= 0) & (lag < window)
+    # cuDNN does not give zeros for a query that sees nothing.
+    sighted = visible.any(3, keepdim=True)
+    return F.scaled_dot_product_attention(q, k, v, visible | ~sighted, scale=size**-0.5) * sighted
 
 
 def _unpad(outputs: list[Tensor], places: list[Padded], rows: int) -> Tensor:

@@ -14,12 +14,14 @@ from ctxunits.model.kernels.attention.kernels import (
 )
 from ctxunits.model.kernels.tiles import padded_width, tile_count
 
-# Fixed, not autotuned: tuning at compile time would run the kernels on random offsets.
+# Fixed, not autotuned: tuning at compile time would run the kernels on random offsets. These were
+# the best of a sweep on an H100. For units, tiles of 16 rows tied on lists of 10, but took twice as
+# long where targets had 300 candidates.
 TILINGS = {
-    ("forward", "short"): dict(TILE=64, STEP=32, PHASES=1, num_warps=4, num_stages=2),
+    ("forward", "short"): dict(TILE=64, STEP=32, PHASES=1, num_warps=4, num_stages=3),
     ("forward", "long"): dict(TILE=128, STEP=64, PHASES=2, num_warps=8, num_stages=3),
-    ("backward", "short"): dict(TILE=64, STEP=32, PHASES=1, num_warps=4, num_stages=2),
-    ("backward", "long"): dict(TILE=64, STEP=64, PHASES=2, num_warps=4, num_stages=2),
+    ("backward", "short"): dict(TILE=64, STEP=32, PHASES=1, num_warps=4, num_stages=3),
+    ("backward", "long"): dict(TILE=64, STEP=32, PHASES=2, num_warps=4, num_stages=3),
 }
 # Four-byte rows would not fit in shared memory in the tiles above.
 FLOAT32_TILING = dict(TILE=32, STEP=32, PHASES=2, num_warps=4, num_stages=1)
@@ -65,7 +67,7 @@ def _ranges(
     ranges = own_offsets.new_empty(rows, 2)
     before, after = reach or (None, None)
     wrap_triton(find_ranges)[(tile_count(rows, RANGE_TILE),)](
-        own_offsets, other_offsets, ranges, rows, own_offsets.shape[0] - 1,
+        own_offsets, other_offsets, ranges, rows, own_offsets.shape[0],
         BEFORE=before, AFTER=after, TILE=RANGE_TILE,
     )  # fmt: skip
     return ranges

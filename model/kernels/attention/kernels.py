@@ -10,7 +10,7 @@ Logits are kept in base 2. Tiles lie on grid axis 0, the only one that passes 65
 import triton
 import triton.language as tl
 
-from ctxunits.model.kernels.tiles import find_segments
+from ctxunits.model.kernels.tiles import dot, find_segments
 
 
 @triton.jit
@@ -19,14 +19,14 @@ def find_ranges(
     other_offsets: tl.tensor,
     ranges: tl.tensor,
     row_count: tl.tensor,
-    segments: tl.tensor,
+    offset_count: tl.tensor,
     BEFORE: tl.constexpr,
     AFTER: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Writes each row's range: its segment, cut to a window around the row that faces it."""
     rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    segment = find_segments(own_offsets, segments, rows)
+    segment = find_segments(own_offsets, offset_count, rows)
     start = tl.load(other_offsets + segment)
     end = tl.load(other_offsets + segment + 1)
     if BEFORE is not None:
@@ -110,7 +110,7 @@ def attend(
             cells, exists = _cells(tl.cast(step, tl.int32), high, STEP, 2 * H * D, D, WIDTH)
             k = tl.load(keys_values + head * D + cells, exists, 0.0)
             v = tl.load(keys_values + (H + head) * D + cells, exists, 0.0)
-            logits = tl.dot(q, tl.trans(k)) * SCALE
+            logits = dot(q, tl.trans(k)) * SCALE
             if key_bias is not None:
                 logits += _load_bias(key_bias, keys, high)[None, :]
             if phase == PHASES - 1:
@@ -119,7 +119,7 @@ def attend(
             new_peak = tl.maximum(peak, tl.max(logits, 1))
             weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
             total = total * decay + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None])
+            mixed = dot(weights.to(v.dtype), v, mixed * decay[:, None])
             peak = new_peak
         low = stop
 
@@ -198,7 +198,7 @@ def attend_backward(
                 cells, exists = _cells(tl.cast(step, tl.int32), high, STEP, H * D, D, WIDTH)
                 q = tl.load(queries + head * D + cells, exists, 0.0)
                 grad = tl.load(output_grads + head * D + cells, exists, 0.0)
-                logits = tl.dot(own_k, tl.trans(q)) * SCALE
+                logits = dot(own_k, tl.trans(q)) * SCALE
                 logits -= tl.load(log_totals + others, others < high, 0.0)[None, :]
                 if key_bias is not None:
                     logits += own_bias
@@ -206,10 +206,10 @@ def attend_backward(
                 if phase == PHASES - 1:
                     visible = (starts <= others[None, :]) & (others[None, :] < ends)
                     weights = tl.where(visible, weights, 0.0)
-                v_grad = tl.dot(weights.to(grad.dtype), grad, v_grad)
+                v_grad = dot(weights.to(grad.dtype), grad, v_grad)
                 baseline = tl.load(baselines + others, others < high, 0.0)[None, :]
-                logit_grads = weights * (tl.dot(own_v, tl.trans(grad)) - baseline)
-                k_grad = tl.dot(logit_grads.to(q.dtype), q, k_grad)
+                logit_grads = weights * (dot(own_v, tl.trans(grad)) - baseline)
+                k_grad = dot(logit_grads.to(q.dtype), q, k_grad)
                 if key_bias is not None:
                     bias_grad += tl.sum(logit_grads, 1)
             low = stop
@@ -233,14 +233,14 @@ def attend_backward(
                 cells, exists = _cells(tl.cast(step, tl.int32), high, STEP, 2 * H * D, D, WIDTH)
                 k = tl.load(keys_values + head * D + cells, exists, 0.0)
                 v = tl.load(keys_values + (H + head) * D + cells, exists, 0.0)
-                logits = tl.dot(own_q, tl.trans(k)) * SCALE - own_log_total
+                logits = dot(own_q, tl.trans(k)) * SCALE - own_log_total
                 if key_bias is not None:
                     logits += _load_bias(key_bias, others, high)[None, :]
                 weights = tl.exp2(logits)
                 if phase == PHASES - 1:
                     visible = (starts <= others[None, :]) & (others[None, :] < ends)
                     weights = tl.where(visible, weights, 0.0)
-                logit_grads = weights * (tl.dot(own_grad, tl.trans(v)) - own_baseline)
-                q_grad = tl.dot(logit_grads.to(k.dtype), k, q_grad)
+                logit_grads = weights * (dot(own_grad, tl.trans(v)) - own_baseline)
+                q_grad = dot(logit_grads.to(k.dtype), k, q_grad)
             low = stop
         tl.store(query_grads + head * D + own, q_grad * (D**-0.5), own_exists)

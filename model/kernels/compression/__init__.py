@@ -55,7 +55,7 @@ def compress(
 
     examples = segment_ids(example_offsets, unit_offsets.shape[0] - 1)
     scores = steps.score(keys, probes, unit_offsets, example_offsets, examples)
-    ranked = scores.detach() if noise is None else scores.detach() + noise
+    ranked = (scores if noise is None else scores + noise).detach().nan_to_num()
     # In whole thousandths, since 0.3 * 10 is more than 3 in floating point.
     kept = steps.select(ranked, example_offsets, examples, round(keep_ratio * 1000))
 

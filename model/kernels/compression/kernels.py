@@ -86,7 +86,8 @@ def select_units(
         rivals = (first + tl.arange(0, TILE))[None, :]
         theirs = tl.load(scores + rivals, rivals < unit_count, 0.0)
         wins = (theirs > own) | ((theirs == own) & (rivals > units[:, None]))
-        beaten += tl.sum((wins & (starts[:, None] <= rivals) & (rivals < targets[:, None])), 1)
+        wins &= (starts[:, None] <= rivals) & (rivals < targets[:, None])
+        beaten += tl.sum(wins.to(tl.int32), 1)
     places = ((targets - starts) * PERMILLE + 999) // 1000
     tl.store(kept + units, (beaten < places) | (units == targets))
 

@@ -18,16 +18,16 @@ def dense_moe(tokens: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> 
     Args:
         tokens: [T, d].
         router: [X, d].
-        gate_up: [F, 2, d]: the gate row and the up row of each hidden unit, expert by expert.
+        gate_up: [2, F, d]: the gate rows, expert by expert, and then the up rows.
         down: [d, F].
 
     Returns:
         [T, d].
     """
-    experts, hidden = router.shape[0], gate_up.shape[0]
-    if gate_up.shape[1:] != (2, tokens.shape[1]) or down.shape[1] != hidden:
+    experts, hidden = router.shape[0], down.shape[1]
+    if gate_up.shape != (2, hidden, tokens.shape[1]):
         shapes = f"{tuple(gate_up.shape)} and {tuple(down.shape)}"
-        raise ValueError(f"expected gate_up [F, 2, d] and down [d, F], got {shapes}")
+        raise ValueError(f"expected gate_up [2, F, d] and down [d, F], got {shapes}")
     if hidden % (experts * EXPERT_SIZE_STEP):
         raise ValueError(f"each expert's hidden size must be a multiple of {EXPERT_SIZE_STEP}")
 
@@ -40,7 +40,7 @@ def dense_moe(tokens: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> 
         tokens, gate_up, down = (part.to(logits.dtype) for part in (tokens, gate_up, down))
         return fused_experts(tokens, logits.log_softmax(1, precise), gate_up, down)
 
-    gates, ups = F.linear(tokens, gate_up[:, 0]), F.linear(tokens, gate_up[:, 1])
+    gates, ups = (F.linear(tokens, weight) for weight in gate_up.unbind())
     activations = (F.silu(gates) * ups).unflatten(1, (experts, hidden // experts))
     weights = logits.softmax(1, precise).to(activations.dtype)
     return F.linear((activations * weights[:, :, None]).flatten(1), down)

@@ -10,9 +10,11 @@ from torch.library import triton_op, wrap_triton
 from ctxunits.model.kernels.moe.kernels import activate, activate_backward
 from ctxunits.model.kernels.tiles import padded_width, tile_count
 
+# From a sweep on an H100. Two such programs fit on a multiprocessor, so one multiplies while the
+# other activates; wider tiles, which fit only once, were slower.
 TILINGS = {
     "forward": dict(ROWS=128, COLUMNS=64, STEP=64, num_warps=4, num_stages=3),
-    "backward": dict(ROWS=128, COLUMNS=64, STEP=64, num_warps=4, num_stages=3),
+    "backward": dict(ROWS=128, COLUMNS=64, STEP=64, num_warps=8, num_stages=3),
 }
 
 

@@ -11,49 +11,45 @@ Floats keep their relative precision near zero, so h / g is as exact as u would 
 import triton
 import triton.language as tl
 
+from ctxunits.model.kernels.tiles import dot
+
 
 @triton.jit
 def _product(
-    left: tl.tensor,
-    right: tl.tensor,
-    rows: tl.tensor,
-    right_stride: tl.constexpr,
-    D: tl.constexpr,
-    STEP: tl.constexpr,
+    left: tl.tensor, right: tl.tensor, STRIDE: tl.constexpr, D: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """Rows of `left` [T, D] times the columns that `right` points to, summed over D."""
+    """The rows that `left` points to, times the columns that `right` points to. Both are D long."""
     depth = tl.arange(0, STEP)
-    left = left + rows[:, None] * D + depth[None, :]
-    right = right[None, :] + depth[:, None] * right_stride
+    left, right = left[:, None] + depth[None, :], right[None, :] + depth[:, None] * STRIDE
     product = tl.zeros([left.shape[0], right.shape[1]], tl.float32)
     for step in range(0, D, STEP):
         if D % STEP == 0:
-            product = tl.dot(tl.load(left), tl.load(right), product)
+            product = dot(tl.load(left), tl.load(right), product)
         else:
             exists = depth < D - step
             a, b = tl.load(left, exists[None, :], 0.0), tl.load(right, exists[:, None], 0.0)
-            product = tl.dot(a, b, product)
+            product = dot(a, b, product)
         left += STEP
-        right += STEP * right_stride
+        right += STEP * STRIDE
     return product
 
 
 @triton.jit
-def _place(
-    log_weights: tl.tensor,
-    token_count: tl.tensor,
-    X: tl.constexpr,
-    F: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tuple:
-    """A program's tokens, which of them exist, its tile of hidden units and their router weight."""
-    rows = tl.program_id(0) // (F // COLUMNS) * ROWS + tl.arange(0, ROWS)
-    tile = tl.program_id(0) % (F // COLUMNS)
-    exists = (rows < token_count)[:, None]
-    rows = tl.minimum(rows, token_count - 1).to(tl.int64)
-    weight = tl.exp(tl.load(log_weights + rows * X + tile * COLUMNS // (F // X)))
-    return rows, exists, tile, weight[:, None]
+def _place(token_count: tl.tensor, ROWS: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
+    """A program's first token, which is 64-bit, its rows from there, and its tile of hidden units.
+
+    Rows past the end repeat the last one. They store the same values again, so need no mask.
+    """
+    first = tl.program_id(0) // TILES * ROWS
+    rows = tl.minimum(tl.arange(0, ROWS), token_count - 1 - first)
+    return first.to(tl.int64), rows, tl.program_id(0) % TILES
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """Without the range checks of a division, since this runs between the tensor cores' turns."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit
@@ -72,18 +68,20 @@ def activate(
     STEP: tl.constexpr,
 ) -> None:
     """The first product and the activation. Inference passes no `gates`, and saves that write."""
-    rows, exists, tile, weight = _place(log_weights, token_count, X, F, ROWS, COLUMNS)
-    pairs = tile * 2 * COLUMNS + tl.arange(0, 2 * COLUMNS)
-    product = _product(tokens, gate_up + pairs * D, rows, 1, D, STEP)
-    gate, up = tl.split(tl.reshape(product, [ROWS, COLUMNS, 2]))
+    first, rows, tile = _place(token_count, ROWS, F // COLUMNS)
+    weight = tl.exp(tl.load(log_weights + (first + rows) * X + tile * COLUMNS // (F // X)))
+    both = tl.arange(0, 2 * COLUMNS)
+    both = both // COLUMNS * F + tile * COLUMNS + both % COLUMNS
+    product = _product(tokens + first * D + rows * D, gate_up + both * D, 1, D, STEP)
+    gate, up = tl.split(tl.permute(tl.reshape(product, [ROWS, 2, COLUMNS]), [0, 2, 1]))
 
-    cells = rows[:, None] * F + (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    cells = rows[:, None] * F + tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if gates is not None:
         # The backward pass divides by the stored gate, so it must not round to zero.
         TINY: tl.constexpr = 2.0**-14 if gates.dtype.element_ty == tl.float16 else 2.0**-60
         gate = tl.where(tl.abs(gate) < TINY, TINY, gate)
-        tl.store(gates + cells, gate, exists)
-    tl.store(activations + cells, weight * gate * tl.sigmoid(gate) * up, exists)
+        tl.store(gates + first * F + cells, gate)
+    tl.store(activations + first * F + cells, weight[:, None] * gate * _sigmoid(gate) * up)
 
 
 @triton.jit
@@ -104,19 +102,19 @@ def activate_backward(
     STEP: tl.constexpr,
 ) -> None:
     """Back through the second product and the activation. Router gradients are summed by tile."""
-    rows, exists, tile, weight = _place(log_weights, token_count, X, F, ROWS, COLUMNS)
+    first, rows, tile = _place(token_count, ROWS, F // COLUMNS)
+    weight = tl.exp(tl.load(log_weights + (first + rows) * X + tile * COLUMNS // (F // X)))
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)
-    grad = _product(output_grads, down + columns, rows, F, D, STEP)
+    grad = _product(output_grads + first * D + rows * D, down + columns, F, D, STEP)
+    # Narrowed, it is the one tile that Triton moves between layouts, instead of the four others.
+    grad = grad.to(gates.dtype.element_ty).to(tl.float32)
 
     cells = rows[:, None] * F + columns[None, :]
-    gate = tl.load(gates + cells).to(tl.float32)
-    scaled = grad * tl.load(activations + cells).to(tl.float32)
-    opening = tl.sigmoid(gate)
-    gate_grad = scaled / gate + scaled * (1 - opening)
-    up_grad = grad * weight * gate * opening
+    gate = tl.load(gates + first * F + cells).to(tl.float32)
+    scaled = grad * tl.load(activations + first * F + cells).to(tl.float32)
+    opening, inverse_size = _sigmoid(gate), tl.rsqrt(gate * gate)
 
-    pairs = rows[:, None] * 2 * F + (tile * 2 * COLUMNS + tl.arange(0, 2 * COLUMNS))[None, :]
-    grads = tl.join(gate_grad, up_grad).to(gate_up_grads.dtype.element_ty)
-    tl.store(gate_up_grads + pairs, tl.reshape(grads, [ROWS, 2 * COLUMNS]), exists)
-    sums = log_weight_grads + rows[:, None] * (F // COLUMNS) + tile
-    tl.store(sums, tl.sum(scaled, 1, keep_dims=True), exists)
+    grads = gate_up_grads + first * 2 * F + (rows[:, None] * 2 * F + columns[None, :])
+    tl.store(grads, scaled * (inverse_size * inverse_size * gate + 1 - opening))
+    tl.store(grads + F, grad * weight[:, None] * gate * opening)
+    tl.store(log_weight_grads + (first + rows) * (F // COLUMNS) + tile, tl.sum(scaled, 1))

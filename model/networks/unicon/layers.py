@@ -48,6 +48,9 @@ class Stream(NamedTuple):
             return None
         return self.log_gates.index_select(0, segment_ids(self.unit_offsets, self.tokens.shape[0]))
 
+    def with_tokens(self, tokens: Tensor) -> "Stream":
+        return Stream(tokens, self.unit_offsets, self.example_offsets, self.log_gates)
+
     def target_rows(self, leading: Leading) -> Tensor:
         return ranges(self.unit_offsets[target_units(self.example_offsets)], *leading)
 
@@ -71,7 +74,7 @@ class DenseMoE(nn.Module):
         self.down = _weight(width, hidden, gain=(2 * config.blocks) ** -0.5)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return dense_moe(tokens, self.router, self.gate_up.unflatten(0, (-1, 2)), self.down)
+        return dense_moe(tokens, self.router, self.gate_up.unflatten(0, (2, -1)), self.down)
 
 
 class Layer(nn.Module):
@@ -133,8 +136,8 @@ class InterLayer(Layer):
     def forward(self, stream: Stream, targets: Leading) -> Stream:
         normed = self.attention_norm(stream.tokens)
         kept = stream if self.keep_ratio == 1 else self.keep(stream, normed, targets)
-        return kept._replace(
-            tokens=self.attend_across(kept.tokens, kept.instance_offsets, normed, stream)
+        return kept.with_tokens(
+            self.attend_across(kept.tokens, kept.instance_offsets, normed, stream)
         )
 
     def keep(self, stream: Stream, normed: Tensor, targets: Leading) -> Stream:

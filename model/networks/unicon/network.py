@@ -38,7 +38,7 @@ class UniCon(Ranker):
         stream = Stream(tokens, batch.unit_offsets, batch.example_offsets)
         for inter, intra in zip(self.inter, list(self.intra)[1:], strict=True):
             stream = inter(stream, targets)
-            stream = stream._replace(tokens=intra(stream.tokens, stream.unit_offsets))
+            stream = stream.with_tokens(intra(stream.tokens, stream.unit_offsets))
         predictions: Predictions = self.heads(self.last(stream, candidates))
         return predictions
 

@@ -1,0 +1,32 @@
+"""Times a function on the CPU or the GPU."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def median_ms(run: Callable[[], object], device: str, rounds: int, calls: int = 1) -> float:
+    """The median over rounds of the wall time of a call. Warm the function up first."""
+    finish = torch.get_device_module(device).synchronize
+    times = []
+    for _ in range(rounds):
+        finish()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        finish()
+        times.append((time.perf_counter() - start) * 1000 / calls)
+    return statistics.median(times)
+
+
+def replay_ms(run: Callable[[], object]) -> float:
+    """The GPU's own time for a call, replayed from a graph so that launching costs nothing."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+    return median_ms(graph.replay, "cuda", rounds=5, calls=10)

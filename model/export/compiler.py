@@ -1,0 +1,96 @@
+"""Compiles a network into a bundle with AOTInductor, and checks it against the eager network."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ctxunits.model.export.bundle import FORMAT_VERSION, METADATA_KEY, Bundle, load_bundle
+from ctxunits.model.export.inputs import blank_batch, flatten_inputs, rebuild_batch
+from ctxunits.model.networks.ranker import Ranker
+from ctxunits.model.training.acceleration import mixed_precision
+from ctxunits.schemas.batch import Batch
+from ctxunits.schemas.errors import CtxunitsError
+from ctxunits.schemas.features import FeatureSchema
+
+# The largest difference in a probability. CUDA runs in bf16, where a near tie between two units'
+# keep scores may also fall the other way.
+TOLERANCE = {"cpu": 1e-4, "cuda": 5e-2}
+
+
+class _Flat(nn.Module):
+    def __init__(self, network: Ranker, schema: FeatureSchema, names: list[str]) -> None:
+        super().__init__()
+        self.network, self.schema, self.names = network, schema, names
+
+    def forward(self, arrays: list[Tensor]) -> tuple[Tensor, ...]:
+        batch = rebuild_batch(dict(zip(self.names, arrays, strict=True)), self.schema)
+        with mixed_precision(arrays[0].device):
+            return tuple(self.network(batch))
+
+
+def export_bundle(
+    network: Ranker,
+    schema: FeatureSchema,
+    samples: Sequence[Batch[Tensor]],
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, Any] | None = None,
+) -> Bundle:
+    """Writes a bundle for the network's device, and returns it loaded.
+
+    Nothing is written unless it scores each of the sample batches as the network does.
+    """
+    path, device = Path(path), next(network.parameters()).device
+    samples = [sample.map(lambda array: array.to(device)) for sample in samples]
+    inputs = flatten_inputs(blank_batch(schema).map(lambda array: array.to(device)), schema)
+    description = {
+        "format_version": FORMAT_VERSION,
+        "device": device.type,
+        "torch": torch.__version__,
+        "schema": schema.to_json(),
+        "inputs": [[name, str(a.dtype), list(a.shape[1:])] for name, a in inputs.items()],
+        "metadata": dict(metadata or {}),
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, torch.no_grad():
+        draft = Path(scratch, "bundle.pt2")
+        _compile(_Flat(network.eval(), schema, list(inputs)), inputs, draft, description)
+        bundle = load_bundle(draft)
+        for sample in samples:
+            _check(bundle, network, sample, path)
+        draft.replace(path)
+    return bundle
+
+
+def _compile(
+    module: _Flat, inputs: dict[str, Tensor], path: Path, description: dict[str, Any]
+) -> None:
+    arrays = list(inputs.values())
+    any_rows = [{0: torch.export.Dim.DYNAMIC} for _ in arrays]
+    program = torch.export.export(module, (arrays,), dynamic_shapes=(any_rows,), strict=False)
+    options = {
+        "aot_inductor.metadata": {METADATA_KEY: json.dumps(description)},
+        # Tuning would run the kernels on random offsets, which lead them out of bounds.
+        "triton.autotune_pointwise": False,
+        "triton.autotune_with_sample_inputs": True,
+        "online_softmax": False,
+    }
+    torch._inductor.aoti_compile_and_package(
+        program, package_path=str(path), inductor_configs=options
+    )
+
+
+def _check(bundle: Bundle, network: Ranker, sample: Batch[Tensor], path: Path) -> None:
+    with mixed_precision(bundle.device):
+        expected = network(sample)
+    pairs = zip(bundle(sample), expected, strict=True)
+    gap = float(torch.stack([(a.sigmoid() - b.sigmoid()).abs().max() for a, b in pairs]).max())
+    if not gap <= TOLERANCE[bundle.device.type]:
+        raise CtxunitsError(
+            f"{path}: not written; its scores differ from the network's by {gap:.2g}"
+        )

@@ -1,0 +1,3 @@
+from tests.model.targets import target
+
+__all__ = ["target"]

@@ -1,0 +1,77 @@
+"""A schema with every kind of feature, and ways to take batches apart and join them."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+
+from benchmarks.batches import SCHEMA, random_batch
+from ctxunits.model.kernels.segments import offsets_of
+from ctxunits.schemas.batch import Batch, Items, Labels, Lists, Units
+from ctxunits.schemas.features import Feature
+
+RICH = replace(
+    SCHEMA,
+    features=(
+        *SCHEMA.features,
+        Feature("tags", "item", "ids", weighted=True),
+        Feature("image.v2", "item", "vector", width=5),
+        Feature("counts", "item", "numeric", width=3, candidates_only=True),
+        Feature("words", "context", "text", token="intent"),
+        Feature("type", "user", "categorical"),
+    ),
+    actions=("click", "order"),
+)
+# Items in each unit, the target's last: a long history, none, and single items.
+SHAPE = [[3, 1, 7, 2, 4, 4, 1, 5, 2, 6], [4], [1, 1], [2, 9, 3, 21]]
+
+
+def rich_batch(shape=SHAPE, seed=0):
+    return random_batch(shape, RICH, seed)
+
+
+def spans(offsets, rows):
+    """The rows that these segments hold, and their new offsets."""
+    bounds = list(pairwise(offsets.tolist()))
+    members = torch.tensor([i for row in rows for i in range(*bounds[row])], dtype=torch.long)
+    return members, offsets_of(offsets.diff()[rows])
+
+
+def take(batch, examples, schema=RICH):
+    """A batch of these examples, in this order. One that repeats is the same request again."""
+    units, example_offsets = spans(batch.example_offsets, examples)
+    items, item_offsets = spans(batch.units.item_offsets, units)
+    candidates, candidate_offsets = spans(batch.labels.offsets, examples)
+    unit_offsets = spans(batch.unit_offsets, units)[1]
+    short = {feature.name for feature in schema.features if feature.candidates_only}
+
+    def pick(column, rows):
+        if not isinstance(column, Lists):
+            return column[rows]
+        members, offsets = spans(column.offsets, rows)
+        weights = None if column.weights is None else column.weights[members]
+        return Lists(column.values[members], offsets, weights)
+
+    labels = {k: v[candidates] for k, v in vars(batch.labels).items() if k != "offsets"}
+    return Batch(
+        batch.example_ids[examples],
+        batch.request_keys[examples],
+        batch.times[examples],
+        example_offsets,
+        unit_offsets,
+        unit_offsets[example_offsets],
+        Units(
+            item_offsets,
+            batch.units.ages[units],
+            {name: pick(column, units) for name, column in batch.units.features.items()},
+        ),
+        Items(
+            batch.items.positions[items],
+            batch.items.feedback[items],
+            {
+                name: pick(column, candidates if name in short else items)
+                for name, column in batch.items.features.items()
+            },
+        ),
+        Labels(candidate_offsets, **labels),
+    )
