@@ -68,7 +68,7 @@ def rebuild_batch(inputs: Mapping[str, Tensor], schema: FeatureSchema) -> Batch[
 
 
 def blank_batch(schema: FeatureSchema) -> Batch[Tensor]:
-    """A batch to trace with: of a typical size, since tracing would fix a size of 0 or 1 for good."""
+    """A batch to trace with. Its sizes are typical, since tracing fixes 0 and 1 for good."""
     examples, units, size = 5, 5 * 64, 7
     items, candidates = units * size, examples * size
 

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ctxunits.model.kernels.segments import lengths_of, segment_ids
 from ctxunits.schemas.batch import Batch, Lists
