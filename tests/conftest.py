@@ -1,5 +1,6 @@
 """Fixtures that several parts share: public data, the worked example, Spark and an S3 server."""
 
+import logging
 import os
 import shutil
 import socket
@@ -59,6 +60,7 @@ def s3_server(tmp_path_factory):
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    logging.getLogger("werkzeug").setLevel(logging.WARNING)
     server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
     server.start()
     nowhere = str(tmp_path_factory.mktemp("aws") / "none")

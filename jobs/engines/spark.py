@@ -21,6 +21,7 @@ from ctxunits.jobs.engines.base import Dataset, Item, Result, decode, encode
 from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.sources import SourceReader
 from ctxunits.pipelines.stages.rows import Key, Rows
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import CtxunitsError, InputError
@@ -74,7 +75,7 @@ class SparkEngine:
         frames += [scan_frame(self._open(scan), scan) for scan in tables]
         frame = reduce(DataFrame.union, frames).persist(StorageLevel.DISK_ONLY)
         self._cached.append(frame)
-        sized: list[tuple[int, FileFacts]] = _results(frame)
+        sized: list[tuple[int, FileFacts]] = results_of(frame)
         rows = Shuffled(frame.filter(frame.bucket != _RESULT), sum(size for size, _ in sized))
         if more is not None:
             rows = Shuffled(rows.parcels.union(more.parcels), rows.size + more.size)
@@ -85,7 +86,7 @@ class SparkEngine:
         def run(numbered: tuple[int, Item]) -> Parcels:
             yield _RESULT, pickle.dumps((numbered[0], task(numbered[1])))
 
-        results = dict(_results(self._spread(list(enumerate(items)), len(items), run)))
+        results = dict(results_of(self._spread(list(enumerate(items)), len(items), run)))
         return [results[number] for number in range(len(items))]
 
     def close(self) -> None:
@@ -144,7 +145,7 @@ class Shuffled:
         def work(batches: Batches) -> Parcels:
             return ((_RESULT, pickle.dumps(task(*bucket))) for bucket in buckets_in(batches))
 
-        return _results(_map(self.by_bucket("user", buckets), work))
+        return results_of(_map(self.by_bucket("user", buckets), work))
 
     def by_bucket(self, key: Key, buckets: int) -> DataFrame:
         """A partition for each bucket."""
@@ -160,13 +161,17 @@ class Shuffled:
 
 def scan_frame(table: DataFrame, scan: Scan) -> DataFrame:
     """Maps the rows of a table that Spark scans, which reads only the mapped columns."""
-    names = scan.reader.raw_columns(table.columns)
 
     def work(batches: Batches) -> Parcels:
         mapped = (scan.reader.map(pl.DataFrame(batch), scan.file.path) for batch in batches)
         return _scanned(map(scan.accept, mapped))
 
-    return _map(table.select(*(f"`{name.replace('`', '``')}`" for name in names)), work)
+    return _map(mapped_columns(table, scan.reader), work)
+
+
+def mapped_columns(table: DataFrame, reader: SourceReader) -> DataFrame:
+    names = reader.raw_columns(table.columns)
+    return table.select(*(f"`{name.replace('`', '``')}`" for name in names))
 
 
 def buckets_in(batches: Batches) -> Iterator[tuple[int, Rows]]:
@@ -210,7 +215,7 @@ def _parcel(bucket: int, payload: bytes) -> pa.RecordBatch:
     return pa.record_batch(columns, ["bucket", "payload"])
 
 
-def _results(parcels: DataFrame) -> list[Any]:
+def results_of(parcels: DataFrame) -> list[Any]:
     found = parcels.filter(parcels.bucket == _RESULT).collect()
     results = [pickle.loads(row.payload) for row in found]
     for error in (result for result in results if isinstance(result, CtxunitsError)):

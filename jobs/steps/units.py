@@ -1,7 +1,7 @@
 """Turns the rows of the stale days into files of units, which nothing names yet."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
@@ -10,11 +10,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ctxunits.jobs.engines.base import choose_buckets
+from ctxunits.jobs.engines.base import Dataset, choose_buckets
 from ctxunits.jobs.steps.plan import Plan
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import count_items
 from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.records import Snapshot
 from ctxunits.pipelines.lake.snapshots import read_snapshot
 from ctxunits.pipelines.lake.survey import is_timeless
@@ -27,6 +28,7 @@ from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
 from ctxunits.pipelines.stages.rows import Rows, hash_range
 from ctxunits.pipelines.stages.timelines import same_units
+from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import REJECTED
 
 
@@ -62,20 +64,20 @@ def make_units(work: Workspace, plan: Plan) -> list[Bucket]:
         buckets,
         hold=rows.size <= work.engine.spare_memory,
     )
+    return find_owners(rows, config, survey.logs_near(plan.stale), buckets).reduce(buckets, task)
 
-    lacking = {
-        (config.sources[facts.source].role, name)
-        for facts in survey.logs_near(plan.stale)
-        for name in facts.lacking
-    }
-    if {("exposures", "request_id"), ("exposures", "user_id")} <= lacking:
+
+def find_owners(rows: Dataset, config: Config, files: Iterable[FileFacts], buckets: int) -> Dataset:
+    """The shuffles that come before the one by user. Logs that name every user need none."""
+    lacking = {(config.sources[f.source].role, name) for f in files for name in f.lacking}
+    has_actions = bool(config.sources_of("actions"))
+    if has_actions and {("exposures", "request_id"), ("exposures", "user_id")} <= lacking:
         rows = rows.regroup("user", buckets, partial(rate_own_matches, config=config))
     if config.sources_of("requests") or (
-        config.sources_of("actions")
-        and lacking & {("exposures", "user_id"), ("actions", "user_id")}
+        has_actions and lacking & {("exposures", "user_id"), ("actions", "user_id")}
     ):
         rows = rows.regroup("request", buckets, partial(assign_owners, config=config))
-    return rows.reduce(buckets, task)
+    return rows
 
 
 def choose_snapshots(work: Workspace, plan: Plan, day: date) -> tuple[Snapshot, ...]:

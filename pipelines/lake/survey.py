@@ -107,17 +107,7 @@ class Survey:
 
     @property
     def watermarks(self) -> Watermarks:
-        """An action's logs are whole up to the newest row of the one that is furthest behind."""
-        newest = dict.fromkeys(self.config.sources, _NEVER)
-        for facts in self.facts.values():
-            if facts.newest_kept is not None:
-                newest[facts.source] = max(newest[facts.source], facts.newest_kept)
-        marks: dict[str, int] = {}
-        for name, source in self.config.sources_of("actions").items():
-            whole_until = self.as_of if source.complete else newest[name]
-            for action in [source.action] if source.action else self.config.actions:
-                marks[action] = min(whole_until, marks.get(action, whole_until))
-        return marks
+        return watermarks_of(self.config, self.facts.values(), self.as_of)
 
     def inputs(self, day: date, watermarks: Watermarks) -> Inputs:
         zone = self.config.timezone
@@ -136,6 +126,20 @@ class Survey:
 
     def _source(self, facts: FileFacts) -> Source:
         return self.config.sources[facts.source]
+
+
+def watermarks_of(config: Config, files: Iterable[FileFacts], as_of: int) -> Watermarks:
+    """An action's logs are whole up to the newest row of the one that is furthest behind."""
+    newest = dict.fromkeys(config.sources, _NEVER)
+    for facts in files:
+        if facts.newest_kept is not None:
+            newest[facts.source] = max(newest[facts.source], facts.newest_kept)
+    marks: dict[str, int] = {}
+    for name, source in config.sources_of("actions").items():
+        whole_until = as_of if source.complete else newest[name]
+        for action in [source.action] if source.action else config.actions:
+            marks[action] = min(whole_until, marks.get(action, whole_until))
+    return marks
 
 
 def is_timeless(source: Source) -> bool:

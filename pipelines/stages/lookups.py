@@ -16,10 +16,10 @@ _ALWAYS = -(2**62)
 
 @dataclass(frozen=True)
 class Lookup:
-    """The versions of one table that the units of some days use."""
+    """The versions of one table that the units of some days, or of all, use."""
 
     source: str
-    days: Sequence[date]
+    days: Sequence[date] | None
     read: Callable[[str, pl.Series], pl.DataFrame]
     """The table's canonical rows in which this column has one of these ids."""
 
@@ -27,14 +27,15 @@ class Lookup:
 def join_tables(units: Units, lookups: Sequence[Lookup], config: Config) -> Units:
     """A value in the log's own row wins over a table's, and an earlier table over a later."""
     for lookup in lookups:
-        of_days = units.units["day"].is_in(list(lookup.days)).to_numpy()
         key, parts = "user_id", {"units": np.arange(len(units.units))}
         if config.sources[lookup.source].role == "items":
             key, parts = "item_id", {name: units.unit_of(name) for name in ("items", "candidates")}
         frames = {name: getattr(units, name) for name in parts}
         ids = pl.concat([frame[key] for frame in frames.values()]).unique()
         versions = usable_versions(lookup.read(key, ids), key, config)
-        time = units.units["time"].set(pl.Series(~of_days), None)
+        time = units.units["time"]
+        if lookup.days is not None:
+            time = time.set(~units.units["day"].is_in(list(lookup.days)), None)
         joined = {name: _join(frames[name], time, parts[name], versions, key) for name in parts}
         units = replace(units, **joined)
     return units

@@ -14,7 +14,9 @@ from ctxunits.pipelines.stages.units import Units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import ACTION, LABEL, Reason
 
-_SIEVE_BITS = 24
+MADE = "made_"
+
+_LARGEST_SIEVE = 2**24
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ def match_actions(units: Units, actions: pl.DataFrame, config: Config) -> Matche
         unmatched.append(missed)
 
         known, made[name] = (_spread(matched, column, len(items)) for column in ("known", "made"))
+        if ACTION + name in items.columns:  # Serving brings stored units back, with what they hold.
+            known, made[name] = items.select(
+                known=pl.min_horizontal(known, ACTION + name),
+                made=pl.min_horizontal(made[name], MADE + name),
+            )
         if LABEL + name in items.columns:
             in_row = pl.when(pl.col(LABEL + name))
             stated = in_row.then(outcome_time(items, total_window(config, name)))
@@ -67,11 +74,12 @@ def shown_rows(units: Units, rows: Ints) -> pl.DataFrame:
 
 def _sieve(items: pl.DataFrame, actions: pl.DataFrame) -> Ints:
     """The items that some action might answer. Most are never acted on, and need no sorting."""
+    size = min(_LARGEST_SIEVE, 2 ** (64 * len(actions)).bit_length())
 
     def slots(rows: pl.DataFrame) -> Ints:
-        return ints(mix(ints(rows["user_hash"]), hashes(rows["item_id"])) & (2**_SIEVE_BITS - 1))
+        return ints(mix(ints(rows["user_hash"]), hashes(rows["item_id"])) & (size - 1))
 
-    wanted = np.zeros(2**_SIEVE_BITS, np.bool_)
+    wanted = np.zeros(size, np.bool_)
     wanted[slots(actions)] = True
     return np.flatnonzero(wanted[slots(items)])
 

@@ -6,15 +6,19 @@ import pyarrow as pa
 from ctxunits.pipelines.stages.grouping import ints
 from ctxunits.pipelines.stages.units import Units
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.features import Feature
 from ctxunits.schemas.tables import units_schema
 
 LISTS = ("items", "candidates")
 
 
-def table_schema(config: Config) -> pa.Schema:
+def logged_features(config: Config) -> list[Feature]:
     features = config.features.to_schema(config.action_names).features
-    logged = [feature for feature in features if feature.name in config.features.declared]
-    return units_schema(logged, config.action_names)
+    return [feature for feature in features if feature.name in config.features.declared]
+
+
+def table_schema(config: Config) -> pa.Schema:
+    return units_schema(logged_features(config), config.action_names)
 
 
 def nest(units: Units, config: Config) -> pa.Table:

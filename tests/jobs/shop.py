@@ -58,10 +58,13 @@ class Shop:
             "features": {"item": {"price": "numeric"}},
         } | settings
 
+    def save(self):
+        self.file.write_text(yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
+        return self.file
+
     @property
     def config(self):
-        self.file.write_text(yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
-        return load_config(self.file)
+        return load_config(self.save())
 
     def write(self, source, day, rows, append=False):
         path = self.folder / source / f"{march(day)}.csv"

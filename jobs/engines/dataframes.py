@@ -1,0 +1,89 @@
+"""The stages as functions from DataFrame to DataFrame, for use in a Spark job of your own."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from functools import partial, reduce
+
+import polars as pl
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql.pandas.types import from_arrow_schema
+
+from ctxunits.jobs.engines.spark import (
+    Batches,
+    Shuffled,
+    buckets_in,
+    mapped_columns,
+    results_of,
+    scan_frame,
+)
+from ctxunits.jobs.steps.plan import milliseconds
+from ctxunits.jobs.steps.units import find_owners
+from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.inventory import FileFacts
+from ctxunits.pipelines.lake.records import Snapshot, read_forgotten
+from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.lake.snapshots import read_snapshot
+from ctxunits.pipelines.lake.survey import watermarks_of
+from ctxunits.pipelines.sources import SourceFile, SourceReader
+from ctxunits.pipelines.stages.context_units import make_context_units
+from ctxunits.pipelines.stages.ledger import Origins
+from ctxunits.pipelines.stages.lookups import Lookup
+from ctxunits.pipelines.stages.nesting import logged_features, table_schema
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.tables import LABEL, ROWS, feature_fields
+
+
+def canonical_rows(raw: DataFrame, config: Config, source: str) -> DataFrame:
+    """The rows that one source's mapping keeps, in the columns of `ROWS`."""
+    reader, mapping = SourceReader(config, source), config.sources[source]
+    features = (f for f in logged_features(config) if f.name in config.features_of(mapping.role))
+    labels = (pa.field(LABEL + action, pa.bool_()) for action in mapping.labels)
+    schema = pa.schema([*ROWS, *labels, *feature_fields(features)])
+    empty = pl.DataFrame(schema.empty_table())
+
+    def work(batches: Batches) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            rows = reader.map(pl.DataFrame(batch), source).rows
+            yield from pl.concat([empty, rows], how="diagonal").to_arrow().cast(schema).to_batches()
+
+    return mapped_columns(raw, reader).mapInArrow(work, from_arrow_schema(schema))
+
+
+def context_units(
+    raw: Mapping[str, DataFrame], config: Config, buckets: int, as_of: datetime | None = None
+) -> DataFrame:
+    """Rows of the units table, from a DataFrame of raw rows for each source of the config.
+
+    The DataFrames are read once now, to learn how far the logs reach, and again with the result.
+    Item and user tables are copied under the config's `output`, where the tasks look them up.
+    """
+    if raw.keys() != config.sources.keys():
+        raise ConfigError(f"{config.file}: sources: give a DataFrame for each of them, by name")
+    lake, now = Lake(config.output), milliseconds(as_of, config)
+    forgotten = read_forgotten(lake)
+    parcels = {
+        name: scan_frame(
+            raw[name], Scan(config, name, SourceFile(name, "catalog"), i, now, forgotten)
+        )
+        for i, name in enumerate(config.sources)
+    }
+    facts: list[FileFacts] = [found for frame in parcels.values() for _, found in results_of(frame)]
+    lookups = []
+    for name, source in config.sources_of("items", "users").items():
+        files = tuple(path for found in facts if found.source == name for path in found.snapshot)
+        snapshot = Snapshot(source=name, features=(*config.features_of(source.role),), files=files)
+        lookups.append(Lookup(name, None, partial(read_snapshot, lake, snapshot)))
+        del parcels[name]
+    origins = Origins(config, list(config.sources), [None] * len(config.sources))
+    watermarks = watermarks_of(config, facts, now)
+
+    def work(batches: Batches) -> Iterator[pa.RecordBatch]:
+        for _, rows in buckets_in(batches):
+            made = make_context_units(rows, origins, watermarks, None, lookups, forgotten)
+            yield from made.units.to_batches()
+
+    rows = find_owners(Shuffled(reduce(DataFrame.union, parcels.values())), config, facts, buckets)
+    assert isinstance(rows, Shuffled)
+    return rows.by_bucket("user", buckets).mapInArrow(work, from_arrow_schema(table_schema(config)))

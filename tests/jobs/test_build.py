@@ -1,0 +1,319 @@
+"""What a build does and leaves alone, as logs arrive late, labels mature and the config changes."""
+
+import shutil
+from datetime import datetime
+
+import numpy as np
+import polars as pl
+import pytest
+
+from ctxunits.jobs.build import StoppedDays, publish
+from ctxunits.jobs.status import status
+from ctxunits.pipelines.shards.snapshot import Snapshot
+from ctxunits.schemas.errors import ConfigError, CtxunitsError, InputError
+from ctxunits.schemas.features import MISSING_ID
+from tests.jobs.shop import Shop, at, days, march, run
+
+PRICE_LIMIT = {
+    "table": "items",
+    "type": "expect_column_values_to_be_between",
+    "kwargs": {"column": "price", "max_value": 100},
+}
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return Shop(tmp_path)
+
+
+def states(shop, as_of=None):
+    return [day.state for day in status(shop.config, as_of)]
+
+
+def units(shop):
+    return pl.read_delta(f"{shop.config.output}/units")
+
+
+def overprice(shop, day):
+    row = {"req": "x", "uid": "ann", "sku": "gold", "ts": at(day, 12), "pos": 1, "price": 999}
+    shop.write("shown", day, [row | {"shelf": "top"}], append=True)
+
+
+def test_with_nothing_changed_nothing_is_written(shop):
+    shop.trade(1, 2).build()
+    before = shop.lake_files()
+    result = shop.build()
+    assert (result.built, result.published, result.unchanged) == ({}, [], days(1, 2))
+    assert shop.lake_files() == before
+
+
+def test_a_day_built_twice_has_no_row_twice(shop):
+    shop.trade(1).build()
+    examples = shop.examples()
+    assert shop.build(rebuild=True, buckets=3).published == days(1, 1)
+    assert (len(units(shop)), shop.examples()) == (4, examples)
+
+
+def test_a_log_that_is_saved_again_is_read_but_not_published_again(shop):
+    shop.trade(1, 2).build()
+    result = shop.trade(2).build()
+    assert (list(result.built), result.published) == (days(1, 2), [])
+
+
+def test_late_days_then_all_days(shop):
+    shop.trade(1, 2, 3, 4, 5, 6)
+    assert shop.build(days(5, 6)).published == days(5, 6)
+    assert states(shop) == 4 * ["missing"] + 2 * ["published"]
+    result = shop.build(days(1, 6))
+    assert (result.built, result.published) == ({}, days(1, 4))
+    assert shop.examples() == shop.afresh()
+
+
+def test_a_late_click_rebuilds_its_day_and_the_histories_after_it(shop):
+    shop.trade(1, 2, 3, 4, 5).build()
+    shop.click_jam(4)
+    before = shop.lake_files()
+    preview = shop.build(dry_run=True)
+    assert list(preview.built) == preview.published == days(3, 5)
+    assert "clicks/2026-03-04.csv changed" in preview.built[march(4)]
+    assert states(shop) == 2 * ["published"] + 3 * ["stale"]
+    assert shop.lake_files() == before
+    assert shop.build().published == days(4, 5)
+    assert shop.examples() == shop.afresh()
+
+
+def test_naming_a_day_moves_only_its_pointer_unless_asked_to_refresh(shop):
+    shop.trade(1, 2, 3).build()
+    sets = shop.sets()
+    shop.click_jam(2)
+    shop.build([march(2)])
+    assert [day for day in sets if shop.sets()[day] != sets[day]] == [march(2)]
+    assert states(shop) == ["published", "published", "stale"]
+    assert shop.build([march(2)], refresh=True).published == [march(3)]
+
+
+def test_a_click_that_is_filed_under_a_much_later_day_still_counts(shop):
+    shop.trade(1, 2, 3, 4, 5).build()
+    shop.write("clicks", 5, [{"req": "bo1", "uid": "bo", "sku": "jam", "ts": at(1, 10, 3)}], True)
+    assert march(1) in shop.build().published
+    [example] = [example for example in shop.examples(march(1)) if example["user_id"] == "bo"]
+    assert all(item["labels"] == ["click"] for item in example["target"])
+
+
+def test_labels_mature_as_the_log_moves_on(shop):
+    del shop.settings["sources"]["clicks"]["complete"]
+    shop.trade(1).build()
+    assert states(shop) == ["immature"]
+    assert all(item["masked"] == ["click"] for e in shop.examples() for item in e["target"])
+    assert shop.build().built == {}
+    assert shop.trade(2).build().published == days(1, 2)
+    assert states(shop) == ["published", "immature"]
+    assert not any(item["masked"] for e in shop.examples(march(1)) for item in e["target"])
+
+
+def test_fresh_days_of_a_long_window_are_not_all_positive(shop):
+    """Half of the items are ordered: a quarter at once, and a quarter after three days."""
+    shop.settings["actions"]["click"]["window"] = "7d"
+    for day in range(1, 11):
+        ids = [{"req": f"r{day}", "uid": "ann", "sku": sku} for sku in "abcd"]
+        shop.write("shown", day, [of | {"ts": at(day, 9), "pos": 1, "price": 1} for of in ids])
+        late = {"req": f"r{day - 3}", "uid": "ann", "sku": "b", "ts": at(day, 9)}
+        shop.write("clicks", day, [ids[0] | {"ts": at(day, 9, 1)}, late])
+    shop.build(as_of=at(11))
+    items = [item for example in shop.examples() for item in example["target"]]
+    unmasked = [bool(item["labels"]) for item in items if not item["masked"]]
+    assert (len(unmasked), np.mean(unmasked)) == (3 * 4, 0.5)
+
+
+def test_the_as_of_time_hides_later_rows_until_it_moves(shop):
+    shop.trade(1, 2).build(as_of=at(2, 10, 0, 30))
+    assert not any(item["labels"] for e in shop.examples(march(2)) for item in e["target"])
+    assert shop.build(as_of=datetime(2026, 3, 2, 10, 0, 30)).built == {}
+    assert shop.build().published == [march(2)]
+    assert shop.examples() == shop.afresh()
+
+
+def test_a_frozen_day_outlives_its_logs_and_changes_only_on_request(shop):
+    shop.settings["lake"] = {"freeze_after": "2d"}
+    shop.trade(1, 2, 3, 4, 5).build()
+    examples = shop.examples()
+    shop.click_jam(1)
+    assert shop.build().published == []
+    assert states(shop) == 2 * ["frozen"] + 3 * ["published"]
+    assert "clicks/2026-03-01.csv changed" in status(shop.config)[0].why
+
+    shutil.copytree(shop.folder, shop.folder.with_name("kept"))
+    for source in ("shown", "clicks"):
+        (shop.folder / source / "2026-03-01.csv").unlink()
+    assert shop.trade(6).build().published == [march(6)]
+    assert [e for e in shop.examples() if e["time"] < at(6).timestamp() * 1000] == examples
+    assert all(len(example["history"]) == 5 for example in shop.examples(march(6)))
+
+    shop.trade(1).click_jam(1)
+    assert shop.build([march(1)], rebuild=True).published == [march(1)]
+    assert sum(len(item["labels"]) for e in shop.examples(march(1)) for item in e["target"]) == 5
+
+
+def test_a_day_with_no_rows_is_not_published(shop):
+    done = run("build", shop.trade(1, 3).save(), "--from", march(1), "--to", march(3))
+    assert done.returncode == 3
+    assert done.stderr.splitlines()[-1].startswith("error: 2026-03-02 was stopped")
+    assert list(shop.sets()) == [march(1), march(3)]
+    assert shop.trade(2).build().published == days(2, 3)
+
+
+def test_a_day_whose_log_vanishes_keeps_its_units_and_examples(shop):
+    shop.trade(1, 2).build()
+    examples = shop.examples()
+    (shop.folder / "shown" / "2026-03-01.csv").unlink()
+    with pytest.raises(StoppedDays):
+        shop.build()
+    assert (len(units(shop)), shop.examples()) == (8, examples)
+
+
+def test_a_stopped_day_feeds_no_history_until_it_is_overridden(shop):
+    shop.settings["quality"] = {"expectations": [PRICE_LIMIT]}
+    overprice(shop.trade(1, 2, 3), 2)
+    for built in (days(1, 3), []):
+        with pytest.raises(StoppedDays, match=r"2026-03-02 was stopped: .* on price") as stopped:
+            shop.build()
+        assert list(stopped.value.result.built) == built
+    assert states(shop) == ["published", "stopped", "published"]
+    assert {len(example["history"]) for example in shop.examples(march(3))} == {1}
+
+    shop.build([march(2)], override="gold is dear", refresh=True)
+    assert {len(example["history"]) for example in shop.examples(march(3))} == {2, 3}
+    shop.click_jam(2)
+    assert shop.build().published == days(2, 3)
+    assert status(shop.config)[1].why.startswith("overridden (gold is dear)")
+
+
+def test_a_stopped_day_leaves_the_earlier_version_served(shop):
+    shop.settings["quality"] = {"expectations": [PRICE_LIMIT]}
+    shop.trade(1, 2).build()
+    examples = shop.examples()
+    overprice(shop, 1)
+    with pytest.raises(StoppedDays):
+        shop.build()
+    assert (len(units(shop)), shop.examples()) == (8, examples)
+    assert "the earlier version is served" in status(shop.config)[0].why
+    shop.trade(1).build()
+    assert states(shop) == 2 * ["published"]
+
+
+def test_a_damaged_shard_is_not_published_and_is_packed_again(shop, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("ctxunits.jobs.steps.pack.verify_shard", lambda *_: ["a byte is wrong"])
+        with pytest.raises(StoppedDays, match="a byte is wrong"):
+            shop.trade(1).build()
+    assert shop.sets() == {}
+    assert shop.build().published == [march(1)]
+
+
+def test_an_added_feature_is_missing_from_older_shards(shop):
+    shop.settings["lake"] = {"freeze_after": "1d"}
+    shop.trade(1, 2, 3).build()
+    shop.settings["features"]["item"]["shelf"] = "categorical"
+    assert shop.build().published == days(2, 3)
+    shelves = units(shop).select("day", pl.col("items").list.first().struct["feature_shelf"])
+    assert shelves.unique().sort("day").to_series(1).to_list() == [None, "top", "top"]
+    snapshot, has_shelf = Snapshot.open(shop.config.output), {}
+    for block in snapshot.blocks():
+        shelf = snapshot.gatherer(block).batch().items.features["shelf"]
+        has_shelf[min(block.days)] = (shelf != MISSING_ID).any()
+    assert has_shelf == {"2026-03-01": False, "2026-03-02": True}
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ({"actions": {"click": {"window": "30s"}}}, "actions.click"),
+        ({"features": {"item": {"price": "categorical"}}}, "features.price"),
+    ],
+)
+def test_a_change_of_meaning_is_refused_until_all_its_days_are_rebuilt(shop, change, key):
+    shop.trade(1, 2).build()
+    shop.settings |= change
+    for options in ({}, {"days": [march(2)], "rebuild": True}):
+        with pytest.raises(ConfigError, match=f"{key}: .* 2026-03-01 to 2026-03-02; .* --rebuild"):
+            shop.build(**options)
+    shop.build(rebuild=True)
+    assert shop.examples() == shop.afresh()
+    assert len(units(shop)) == 8
+
+
+def test_a_shorter_history_needs_no_new_units(shop):
+    shop.trade(1, 2, 3).build()
+    shop.settings["history"] = {"max_units": 1}
+    result = shop.build()
+    assert (result.built, result.published) == ({}, days(1, 3))
+    assert max(len(example["history"]) for example in shop.examples()) == 1
+
+
+def test_overwriting_a_table_with_no_time_changes_no_old_unit(shop):
+    def stock(brand, size):
+        table = pl.DataFrame({"sku": ["tea", "jam"], "brand": brand, "size": size})
+        table.write_csv(shop.folder / "stock.csv")
+
+    def by_day(feature):
+        items = units(shop).select("day", pl.col("items").list.first().struct[f"feature_{feature}"])
+        return items.unique().sort("day").to_series(1).to_list()
+
+    table = {"role": "items", "path": "stock.csv", "columns": {"item_id": "sku"}}
+    shop.settings["sources"]["stock"] = table
+    shop.settings["features"]["item"]["brand"] = "categorical"
+    stock("old", 1)
+    shop.trade(1).build()
+    stock("new", 2)
+    assert shop.build().built == {}
+    shop.settings["features"]["item"]["size"] = "numeric"
+    shop.trade(2).build()
+    assert (by_day("brand"), by_day("size")) == (["old", "new"], [2, 2])
+
+
+def test_each_day_joins_the_snapshot_of_the_day_before(shop):
+    table = {"role": "users", "path": "people/{day}.csv", "columns": {"user_id": "uid"}}
+    shop.settings["sources"]["people"] = table
+    shop.settings["features"]["user"] = {"tier": "categorical"}
+    (shop.folder / "people").mkdir()
+    for day in (1, 2, 3):
+        (shop.folder / "people" / f"{march(day)}.csv").write_text(f"uid,tier\nann,t{day}\n")
+        shop.trade(day).build([march(day)], buckets=2)
+    tiers = units(shop).filter(user_id="ann").sort("day")["feature_tier"]
+    assert tiers.to_list() == [None, "t1", "t2"]
+
+
+def test_steps_can_run_apart(shop):
+    shop.trade(1)
+    assert list(shop.build(until="units").built) == [march(1)]
+    staged = shop.build(until="pack").staged
+    assert shop.sets() == {}
+    assert publish(shop.config, staged) == [march(1)]
+    shop.click_jam(1)
+    shop.build()
+    with pytest.raises(CtxunitsError, match="changed after it was packed"):
+        publish(shop.config, staged)
+
+
+@pytest.mark.parametrize("domain", ["home feed", "搜索", "../a=b"])
+def test_any_text_can_name_a_domain(shop, domain):
+    shop.settings["sources"]["shown"]["domain"] = domain
+    shop.trade(1).build()
+    assert (
+        {example["domain"] for example in shop.examples()} == {*units(shop)["domain"]} == {domain}
+    )
+    assert domain in (shop.folder / "lake" / "reports" / "2026-03-01.html").read_text()
+
+
+def test_a_missing_column_is_one_line_and_publishes_nothing(shop):
+    shop.settings["sources"]["shown"]["columns"]["position"] = "rank"
+    done = run("build", shop.trade(1).save())
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 2
+    assert "pipeline.yaml: sources.shown.columns.position" in line
+    assert shop.sets() == {}
+
+
+def test_logs_with_no_day_are_an_error(shop):
+    with pytest.raises(InputError, match="no row"):
+        shop.build()

@@ -1,0 +1,108 @@
+"""Real processes that are killed, run out of disk, or run at once. No day is ever half there."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from ctxunits.jobs.clean import clean
+from ctxunits.jobs.forget import forget
+from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.lock import lock
+from ctxunits.schemas.errors import ConfigError, InputError
+from tests.jobs.shop import Shop, command, days, march
+
+KILLED = -signal.SIGKILL
+
+
+def suffer(shop, mishaps, *arguments):
+    """A copy of the shop's lake for each mishap, after the command met it, with its exit status."""
+    copies, cases = [], []
+    for mishap, write in mishaps:
+        copy = Shop(shop.folder, **shop.settings | {"output": f"{mishap}{write}"})
+        copy.file = shop.folder / f"{mishap}{write}.yaml"
+        shutil.copytree(shop.config.output, copy.config.output)
+        copies.append(copy)
+        cases.append([mishap, write, *arguments, str(copy.file)])
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.jobs.mishaps", json.dumps(cases)],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return list(zip(copies, json.loads(done.stdout), strict=True))
+
+
+def requests_in_table(shop):
+    return sorted(pl.read_delta(f"{shop.config.output}/units")["request_id"])
+
+
+def test_a_build_that_dies_at_any_write_leaves_whole_days_and_the_next_recovers(tmp_path):
+    shop = Shop(tmp_path).trade(1)
+    shop.build()
+    old = shop.examples()
+    shop.trade(2).click_jam(1)
+    new = shop.afresh()
+    kills = [("kill", write) for write in (1, 2, 5, 6, 7, 8, 9, 10, 11, 12, 13)]
+    outcomes = suffer(shop, [*kills, *(("fill", write) for write in (1, 5, 7, 11))], "build")
+    assert [status for _, status in outcomes] == 11 * [KILLED] + 4 * [1]
+
+    seen = []
+    for copy, _ in outcomes:
+        served = copy.examples()
+        stages = [old, [example for example in new if not example["history"]], new]
+        seen.append(stages.index(served))
+        assert len(requests_in_table(copy)) == len(set(requests_in_table(copy)))
+        copy.build()
+        clean(copy.config, 0)
+        assert (copy.examples(), len(requests_in_table(copy))) == (new, 8)
+        assert copy.build().built == {}
+        assert not [path for path in copy.lake_files() if path.suffix == ".partial"]
+    assert set(seen) == {0, 1, 2}
+
+
+def test_forget_that_is_killed_finishes_when_it_is_run_again(tmp_path):
+    shop = Shop(tmp_path).trade(1, 2)
+    shop.build()
+    kills = [("kill", write) for write in (3, 6, 8, 11)]
+    for copy, status in suffer(shop, kills, "forget", "--user", "ann"):
+        assert status == KILLED
+        forget(copy.config, ["ann"])
+        assert {example["user_id"] for example in copy.examples()} == {"bo", "cy", "di"}
+        assert len(list(Path(copy.config.output).glob("shards/*"))) == 1
+        assert copy.build(rebuild=True).published == days(1, 2)
+        assert len(requests_in_table(copy)) == 6
+
+
+def test_a_backfill_and_a_daily_run_of_one_day_take_turns(tmp_path):
+    shop = Shop(tmp_path).trade(1, 2)
+    with lock(Lake(shop.config.output)):
+        runs = [
+            subprocess.Popen(
+                command("build", shop.file, *options), stderr=subprocess.PIPE, text=True
+            )
+            for options in ([], ["--day", march(2)])
+        ]
+        assert all("waiting for another writer" in run.stderr.readline() for run in runs)
+        assert shop.sets() == {}
+    for run in runs:
+        run.communicate()
+    assert [run.returncode for run in runs] == [0, 0]
+    assert (shop.examples(), len(requests_in_table(shop))) == (shop.afresh(), 8)
+
+
+def test_an_unreadable_file_stops_the_build_and_changes_nothing(tmp_path):
+    shop = Shop(tmp_path).trade(1)
+    shop.build()
+    before = shop.lake_files()
+    shop.trade(2)
+    (tmp_path / "clicks" / "2026-03-02.csv").write_bytes(b"\xff\xfe\x00\x01" * 9)
+    with pytest.raises((InputError, ConfigError), match=r"2026-03-02\.csv"):
+        shop.build()
+    assert shop.lake_files() == before

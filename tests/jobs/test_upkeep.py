@@ -1,0 +1,140 @@
+"""`compact`, `forget` and `clean`."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+
+from ctxunits.jobs.clean import clean
+from ctxunits.jobs.compact import compact
+from ctxunits.jobs.forget import forget
+from ctxunits.jobs.status import status
+from ctxunits.pipelines.shards.snapshot import Snapshot
+from ctxunits.schemas.config.base import DAY
+from ctxunits.schemas.errors import InputError
+from tests.jobs.shop import Shop, at, days, march, run
+
+
+@pytest.fixture
+def daily(tmp_path):
+    """Four days, each built and published on its own."""
+    shop = Shop(tmp_path)
+    for day in (1, 2, 3, 4):
+        shop.trade(day).build([march(day)])
+    return shop
+
+
+def stored_units(snapshot):
+    return sum(len(snapshot.timelines(block).units) for block in snapshot.blocks())
+
+
+def inputs(snapshot):
+    """Each example's derived features, which `dump` does not show."""
+    found = {}
+    for block in snapshot.blocks():
+        gatherer = snapshot.gatherer(block)
+        for index in range(len(gatherer.batch())):
+            batch = gatherer.batch(np.array([index]))
+            derived = batch.units.features["user_activity"], batch.items.features["item_statistics"]
+            found[batch.example_ids[0]] = [values.tobytes() for values in derived]
+    return found
+
+
+def test_compact_stores_each_timeline_once_with_the_same_examples(daily):
+    examples, before = daily.examples(), Snapshot.open(daily.config.output)
+    shutil.move(daily.folder / "shown", daily.folder / "expired")
+    assert compact(daily.config, dry_run=True) == days(1, 4)
+    assert len(set(daily.sets().values())) == 4
+    assert compact(daily.config) == days(1, 4)
+    after = Snapshot.open(daily.config.output)
+    assert (stored_units(before), stored_units(after)) == (4 * (1 + 2 + 3 + 4), 4 * 4)
+    assert (daily.examples(), inputs(after)) == (examples, inputs(before))
+    assert compact(daily.config) == []
+    shutil.move(daily.folder / "expired", daily.folder / "shown")
+    assert daily.build().published == []
+
+
+def test_compact_leaves_the_days_whose_examples_would_change(daily):
+    daily.click_jam(3)
+    daily.build([march(3)])
+    examples = daily.examples()
+    assert compact(daily.config) == days(1, 3)
+    assert daily.examples() == examples
+
+
+def test_a_reader_keeps_its_version_until_the_retention_after_it_was_replaced(daily):
+    long_ago = time.time() - 90 * 86_400
+    for path in daily.lake_files():
+        os.utime(path, (long_ago, long_ago))
+    reading = Snapshot.open(daily.config.output)
+    daily.click_jam(1)
+    daily.build()
+    examples, units = daily.examples(), stored_units(reading)
+    clean(daily.config)
+    assert stored_units(reading) == units
+    assert len(pl.read_delta(f"{daily.config.output}/units", version=4)) == 16
+
+    before, listed = daily.lake_files(), clean(daily.config, 0, dry_run=True)
+    assert daily.lake_files() == before
+    assert clean(daily.config, 0) == listed
+    assert {path.split("/")[0] for path in listed.paths} >= {"shards", "units"}
+    assert len(list(Path(daily.config.output).glob("shards/*"))) == 1
+    assert (daily.examples(), daily.build().built) == (examples, {})
+    assert clean(daily.config, DAY).paths == []
+    daily.trade(5).build()
+    assert daily.examples() == daily.afresh()
+
+
+def test_forget_leaves_no_trace_and_no_rebuild_brings_the_user_back(tmp_path):
+    secret = "secret-person"
+    shop = Shop(tmp_path)
+    shop.settings["sources"]["people"] = {
+        "role": "users",
+        "path": "people.csv",
+        "columns": {"user_id": "uid"},
+    }
+    shop.settings["features"]["user"] = {"tier": "categorical"}
+    (tmp_path / "people.csv").write_text(f"uid,tier\n{secret},gold\nann,tin\n")
+    row = {"req": "s", "uid": secret, "sku": "secret-tea", "pos": 1, "price": 1, "shelf": "x"}
+    for day in (1, 2):
+        shown = {"req": "s", "uid": secret, "sku": "secret-tea", "ts": at(day, 9)} | row
+        shop.trade(day).write("shown", day, [shown, shown], append=True)
+        shop.build(buckets=2)
+    shop.write("shown", 3, [shown | {"ts": at(3)}])
+    shop.click_jam(1)
+    shop.build()
+    others = [example for example in shop.examples() if example["user_id"] != secret]
+    reading = Snapshot.open(shop.config.output)
+
+    def traces():
+        def text(path):
+            is_table = path.suffix == ".parquet"
+            return str(pq.read_table(path).to_pylist()).encode() if is_table else path.read_bytes()
+
+        lake = Path(shop.config.output)
+        found = {
+            path.relative_to(lake).parts[0] for path in shop.lake_files() if b"secret" in text(path)
+        }
+        snapshot = Snapshot.open(lake)
+        blocks = map(snapshot.timelines, snapshot.blocks())
+        return found | {"shards" for block in blocks if "secret" in f"{block.units}{block.items}"}
+
+    assert traces() == {"units", "records", "rejected", "snapshots", "reports", "shards"}
+    done = run("forget", shop.file, "--user", secret)
+    assert done.stdout == "erased 3 units; days rewritten: 2026-03-01 to 2026-03-03\n"
+    assert (traces(), shop.examples()) == (set(), others)
+    assert len(list(Path(shop.config.output).glob("shards/*"))) == 1
+    with pytest.raises(InputError, match="gone, as after `forget`"):
+        stored_units(reading)
+    assert shop.build().built == {}
+    assert [day.state for day in status(shop.config)] == ["published", "published", "missing"]
+
+    os.utime(tmp_path / "people.csv")
+    shop.build(rebuild=True)
+    assert (traces(), shop.examples()) == (set(), others)
+    assert forget(shop.config, ["nobody"]).days == []
