@@ -17,6 +17,7 @@ from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.batch import UNKNOWN_POSITION
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.features import DOMAIN, ITEM_ID, FeatureSchema
 
 _EXAMPLES_AT_ONCE = 256
 
@@ -35,6 +36,7 @@ def dump_lines(
     """The same as JSON Lines text, many lines at a time."""
     snapshot = Snapshot.open(lake, day)
     request = request and request.strip()
+    ids_only = FeatureSchema((ITEM_ID, DOMAIN), snapshot.schema.actions)
     found = False
     for block in snapshot.blocks():
         if request is not None and not may_hold_request(
@@ -42,7 +44,7 @@ def dump_lines(
         ):
             continue
         timelines = snapshot.timelines(block)
-        describer = _Describer(timelines, Gatherer(timelines, snapshot.schema, snapshot.rules))
+        describer = _Describer(timelines, Gatherer(timelines, ids_only, snapshot.rules))
         examples = describer.examples(request)
         found |= len(examples) > 0
         for start in range(0, len(examples), _EXAMPLES_AT_ONCE):

@@ -57,7 +57,8 @@ class Cuts(NamedTuple):
     offsets: Array
 
     def batch(self, number: int) -> Array:
-        return self.examples[self.offsets[number] : self.offsets[number + 1]]
+        """In stored order, which is kinder to the caches and keeps a request together."""
+        return np.sort(self.examples[self.offsets[number] : self.offsets[number + 1]])
 
 
 class Place(NamedTuple):

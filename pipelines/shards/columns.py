@@ -78,8 +78,11 @@ class Stack:
         lengths, values = _flatten(parts, np.int64)
         if not feature.weighted:
             return Lists(values, offsets_of(lengths))
-        weights = [_table_of(chunk) for chunk in self._chunks(f"weights.{feature.name}")]
-        return Lists(values, offsets_of(lengths), _flatten(weights, np.float32)[1])
+        tables = [_table_of(chunk) for chunk in self._chunks(f"weights.{feature.name}")]
+        weight_lengths, weights = _flatten([*tables, pa.nulls(1)], np.float32)
+        if not np.array_equal(weight_lengths, lengths):
+            raise ValueError(f"`weights.{feature.name}` needs one weight for each id")
+        return Lists(values, offsets_of(lengths), weights)
 
     def _chunks(self, name: str) -> list[pa.Array]:
         chunks: list[pa.Array] = []

@@ -19,7 +19,7 @@ from ctxunits.pipelines.shards.visibility import ItemArrays
 INDEX, REQUESTS = "index.parquet", "requests.bloom"
 
 _EPOCH = date(1970, 1, 1)
-# With these, one block in 250 is read in vain.
+# With these, one block in 200 is read in vain.
 _BITS_PER_REQUEST, _PROBES = 12, 5
 
 

@@ -20,7 +20,7 @@ unit's shown rows stand by position (unknown last), time and id. Its candidate r
 
     item_id               text
     time                  the row's stamp
-    position?             integer from 1, nullable
+    position?             integer from 1, nullable; any past `LAST_POSITION` counts as that
     candidate?            bool: a candidate row. An item may have one of each kind of row
     action.NAME?          when the action became known; null if it was not taken
     closed?               int16: bit a is set if the window of action a has closed
@@ -36,12 +36,24 @@ as lists of float32 in `weights.NAME`). `item_id` and `domain` are hashed from t
 from dataclasses import dataclass, field
 
 import pyarrow as pa
+import pyarrow.compute as pc
+
+LAST_POSITION = 32_767
 
 
 @dataclass(frozen=True)
 class Timelines:
     units: pa.Table
     items: pa.Table
+
+    def __post_init__(self) -> None:
+        place = self.items.schema.get_field_index("position")
+        if place >= 0 and self.items[place].type != pa.int16():
+            logged = self.items[place].cast(pa.int64())
+            positions = pc.min_element_wise(logged, LAST_POSITION, skip_nulls=False).cast(
+                pa.int16()
+            )
+            object.__setattr__(self, "items", self.items.set_column(place, "position", positions))
 
 
 @dataclass(frozen=True)

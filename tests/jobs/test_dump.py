@@ -29,7 +29,7 @@ sources:
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dump")
-    publish(folder / "lake", to_timelines(UNITS), block_bytes=30_000)
+    publish(folder / "lake", to_timelines(UNITS), block_bytes=6_000)
     (folder / "pipeline.yaml").write_text(CONFIG)
     return load_config(folder / "pipeline.yaml")
 

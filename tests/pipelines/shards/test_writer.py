@@ -87,6 +87,9 @@ def test_timelines_that_break_the_contract_are_refused(tmp_path):
     timelines = to_timelines(units)
     with pytest.raises(ValueError, match="add up"):
         publish(tmp_path, Timelines(timelines.units, timelines.items[1:]))
+    units[0]["items"][0] |= {"feature.tags": [1, 2], "weights.tags": [1.0]}
+    with pytest.raises(ValueError, match="one weight for each id"):
+        publish(tmp_path, to_timelines(units))
 
 
 def test_the_index_and_manifest_count_what_the_gather_makes(tmp_path):
@@ -169,3 +172,10 @@ def test_the_catalog_holds_an_items_features_but_not_those_of_a_row(tmp_path):
     assert {"feature.price", "feature.tags", "feature.image"} < set(catalog.schema.names)
     assert "feature.score" not in catalog.schema.names
     assert len(catalog) == 31  # Thirty items, of which one changes its price.
+
+
+def test_a_very_late_position_is_stored_as_the_last(tmp_path):
+    unit = next(unit for unit in make_units(0) if unit["day"])
+    item = unit["items"][0] | {"candidate": False, "position": 1_000_000}
+    publish(tmp_path, to_timelines([unit | {"items": [item]}]))
+    assert stored_examples(tmp_path)[0]["labels"][0]["positions"] == 32_767
