@@ -65,7 +65,7 @@ def parse(text: str, use: Use = "any") -> Expression:
 
 
 def _as_used(column: pl.Series, use: Use, typeless: bool, decimal: str | None) -> pl.Series:
-    if column.dtype.is_temporal() and (use, column.dtype) != ("text", pl.Date):
+    if column.dtype.is_temporal() and not (use == "text" and column.dtype == pl.Date):
         return column
     if use == "text":
         return values.to_text(column, typeless)

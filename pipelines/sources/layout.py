@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,7 +24,7 @@ _USES: dict[str, Use] = {
 
 def fold(name: str) -> str:
     """A name without what people vary in a header: `User ID ` and `user_id` fold alike."""
-    return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
+    return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def find_name(name: str, available: Iterable[str]) -> str | None:

@@ -135,7 +135,9 @@ def _versions(entries: Entries, clock: Clock) -> Columns:
     """When each version of an item or user was stamped, and when it became available."""
     source = entries.layout.source
     keys = (key for key in ("time", "available_time") if key in source.columns)
-    times = {key: entries.read(f"columns.{key}", clock.read, Reason.NO_TIME) for key in keys}
+    times: Columns = {
+        key: entries.read(f"columns.{key}", clock.read, Reason.NO_TIME) for key in keys
+    }
     if not times and (day := day_of(source, entries.file)):
         return {"time": clock.read(pl.repeat(day, entries.fields.height, eager=True))}
     if "available_time" in times:

@@ -9,7 +9,7 @@ from ctxunits.pipelines.sources.files import find_files
 from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.pipelines.sources.parsing import parse_file
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.errors import ConfigError, InputError
 
 _GLANCE = 2**19
 
@@ -56,7 +56,6 @@ def _lacking(config: Config, name: str, layout: Layout) -> Generator[set[str], N
     first = None
     for entries in _glances(config, name, layout):
         absent = entries.absent(thorough=True)
-        entries.require_columns(absent)
         if entries.fields.height:
             first = first or entries
             lacking = absent if lacking is None else {k: lacking[k] for k in lacking if k in absent}
@@ -67,13 +66,23 @@ def _lacking(config: Config, name: str, layout: Layout) -> Generator[set[str], N
 
 
 def _glances(config: Config, name: str, layout: Layout) -> Iterator[Entries]:
-    """Batches from the newest file back. Fixed columns show in a file's first batch."""
-    for file in reversed(find_files(config, name)):
-        if file.format == "catalog":
-            return
-        nested = any(len(path) > 1 for path in layout.paths)
-        with closing(parse_file(file, layout, _GLANCE)) as batches:
-            for batch in batches:
-                yield Entries(layout, batch, file.path)
-                if batch.frame.height and not (batch.sparse or nested):
-                    break
+    """Batches from the newest file back. Fixed columns show in a file's first batch.
+
+    One broken file must stop only its own day, so it is an error here only if all are broken.
+    """
+    files = [file for file in find_files(config, name) if file.format != "catalog"]
+    nested = any(len(path) > 1 for path in layout.paths)
+    errors = []
+    for file in reversed(files):
+        try:
+            with closing(parse_file(file, layout, _GLANCE)) as batches:
+                for batch in batches:
+                    entries = Entries(layout, batch, file.path)
+                    entries.require_columns(entries.absent())
+                    yield entries
+                    if batch.frame.height and not (batch.sparse or nested):
+                        break
+        except InputError as error:
+            errors.append(error)
+    if errors and len(errors) == len(files):
+        raise errors[0]

@@ -4,8 +4,8 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from ctxunits.pipelines.sources import find_files, missing_sources
-from ctxunits.schemas.errors import ConfigError
+from ctxunits.pipelines.sources import find_files, missing_sources, verify_columns
+from ctxunits.schemas.errors import ConfigError, InputError
 from tests.pipelines.sources.reading import T, config_of, read
 
 CSV = f"req,uid,sku,ts\nr,u,a,{T}\n"
@@ -96,3 +96,12 @@ def test_logs_on_s3(write, s3):
     store.pipe(f"{s3}/logs/dt=2026-03-02/b.jsonl", write("b.jsonl", records).read_bytes().upper())
     assert len(set(find_files(config, "log", [SECOND])) - set(before)) == 1
     assert missing_sources(config, date(2026, 3, 3)) == [f"{s3}/logs/dt=2026-03-03"]
+
+
+def test_one_broken_file_does_not_fail_the_whole_source(write, tmp_path):
+    write("2026-03-01.csv", CSV)
+    write("2026-03-02.csv", "half,a,hea")
+    config = config_of(tmp_path / "{day}.csv")
+    verify_columns(config)
+    with pytest.raises(InputError, match=r"2026-03-02\.csv has no column req"):
+        read(tmp_path / "{day}.csv")

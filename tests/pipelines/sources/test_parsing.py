@@ -144,6 +144,13 @@ def test_a_cut_gzip_file_is_an_error(write, name):
         read(path)
 
 
+@pytest.mark.parametrize(("suffix", "codec"), [("bz2", "bz2"), ("zst", "zstd"), ("lz4", "lz4")])
+def test_other_compressions(tmp_path, suffix, codec):
+    with pa.output_stream(tmp_path / f"log.csv.{suffix}", codec) as stream:
+        stream.write(CLEAN.encode())
+    assert read(tmp_path)["item_id"] == ["a,b", "é"]
+
+
 def test_old_spark_timestamps_are_instants(tmp_path):
     table = pa.Table.from_pylist([{**ROW, "ts": datetime(2026, 3, 1, 10)}])
     pq.write_table(
