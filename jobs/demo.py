@@ -8,6 +8,7 @@ from typing import Any
 
 from ctxunits.jobs.build import build
 from ctxunits.jobs.config import load_config
+from ctxunits.jobs.report import report
 from ctxunits.jobs.train import train
 from ctxunits.model.training.metrics import auc
 from ctxunits.pipelines.simulator import Simulation, read_truth, simulate
@@ -18,6 +19,7 @@ EPOCHS = 3
 @dataclass(frozen=True)
 class Demo:
     config: Path
+    report: str
     run: Path
     metrics: dict[str, Any]
     best_auc: float | None
@@ -33,4 +35,4 @@ def demo(folder: str | os.PathLike[str], simulation: Simulation | None = None) -
     metrics = train(config, folder / "run", epochs=EPOCHS)
     truth = read_truth(folder, logs.days[-1])
     best_auc = auc(truth["probability"].to_numpy(), truth["clicked"].to_numpy())
-    return Demo(logs.config, folder / "run", metrics, best_auc)
+    return Demo(logs.config, report(config), folder / "run", metrics, best_auc)

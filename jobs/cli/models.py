@@ -36,6 +36,7 @@ def demo(
     _print_table(_parts(result.metrics))
     print(f"Test AUC {result.metrics['test']['auc']:.3f}; best possible {result.best_auc:.3f}")
     print(f"Config: {result.config}")
+    print(f"Report: {result.report}")
     print(f"Run:    {result.run}")
 
 
@@ -136,6 +137,8 @@ def evaluate(
     report = training.evaluate(load_config(config).output, run, days, **options)
     if not _is_first_rank():
         return
+    if report["overlaps_training"]:
+        typer.echo("note: these days are not all later than the training part", err=True)
     if as_json:
         print(json.dumps(report, indent=2, ensure_ascii=False))
         return

@@ -23,7 +23,7 @@ from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.splits import Split
 from ctxunits.model.training.tables import Table
-from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.errors import CtxunitsError, InputError
 from ctxunits.schemas.features import FeatureSchema
 from ctxunits.schemas.training import Training
 
@@ -61,7 +61,8 @@ class Run:
     network_config: dict[str, Any]
     schema: FeatureSchema
     split: Split
-    started_from: str | None = None
+    asked: dict[str, Any]
+    """The `days`, `splits` and `start_from` that the split was made from."""
     progress: Progress = field(default_factory=Progress)
 
 
@@ -86,7 +87,7 @@ class Checkpoint:
                 stored["network_config"],
                 FeatureSchema.from_json(stored["schema"]),
                 Split.from_json(stored["split"]),
-                stored["started_from"],
+                stored["asked"],
                 Progress(**stored["progress"]),
             )
             return cls(path, run, stored["table_files"])
@@ -186,7 +187,11 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def _write(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    with path.open("wb") as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with path.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+    except (OSError, RuntimeError) as error:
+        # torch.save reports a full disk as a RuntimeError, raised while handling the OSError.
+        raise CtxunitsError(f"{path}: cannot be written ({error.__context__ or error})") from error

@@ -14,7 +14,7 @@ from ctxunits.model.training.checkpoints import Checkpoint, Run
 from ctxunits.model.training.ranks import Ranks, join_ranks
 from ctxunits.model.training.reports import report
 from ctxunits.model.training.seeds import seed_device
-from ctxunits.model.training.splits import DayRange, Part, mature_versions
+from ctxunits.model.training.splits import DayRange, Part
 from ctxunits.model.training.tables import Table, deferred_tables, place_network
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import InputError
@@ -47,17 +47,24 @@ def evaluate(
     device: str = "auto",
     kernels: Kernels = "auto",
 ) -> dict[str, Any]:
-    """Measures a run's best checkpoint on the mature days of a range, or else on its test part."""
+    """Measures a run's best checkpoint on a range of days, or else on its test part.
+
+    `overlaps_training` in the result says whether any example is as old as those it trained on.
+    """
     lake, checkpoint = os.fspath(lake), Checkpoint.best(run)
     part = days or checkpoint.run.split.test
     if not isinstance(part, Part):
-        part = Part(mature_versions(lake, part))
+        part = Part(Snapshot.open(lake, part).versions)
     with join_ranks(device) as ranks:
         use_kernels(kernels, ranks.device)
         network, tables = make_network(checkpoint.run, ranks)
         checkpoint.load(network, tables)
         measured = measure(network, checkpoint.run, lake, part, ranks)
-    return {**measured, "checkpoint": str(checkpoint.path), "data": asdict(part)}
+    return measured | {
+        "checkpoint": str(checkpoint.path),
+        "data": asdict(part),
+        "overlaps_training": not part.follows(checkpoint.run.split.train),
+    }
 
 
 def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[Table]]:

@@ -98,7 +98,7 @@ class Monitor:
         use = f", {speed['mfu']:.1%} MFU" if "mfu" in speed else ""
         self.say(
             f"epoch {progress.epoch + 1} {share_of_epoch:4.0%}  step {progress.step}  "
-            + "".join(f"{name} {value:.4f}  " for name, value in losses.items())
+            + "".join(f"{name} {value:.4f}  " for name, value in losses.items() if value)
             + f"{speed['tokens_per_second']:,.0f} tokens/s{use}, "
             + f"{speed['data_wait']:.0%} waiting for data"
         )

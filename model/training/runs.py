@@ -1,13 +1,15 @@
 """Where a run begins: from nothing, from an earlier day's weights, or from where it was stopped."""
 
 import json
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from ctxunits.model.networks.catalog import network_config
 from ctxunits.model.training.checkpoints import Checkpoint, Run
-from ctxunits.model.training.splits import DayRange, SplitRule, after, split_lake
+from ctxunits.model.training.splits import DayRange, Split, SplitRule, after, split_lake
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import ConfigError, InputError
 from ctxunits.schemas.training import Training
@@ -22,49 +24,79 @@ FREE_ON_RESUME = (
 KEPT_FROM_EARLIER_DAY = ("model", "size", "options", "optimizer")
 
 
-def new_run(
+def open_run(
     lake: str,
+    folder: Path,
     training: Training,
     rule: SplitRule,
     days: DayRange,
+    start_from: Path | None,
+    device: torch.device,
+) -> tuple[Run, Checkpoint | None]:
+    """The run to carry out in the folder, and the checkpoint that it starts from."""
+    asked = _as_json({"days": days, "splits": asdict(rule), "start_from": start_from})
+    stopped = Checkpoint.latest(folder)
+    if stopped is None:
+        earlier = Checkpoint.best(start_from) if start_from else None
+        return _new_run(
+            lake, training, split_lake(lake, rule, days), asked, device, earlier
+        ), earlier
+
+    run, advice = stopped.run, "train into another folder to change it"
+    training = replace(training, max_tokens=training.max_tokens or run.training.max_tokens)
+    fixed = {name: value for name, value in asdict(training).items() if name not in FREE_ON_RESUME}
+    _require_same(fixed | asked, stopped, advice)
+    # An unfinished run stays on the data that it started on. A finished one must not pass for new.
+    if (folder / "metrics.json").exists():
+        split = split_lake(lake, rule, days)
+        trained = run.split.train.versions.items()
+        if split.test != run.split.test or not trained <= split.train.versions.items():
+            raise ConfigError(
+                f"{folder}: holds a finished run on other data; train into another folder"
+            )
+    return replace(run, training=training), stopped
+
+
+def _new_run(
+    lake: str,
+    training: Training,
+    split: Split,
+    asked: dict[str, Any],
     device: torch.device,
     earlier: Checkpoint | None,
 ) -> Run:
     training = replace(training, max_tokens=training.max_tokens or MAX_TOKENS[device.type])
     config = asdict(network_config(training.model, training.size, training.options))
-    split = split_lake(lake, rule, days)
     if earlier is None:
         schema = Snapshot.open(lake, split.train.days).schema
-        return Run(training, json.loads(json.dumps(config)), schema, split)
+        return Run(training, _as_json(config), schema, split, asked)
 
     if training.reset_embeddings:
         raise ConfigError(
             f"reset_embeddings: would erase the ids that {earlier.path} has learned; "
             "turn it off to continue from an earlier day"
         )
-    _require_same(KEPT_FROM_EARLIER_DAY, training, earlier, "train from scratch to change it")
+    kept = {name: getattr(training, name) for name in KEPT_FROM_EARLIER_DAY}
+    _require_same(kept, earlier, "train from scratch to change it")
     part = after(lake, split.train, earlier.run.split.train)
     if part is None:
         raise InputError(
             f"{lake}: no new day to train on. {earlier.path} has seen {earlier.run.split.train}, "
             f"and {split.valid} and {split.test} are held out"
         )
-    split, origin = replace(split, train=part), str(earlier.path)
-    return Run(training, earlier.run.network_config, earlier.run.schema, split, origin)
+    split = replace(split, train=part)
+    return Run(training, earlier.run.network_config, earlier.run.schema, split, asked)
 
 
-def resumed_run(stopped: Checkpoint, training: Training) -> Run:
-    """The stopped run, on the data versions that it started on, whatever was published since."""
-    training = replace(training, max_tokens=training.max_tokens or stopped.run.training.max_tokens)
-    fixed = tuple(field.name for field in fields(Training) if field.name not in FREE_ON_RESUME)
-    _require_same(fixed, training, stopped, "train into another folder to change it")
-    return replace(stopped.run, training=training)
+def _require_same(settings: dict[str, Any], checkpoint: Checkpoint, advice: str) -> None:
+    stored = asdict(checkpoint.run.training) | checkpoint.run.asked
+    for name, value in _as_json(settings).items():
+        if value != stored[name]:
+            raise ConfigError(
+                f"{checkpoint.path}: its {name} is {stored[name]}, not {value}; {advice}"
+            )
 
 
-def _require_same(
-    names: tuple[str, ...], training: Training, checkpoint: Checkpoint, advice: str
-) -> None:
-    for name in names:
-        asked, stored = getattr(training, name), getattr(checkpoint.run.training, name)
-        if json.loads(json.dumps(asked)) != stored:
-            raise ConfigError(f"{checkpoint.path}: its {name} is {stored}, not {asked}; {advice}")
+def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings as they are once stored and read back."""
+    return dict(json.loads(json.dumps(settings, default=str)))

@@ -35,6 +35,11 @@ class Part:
         times = self.start, self.stop
         return ShardLoader(lake, days=self.days, times=times, versions=self.versions, **options)
 
+    def follows(self, other: "Part") -> bool:
+        if self.start is not None and other.stop is not None:
+            return self.start >= other.stop
+        return self.days[0] > other.days[-1]
+
     def __str__(self) -> str:
         first, last = self.days[0], self.days[-1]
         days = first if first == last else f"{first} to {last}"
@@ -53,7 +58,7 @@ class Split:
 
 
 def split_lake(lake: str, rule: SplitRule, days: DayRange = (None, None)) -> Split:
-    versions = mature_versions(lake, days)
+    versions = _mature_versions(lake, days)
     mature = list(versions)
     held_out = rule.valid_days + rule.test_days
     if len(mature) > held_out:
@@ -71,14 +76,10 @@ def split_lake(lake: str, rule: SplitRule, days: DayRange = (None, None)) -> Spl
     return Split(Part(versions, None, valid), Part(versions, valid, test), Part(versions, test))
 
 
-def mature_versions(lake: str, days: DayRange = (None, None)) -> dict[str, str]:
+def _mature_versions(lake: str, days: DayRange) -> dict[str, str]:
     """The shard set of each day in the range whose main label is mostly unmasked, in order."""
-    snapshot = Snapshot.open(lake)
-    first, last = days
-    asked = [day for day in sorted(snapshot.days) if (first or day) <= day <= (last or day)]
-    if not asked:
-        raise InputError(f"{lake}: no day from {first or 'any'} to {last or 'any'} is published")
-    mature = {day: snapshot.versions[day] for day in asked if snapshot.days[day].mature}
+    snapshot = Snapshot.open(lake, days)
+    mature = {day: name for day, name in snapshot.versions.items() if snapshot.days[day].mature}
     if not mature:
         raise InputError(
             f"{lake}: most {snapshot.schema.actions[0]} labels are still masked on every day. "

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ctxunits.model.kernels import use_kernels
@@ -18,7 +19,7 @@ from ctxunits.model.training.monitor import Monitor
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks, join_ranks
 from ctxunits.model.training.reports import describe
-from ctxunits.model.training.runs import new_run, resumed_run
+from ctxunits.model.training.runs import open_run
 from ctxunits.model.training.seeds import derive_seed
 from ctxunits.model.training.splits import DayRange, SplitRule
 from ctxunits.model.training.step import Step
@@ -47,31 +48,27 @@ def train(
     for `export`. Under `torchrun`, every rank makes this same call.
     """
     lake, folder, training = os.fspath(lake), Path(out), training or Training()
-    with join_ranks(training.device) as ranks:
+    earlier = Path(start_from).resolve() if start_from else None
+    with join_ranks(training.device) as ranks, _claim(folder) if ranks.is_first else nullcontext():
         use_kernels(training.kernels, ranks.device)
-        checkpoint = Checkpoint.latest(folder)
-        if checkpoint and not (folder / "metrics.json").exists():
-            run = resumed_run(checkpoint, training)
-        else:
-            earlier = Checkpoint.best(start_from) if start_from else None
-            run = new_run(lake, training, split or SplitRule(), days, ranks.device, earlier)
-            if checkpoint and checkpoint.run.split != run.split:
-                raise ConfigError(
-                    f"{folder}: holds a finished run on other data; train into another folder"
-                )
-            run = resumed_run(checkpoint, training) if checkpoint else run
-            checkpoint = checkpoint or earlier
+        opened = open_run(lake, folder, training, split or SplitRule(), days, earlier, ranks.device)
         # A day published meanwhile must not give the ranks different data.
-        run = ranks.share(run)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(f"{folder}: cannot write there ({error.strerror})") from error
+        run, checkpoint = ranks.share(opened)
         if pipeline and ranks.is_first and not run.progress.step:
             write_json(folder / "pipeline.json", pipeline)
         with closing(_Trainer(lake, folder, run, checkpoint, ranks)) as trainer:
             trainer.fit()
             return trainer.test()
+
+
+def _claim(folder: Path) -> AbstractContextManager[object]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise ConfigError(f"{folder}: another process is training there") from None
+    except OSError as error:
+        raise ConfigError(f"{folder}: cannot write there ({error.strerror})") from error
 
 
 class _Trainer:
@@ -136,10 +133,11 @@ class _Trainer:
             ),
             "speed": self.monitor.speeds,
             "data": asdict(self.run.split),
-            "started_from": self.run.started_from,
+            "started_from": self.run.asked["start_from"],
         }
         if self.ranks.is_first:
             write_json(self.folder / "metrics.json", metrics)
+        self.ranks.wait()
         return metrics
 
     def close(self) -> None:

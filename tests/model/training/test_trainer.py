@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ctxunits.model.loader import ShardLoader
@@ -51,6 +52,8 @@ def test_evaluate_gives_the_metrics_of_training_again(lake, unbroken):
     assert evaluate(lake, unbroken, device="cpu")["logloss"] == metrics["test"]["logloss"]
     valid = evaluate(lake, unbroken, ("2026-03-04", "2026-03-04"), device="cpu")
     assert valid["logloss"] == metrics["valid"]["logloss"]
+    assert not valid["overlaps_training"]
+    assert evaluate(lake, unbroken, ("2026-03-03", None), device="cpu")["overlaps_training"]
 
 
 def test_tensorboard_has_losses_speed_and_validation(unbroken):
@@ -84,6 +87,13 @@ def test_a_resumed_run_keeps_the_data_that_it_started_on(config, unbroken, tmp_p
 def test_a_run_is_not_resumed_with_other_settings(lake, unbroken):
     with pytest.raises(ConfigError, match="its seed is 0, not 1"):
         train(lake, unbroken, quick(seed=1))
+    with pytest.raises(ConfigError, match="its days is"):
+        train(lake, unbroken, QUICK, days=("2026-03-02", None))
+
+
+def test_two_runs_cannot_share_a_folder(lake, tmp_path):
+    with FileLock(tmp_path / ".lock"), pytest.raises(ConfigError, match="another process"):
+        train(lake, tmp_path, QUICK)
 
 
 def test_recomputing_activations_changes_no_weight(lake, unbroken, tmp_path):

@@ -1,0 +1,86 @@
+import json
+import sys
+from datetime import date
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from ctxunits.jobs.build import build
+from ctxunits.jobs.cli import app, main
+from ctxunits.jobs.config import load_config, parse_config
+from ctxunits.jobs.train import retrain
+from ctxunits.model.training import evaluate
+from ctxunits.pipelines.simulator import Simulation, simulate
+
+TRAINING = {
+    "epochs": 1,
+    "device": "cpu",
+    "learning_rate": "1e-3",
+    "options": {"embeddings": {"item_rows": 100, "rows": 100}},
+}
+
+
+def write_config(folder, **training):
+    file = folder / "pipeline.yaml"
+    written = yaml.safe_load(file.read_text()) | {"training": TRAINING | training}
+    file.write_text(yaml.safe_dump(written))
+    return file
+
+
+def shop(folder, days):
+    simulate(folder, Simulation(days=days, requests=60, users=30, items=40, pool=10, max_units=3))
+    return load_config(write_config(folder))
+
+
+def test_retraining_takes_each_new_day_once_and_compares_on_a_held_out_one(tmp_path):
+    config, runs = shop(tmp_path, days=4), tmp_path / "runs"
+    build(config, [date(2026, 3, day) for day in (1, 2, 3)])
+    first = retrain(config, runs)
+    assert (first["old"], list(first["data"]["train"]["versions"])) == (None, ["2026-03-01"])
+    assert retrain(config, runs) is None
+
+    build(config, [date(2026, 3, 4)])
+    second = retrain(config, runs)
+    assert list(second["data"]["train"]["versions"]) == ["2026-03-02"]
+    for name, run in {"old": first["run"], "new": second["run"]}.items():
+        held_out = evaluate(config.output, run, ("2026-03-04", None), device="cpu")
+        assert second[name]["logloss"] == held_out["logloss"]
+    assert json.loads((runs / "2026-03-04" / "comparison.json").read_text()) == second
+
+
+def test_the_commands_train_and_evaluate(tmp_path):
+    config, run = shop(tmp_path, days=1), tmp_path / "run"
+    build(config)
+
+    def command(*words):
+        return CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False).stdout
+
+    trained = command("train", config.file, "--out", run, "--seed", 3, "--kernels", "torch")
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert metrics["seed"] == 3
+    assert f"{metrics['valid']['auc']:.4f}" in trained
+    assert parse_config(json.loads((run / "pipeline.json").read_text())).sources == config.sources
+    test = json.loads(command("evaluate", config.file, "--run", run, "--json"))
+    assert test["gauc"] == metrics["test"]["gauc"]
+    assert "domain search" in command("evaluate", config.file, "--run", run, "--day", "2026-03-01")
+
+
+@pytest.mark.parametrize(
+    ("training", "message"),
+    [
+        ({"epochs": 0}, "pipeline.yaml: training.epochs: must be above 0"),
+        ({"epoch": 1}, "pipeline.yaml: training.epoch: unknown key"),
+        ({"options": {"depth": 1}}, "pipeline.yaml: training.options.depth: unknown option"),
+        ({"device": "cuda:99"}, "there is no cuda:99"),
+        ({}, "run `ctxunits build` first"),
+    ],
+)
+def test_a_wrong_request_is_one_line_and_exit_2(tmp_path, monkeypatch, capsys, training, message):
+    shop(tmp_path, days=1)
+    file = write_config(tmp_path, **training)
+    monkeypatch.setattr(sys, "argv", ["ctxunits", "train", str(file), "--out", f"{tmp_path}/run"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
