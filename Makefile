@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := schemas pipelines model jobs dags
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu
 
 install: .venv/installed
 
@@ -23,6 +23,10 @@ lint: install build/linked
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=build/linked $(BIN)/lint-imports --no-logo
+
+# For a GPU host with its own torch, on which nothing is installed.
+gpu: build/linked
+	PYTHONPATH=build/linked $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 # The package as it installs, made of links: for tools that cannot follow an editable install.
 build/linked:

@@ -1,6 +1,7 @@
 """Random packed batches of a given shape, for timing and testing networks with no lake."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -29,6 +30,19 @@ def standard_batch(examples: int, candidates: int, seed: int = 0) -> Batch[Tenso
     lengths = rng.permutation(4 + (np.arange(examples) + rng.random(examples)) * 253 // examples)
     shape = [[*rng.integers(4, 11, int(length)), candidates] for length in lengths]
     return random_batch(shape, seed=seed)
+
+
+def split_request(units: int, candidates: int) -> Batch[Tensor]:
+    """One request, dealt into examples of up to 300 candidates that share its history."""
+    history = np.random.default_rng(0).integers(4, 11, units).tolist()
+    examples = -(-candidates // 300)
+    batch = random_batch([[*history, candidates // examples]] * examples)
+    of_items = batch.items.positions, batch.items.feedback, *batch.items.features.values()
+    of_units = batch.units.ages, *batch.units.features.values()
+    for columns, shared in [(of_items, sum(history)), (of_units, units)]:
+        for by_example in (column.unflatten(0, (examples, -1)) for column in columns):
+            by_example[1:, :shared] = by_example[0, :shared]
+    return replace(batch, request_keys=torch.zeros_like(batch.request_keys))
 
 
 def random_batch(

@@ -1,41 +1,187 @@
-"""Everything that needs a GPU, in one run: the tests, a short training and the timings.
+"""Everything that needs a GPU, in one run: the tests, a training from shards, and the timings.
 
-It needs only torch, Triton, NumPy, Numba, PyArrow, fsspec, Rich and pytest.
+Compiling takes most of the time, so each job is a process, and all warm up at once. Then they take
+turns on the GPU. It wants 80 GB of GPU memory, and nothing that a bare GPU host lacks.
 """
 
+import argparse
+import gc
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Generator
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 
+from benchmarks.batches import SCHEMA, split_request, standard_batch
 from benchmarks.kernels import attention
-from benchmarks.kernels.steps import Contender
+from benchmarks.kernels.steps import Contender, build
+from benchmarks.kernels.table import print_comparisons
+from benchmarks.kernels.timing import call_times_ms
+from ctxunits.model.export import export_bundle
+from ctxunits.model.training import Training, train
 
-# Examples in a batch, by batch size and number of candidates. The large ones fill half of an
-# 80 GB card under baseline B.
-CASES = {("small", 10): 16, ("small", 300): 16, ("large", 10): 128, ("large", 300): 64}
-STOCK = ["B: varlen, varlen", "B: flex 64, varlen", "B: flex 64, flex 128"]
-NETWORKS = {"training": ["ctxunits", *STOCK], "inference": ["ctxunits", "A", STOCK[1]]}
+Job = Generator[Any]
+"""Yields once when it is warm, and then its result."""
+
+# Examples in a batch, and candidates in each. The large batches fill most of the card under B.
+CASES = [(16, 10), (16, 300), (128, 10), (64, 300)]
+NETWORKS = {
+    "training": ["ctxunits", "B: varlen, varlen", "B: flex 64, varlen"],
+    "inference": ["ctxunits", "A"],
+}
+SCALE_TESTS = "tests/model/kernels/test_scale.py"
 
 
-def warm_network(job: str, name: str) -> None:
-    """Fills the compiler's cache. `small` has the same compiled regions as `large`."""
-    contender = Contender(name, "small", "cuda", job)
-    contender.run(contender.batches(16, 10)[0])
+def by_case(measure: Callable[[int, int], dict[str, float]]) -> dict[str, dict[str, float]]:
+    return {f"{n} examples, {c} candidates": measure(n, c) for n, c in CASES}
 
 
-def warm_attention(level: str) -> None:
+def tests() -> Job:
+    def run(*selection: str) -> str:
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", *selection]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(done.stdout[-8000:])
+        return done.stdout.splitlines()[-1]
+
+    most = run(
+        "tests/model/kernels",
+        "tests/model/networks",
+        "tests/model/loader",
+        f"--ignore={SCALE_TESTS}",
+    )
+    yield
+    yield [most, run(SCALE_TESTS)]
+
+
+def training(lake: str) -> Job:
+    """The real trainer, from shards to metrics. The warm-up tries activation checkpointing."""
+    with tempfile.TemporaryDirectory() as runs:
+        options = dict(size="small", max_tokens=16_384, max_steps=4, recompute=True)
+        train(lake, Path(runs, "warm"), Training(**options))
+        yield
+        options = dict(size="small", max_tokens=131_072, max_steps=80, log_every=20)
+        metrics = train(lake, Path(runs, "timed"), Training(**options, learning_rate=3e-4))
+    yield {"test_auc": metrics["test"]["auc"], "speed": metrics["speed"]}
+
+
+def serving() -> Job:
+    """`large`, exported, on one request with 256 units of history."""
+    requests = {count: split_request(256, count) for count in (10, 300, 1500)}
+    with tempfile.TemporaryDirectory() as folder:
+        samples = [*requests.values(), standard_batch(5, 1)]
+        bundle = export_bundle(
+            build("ctxunits", "large", "cuda"), SCHEMA, samples, f"{folder}/b.pt2"
+        )
+    yield
+    results = {}
+    for count, batch in requests.items():
+        times = sorted(call_times_ms(lambda b=batch: bundle(b).click.cpu(), "cuda", rounds=200))
+        results[f"{count} candidates"] = {"p50_ms": times[100], "p99_ms": times[197]}
+    yield results
+
+
+def operators(level: str) -> Job:
     for name in attention.CONTENDERS[level]:
-        attention.measure(name, level, 16, 10)
+        attention.measure(name, level, *CASES[0])
+    yield
+    yield {n: by_case(partial(attention.measure, n, level)) for n in attention.CONTENDERS[level]}
 
 
-def time_network(job: str, name: str) -> dict[str, Any]:
-    contender = Contender(name, "large", "cuda", job)
-    results = {f"{size}, {c}": contender.measure(n, c) for (size, c), n in CASES.items()}
-    return results | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
+def network(job: str, name: str) -> Job:
+    Contender(name, "small", "cuda", job).measure(*CASES[0], rounds=1)  # It has `large`'s graphs.
+    yield
+    compiled = torch._dynamo.utils.counters["stats"]
+    graphs = compiled["unique_graphs"]
+    results = by_case(Contender(name, "large", "cuda", job).measure)
+    yield {"cases": results, "recompilations": compiled["unique_graphs"] - graphs}
 
 
-def time_attention(level: str) -> dict[str, Any]:
-    return {
-        name: {f"{s}, {c}": attention.measure(name, level, n, c) for (s, c), n in CASES.items()}
-        for name in attention.CONTENDERS[level]
+def bandwidth() -> Job:
+    yield
+    yield attention.copy_bandwidth()
+
+
+def take_turn(name: str, start: Callable[[], Job], all_warm: Any, gpu: Any, results: Any) -> None:
+    def advance() -> None:
+        began = time.perf_counter()
+        try:
+            if (result := next(job, None)) is not None:
+                results[name] = result
+        except Exception:
+            results[name] = {"error": traceback.format_exc()}
+        print(f"{name}: {time.perf_counter() - began:.0f} s", file=sys.stderr, flush=True)
+
+    job = start()
+    advance()
+    _free_memory()
+    all_warm.wait()
+    with gpu:
+        advance()
+        job.close()
+        _free_memory()
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lake", default="tests/jobs/lakes/v1/lake", help="to train on")
+    parser.add_argument("--json", type=Path, default=Path("gpu.json"), help="where to write")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("error: no GPU here; `python -m benchmarks.cpu` times the networks on a CPU")
+
+    jobs = {
+        "tests": tests,
+        "training from shards": partial(training, arguments.lake),
+        "serving": serving,
+        "copy GB/s": bandwidth,
+        **{f"{level} attention": partial(operators, level) for level in attention.CONTENDERS},
+        **{f"{job}, {n}": partial(network, job, n) for job in NETWORKS for n in NETWORKS[job]},
     }
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    began, context = time.perf_counter(), get_context("spawn")
+    with context.Manager() as manager:
+        shared = manager.Barrier(len(jobs), timeout=600), manager.Lock(), manager.dict()
+        workers = [context.Process(target=take_turn, args=(*job, *shared)) for job in jobs.items()]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        results = {name: shared[2].get(name) or {"error": "its process died"} for name in jobs}
+
+    setting = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "seconds": time.perf_counter() - began,
+    }
+    arguments.json.write_text(json.dumps(setting | results, indent=1))
+    failed = {
+        name: r["error"] for name, r in results.items() if isinstance(r, dict) and "error" in r
+    }
+    if failed:
+        sys.exit("\n".join(f"{name} failed:\n{error}" for name, error in failed.items()))
+    for level in attention.CONTENDERS:
+        print_comparisons(f"{level} attention", results[f"{level} attention"])
+    for job, names in NETWORKS.items():
+        print_comparisons(job, {name: results[f"{job}, {name}"]["cases"] for name in names})
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,7 @@
 
 A is uncompressed, masked, and padded to the batch's longest example. B is the paper's method:
 packed and compressed, with every token going through every layer that it reaches.
+Both run with the `torch` kernels: the MoE is one wide SwiGLU, and compression uses stock operators.
 """
 
 import math
@@ -14,22 +15,8 @@ from benchmarks.kernels.stock_attention import OPERATORS
 from ctxunits.model.kernels.segments import segment_ids
 from ctxunits.model.networks.ranker import Predictions
 from ctxunits.model.networks.unicon import UniCon
-from ctxunits.model.networks.unicon.layers import DenseMoE, Layer, Leading, Stream
+from ctxunits.model.networks.unicon.layers import Layer, Leading, Stream
 from ctxunits.schemas.batch import Batch
-
-
-class WideSwiGLU(nn.Module):
-    """The dense MoE as two products."""
-
-    def __init__(self, moe: DenseMoE) -> None:
-        super().__init__()
-        self.router, self.gate_up, self.down = moe.router, moe.gate_up, moe.down
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        gates, ups = F.linear(tokens, self.gate_up).chunk(2, dim=1)
-        weights = F.linear(tokens, self.router).softmax(1).to(gates.dtype)
-        activations = (F.silu(gates) * ups).unflatten(1, (len(self.router), -1))
-        return F.linear((activations * weights[:, :, None]).flatten(1), self.down)
 
 
 class Stock(UniCon):
@@ -45,15 +32,12 @@ class Stock(UniCon):
         return self.tokenizer(*self.tokenizer.embed(batch), batch.units.item_offsets)[0]
 
     def regions(self) -> list[nn.Module]:
-        return [self.age, *self.layers, self.heads]
+        return [self.tokenizer, self.age, *self.layers, self.heads]
 
 
 def _stock_layers(network: UniCon) -> list[Layer]:
     pairs = zip(network.intra, [*network.inter, network.last], strict=True)
-    layers = [layer for pair in pairs for layer in pair]
-    for layer in layers:
-        layer.moe = WideSwiGLU(layer.moe)
-    return layers
+    return [layer for pair in pairs for layer in pair]
 
 
 class PaddedLayer(nn.Module):
@@ -120,8 +104,6 @@ class PackedInter(PackedIntra):
 
 
 class BaselineB(Stock):
-    """Run it with the `torch` kernels, which leaves its compression to stock operators."""
-
     def __init__(self, network: UniCon, intra: str, inter: str) -> None:
         super().__init__(network)
         layers = _stock_layers(network)

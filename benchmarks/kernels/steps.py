@@ -12,6 +12,7 @@ from benchmarks.kernels.timing import median_ms
 from ctxunits.model.kernels import backend
 from ctxunits.model.networks.ranker import Ranker
 from ctxunits.model.networks.unicon import SIZES, UniCon
+from ctxunits.model.networks.unicon.layers import Layer
 from ctxunits.model.training.acceleration import Uploader, accelerate, mixed_precision
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
@@ -72,6 +73,10 @@ class Contender:
 
     def _inference(self) -> Callable[[Batch[Tensor]], object]:
         self.network.eval()
+        if self.device.type == "cuda":  # A server narrows its weights once, not in every pass.
+            for layer in self.network.modules():
+                if isinstance(layer, Layer):
+                    layer.bfloat16()
 
         @torch.no_grad()
         def infer(batch: Batch[Tensor]) -> Tensor:

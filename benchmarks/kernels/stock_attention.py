@@ -4,8 +4,6 @@ Each takes queries [T, H, D], keys and values [T, 2, H, D], the offsets and a bo
 segment, and returns [T, H, D].
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch._inductor.choices import InductorChoices
@@ -89,10 +87,11 @@ def _block_mask(offsets: Tensor, tokens: int, block: int) -> BlockMask:
     return BlockMask((tokens, tokens), *lists, *lists, (block, block), same_segment)
 
 
+# Lambdas, since the compiler would take a partial's block size for a dynamic size.
 OPERATORS = {
     "varlen": varlen,
-    "flex 128": partial(flex, block=128),
-    "flex 64": partial(flex, block=64),
-    "flex 32": partial(flex, block=32),
+    "flex 128": lambda *inputs: flex(*inputs, block=128),
+    "flex 64": lambda *inputs: flex(*inputs, block=64),
+    "flex 32": lambda *inputs: flex(*inputs, block=32),
     "bucketed": bucketed,
 }

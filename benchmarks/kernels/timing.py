@@ -7,8 +7,10 @@ from collections.abc import Callable
 import torch
 
 
-def median_ms(run: Callable[[], object], device: str, rounds: int, calls: int = 1) -> float:
-    """The median over rounds of the wall time of a call. Warm the function up first."""
+def call_times_ms(
+    run: Callable[[], object], device: str, rounds: int, calls: int = 1
+) -> list[float]:
+    """The wall time of a call, in each of some rounds. Warm the function up first."""
     finish = torch.get_device_module(device).synchronize
     times = []
     for _ in range(rounds):
@@ -18,7 +20,11 @@ def median_ms(run: Callable[[], object], device: str, rounds: int, calls: int = 
             run()
         finish()
         times.append((time.perf_counter() - start) * 1000 / calls)
-    return statistics.median(times)
+    return times
+
+
+def median_ms(run: Callable[[], object], device: str, rounds: int, calls: int = 1) -> float:
+    return statistics.median(call_times_ms(run, device, rounds, calls))
 
 
 def replay_ms(run: Callable[[], object]) -> float:

@@ -1,8 +1,17 @@
-"""Arithmetic on packed rows, where `offsets` [S + 1] bounds S segments. None of it syncs."""
+"""Arithmetic on packed rows, where `offsets` [S + 1] bounds S segments."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+
+def read_sizes(*counts: Tensor, least: int = 1) -> list[int]:
+    """Sizes that depend on the data. The host waits for them, and the compiler is told bounds."""
+    sizes: list[int] = torch.stack([count.long() for count in counts]).tolist()
+    for size in sizes:
+        torch._check(size >= least)
+        torch._check(size < 2**31)
+    return sizes
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

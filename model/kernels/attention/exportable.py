@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ctxunits.model.kernels.segments import lengths_of, offsets_of, segment_ids
+from ctxunits.model.kernels.segments import lengths_of, offsets_of, read_sizes, segment_ids
 
 # Shown lists stay under this many tokens, and are not padded to the length of a candidate pool.
 LONGEST_SHORT = 48
@@ -54,17 +54,11 @@ def exportable_attention(
 
 
 def _members(chosen: Tensor) -> Tensor:
-    return segment_ids(offsets_of(chosen), _size(chosen.sum()))
+    return segment_ids(offsets_of(chosen), *read_sizes(chosen.sum()))
 
 
 def _pad(offsets: Tensor, segments: Tensor, spare: int) -> tuple[Tensor, Tensor]:
     """The rows [B, M] of some segments, and how far each is from its segment's last."""
     starts, ends = offsets[segments, None], offsets[segments + 1, None]
-    rows = starts + torch.arange(_size((ends - starts).max().clamp(min=2), least=2))
+    rows = starts + torch.arange(*read_sizes((ends - starts).max().clamp(min=2), least=2))
     return torch.where(rows < ends, rows, spare), ends - 1 - rows
-
-
-def _size(count: Tensor, least: int = 1) -> int:
-    size: int = count.tolist()  # type: ignore[assignment]
-    torch._check(size >= least)
-    return size

@@ -6,12 +6,11 @@ Shapes: T tokens, U units, E examples, d width. A prime marks what is kept.
 from types import ModuleType
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ctxunits.model.kernels.backend import uses_triton
 from ctxunits.model.kernels.compression import plain
-from ctxunits.model.kernels.segments import offsets_of, segment_ids
+from ctxunits.model.kernels.segments import lengths_of, offsets_of, read_sizes, segment_ids
 
 
 class Compressed(NamedTuple):
@@ -60,10 +59,8 @@ def compress(
     kept = steps.select(ranked, example_offsets, examples, round(keep_ratio * 1000))
 
     unit_slots = offsets_of(kept)
-    token_slots = offsets_of(kept * (unit_offsets[1:] - unit_offsets[:-1]))
-    unit_count, token_count = torch.stack([unit_slots[-1], token_slots[-1]]).tolist()
-    torch._check(unit_count >= 1)
-    torch._check(token_count >= 1)
+    token_slots = offsets_of(kept * lengths_of(unit_offsets))
+    unit_count, token_count = read_sizes(unit_slots[-1], token_slots[-1])
     kept_tokens, kept_offsets, units = steps.gather(
         tokens, unit_offsets, unit_slots, token_slots, unit_count, token_count
     )

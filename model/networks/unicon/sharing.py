@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ctxunits.model.kernels.segments import lengths_of, offsets_of, ranges, segment_ids
+from ctxunits.model.kernels.segments import lengths_of, offsets_of, ranges, read_sizes, segment_ids
 from ctxunits.schemas.batch import Batch
 
 
@@ -21,13 +21,12 @@ class Distinct(NamedTuple):
 
 
 def distinct_units(batch: Batch[Tensor]) -> Distinct | None:
-    """None if no unit repeats. A request's examples share units where they stand side by side."""
-    offsets, keys, total = (
-        batch.example_offsets.long(),
-        batch.request_keys,
-        batch.units.ages.shape[0],
-    )
-    leads = (keys != keys.roll(1)) | (torch.arange(keys.shape[0], device=keys.device) == 0)
+    """None if no request repeats. Its examples share units only where they are adjacent."""
+    keys, offsets = batch.request_keys, batch.example_offsets.long()
+    follows = (keys == keys.roll(1)) & (torch.arange(keys.shape[0], device=keys.device) > 0)
+    if not torch.compiler.is_exporting() and not follows.any():
+        return None
+    leads, total = ~follows, batch.units.ages.shape[0]
     leaders = segment_ids(offsets_of(leads), keys.shape[0])[leads.cumsum(0) - 1]
 
     units, examples = torch.arange(total, device=keys.device), segment_ids(offsets, total)
@@ -37,12 +36,7 @@ def distinct_units(batch: Batch[Tensor]) -> Distinct | None:
 
     item_offsets, slots = batch.units.item_offsets, offsets_of(is_distinct)
     sizes = lengths_of(item_offsets)
-    unit_count, item_count = torch.stack([is_distinct.sum(), (sizes * is_distinct).sum()]).tolist()
-    if not torch.compiler.is_exporting() and unit_count == total:
-        return None
-    torch._check(unit_count >= 1)
-    torch._check(item_count >= 1)
-
+    unit_count, item_count = read_sizes(is_distinct.sum(), (sizes * is_distinct).sum())
     distinct = segment_ids(slots, unit_count)
     distinct_offsets = offsets_of(sizes[distinct])
     items = ranges(item_offsets[distinct], distinct_offsets, item_count)
