@@ -8,9 +8,12 @@ from functools import partial
 
 import polars as pl
 
+from ctxunits.pipelines.lake.inventory import FileFacts
+from ctxunits.pipelines.lake.survey import watermarks_of
 from ctxunits.pipelines.sources import SourceReader, find_files
 from ctxunits.pipelines.stages.context_units import ContextUnits, make_context_units
 from ctxunits.pipelines.stages.days import day_start, days_of
+from ctxunits.pipelines.stages.labels import Watermarks
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
@@ -101,14 +104,13 @@ def build_sample(
     return made, one_in
 
 
-def _watermarks(config: Config, samples: dict[str, SourceSample]) -> dict[str, int]:
-    now, marks = int(time.time() * 1000), dict[str, int]()
-    for name, source in config.sources_of("actions").items():
-        rows = samples[name].rows
-        newest = now if source.complete else int(rows["time"].to_numpy().max()) if len(rows) else 0
-        for action in (source.action,) if source.action else config.actions:
-            marks[action] = min(now, max(newest, marks.get(action, 0)))
-    return marks
+def _watermarks(config: Config, samples: dict[str, SourceSample]) -> Watermarks:
+    facts = (
+        FileFacts(source=name, path="", version="", mapping="", path_day=None, newest_kept=newest)
+        for name in config.sources_of("actions")
+        if len(rows := samples[name].rows) and (newest := int(rows["time"].to_numpy().max()))
+    )
+    return watermarks_of(config, facts, as_of=int(time.time() * 1000))
 
 
 def _lookups(config: Config, samples: dict[str, SourceSample], rows: Rows) -> list[Lookup]:

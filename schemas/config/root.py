@@ -23,6 +23,9 @@ from ctxunits.schemas.config.rules import (
 from ctxunits.schemas.config.sources import ROLE_COLUMNS, ROLE_SCOPES, Name, Role, Source, Text
 from ctxunits.schemas.training import Training
 
+MAX_ACTIONS = 15
+"""Shards keep an item's feedback as the bits of an int16."""
+
 
 class Config(Section):
     """How logs become examples, and how models train on them."""
@@ -95,6 +98,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _actions_are_declared(self) -> Self:
+        if len(self.action_names) > MAX_ACTIONS:
+            raise ValueError(f"actions: at most {MAX_ACTIONS} are allowed, with those of events")
         for index, (name, action) in enumerate(self.actions.items()):
             if action.after is not None and action.after not in list(self.actions)[:index]:
                 raise ValueError(f"actions.{name}.after: {action.after} is not declared above it")

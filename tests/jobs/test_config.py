@@ -63,6 +63,7 @@ def test_yaml_does_not_reinterpret_names_and_ids(load):
         (BASE + "    csv: {encoding: latin-99}", "sources.shown.csv.encoding: 'latin-99' is no"),
         (BASE + "actions: {click: {window: 30}}", "actions.click.window: '30' is not a duration"),
         (BASE + "actions: {buy: {after: cart}}", "actions.buy.after: cart is not declared"),
+        (BASE + f"actions: { {f'a{n}': {} for n in range(16)} }", "actions: at most 15"),
         (BASE + "timezone: Mars", "timezone: 'Mars' is no time zone"),
         (BASE + "features: {item: {price: float}}", "features.item.price.kind: input should be"),
         (BASE + "sources: {}", "line 6: the key sources is repeated"),
