@@ -32,9 +32,18 @@ def featurize(timelines: Timelines, config: Config, counts: ItemCounts | None) -
     Each user's timeline must be whole for `timeline_reach` before its first target. With no
     `counts`, no item was ever seen.
     """
-    features, derived = config.features, config.features.derived
+    return add_derived(encode_timelines(timelines, config), config, counts)
+
+
+def encode_timelines(timelines: Timelines, config: Config) -> Timelines:
+    """Each row by itself, so encoded timelines can be kept, cut and joined."""
+    features = config.features
     units = encode_features(timelines.units, {**features.context, **features.user})
-    items = encode_features(timelines.items, features.item)
+    return Timelines(units, encode_features(timelines.items, features.item))
+
+
+def add_derived(timelines: Timelines, config: Config, counts: ItemCounts | None) -> Timelines:
+    units, items, derived = timelines.units, timelines.items, config.features.derived
     if derived.clock:
         hours, weekdays = hour_and_weekday(units["time"].to_numpy(), config.timezone)
         units = units.append_column(f"feature.{HOUR_OF_DAY.name}", pa.array(hours))

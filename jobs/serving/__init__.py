@@ -1,0 +1,7 @@
+"""Export, and the scoring of raw requests and of shards.
+
+requests   raw fields -> canonical rows, by the pipeline's mapping
+lake       timelines, tables and item statistics, from the lake
+encoder    those -> a packed batch, by the pipeline's features and gather
+scorer     the batch -> probabilities
+"""

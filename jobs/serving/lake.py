@@ -1,0 +1,126 @@
+"""What serving reads from a lake: timelines, item and user tables, and item statistics."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from datetime import date
+from functools import lru_cache
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctxunits.jobs.serving.tables import Table
+from ctxunits.jobs.serving.timeline import Timeline
+from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema, timeline_reach
+from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.fingerprints import meaning
+from ctxunits.pipelines.lake.records import Records, Snapshot
+from ctxunits.pipelines.lake.units_table import UnitsTable, read_units
+from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.stages.days import day_end, day_of, day_start
+from ctxunits.pipelines.stages.nesting import table_schema
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import FEATURE, WEIGHTS
+
+CACHED_TIMELINES = 10_000
+
+
+class LakeView:
+    """A lake as it was when this was made. Several threads may use it at once.
+
+    A `time` is that of the request, in milliseconds. By default it is after the lake's last day.
+    """
+
+    def __init__(self, address: str | os.PathLike[str], config: Config) -> None:
+        self._lake, self._config = Lake(os.fspath(address)), config
+        self._records = dict(sorted(Records.load(self._lake).served.items()))
+        self._files = UnitsTable(self._lake).files()
+        if not self._records:
+            raise InputError(f"{address}: no day is built; run `ctxunits build` first")
+        self._last = max(self._records)
+        last = self._records[self._last]
+        if changed := last.inputs.conflicts(meaning(config)):
+            raise InputError(f"{address}: its {changed[0]} is not what the model was trained with")
+
+        ends = (last.as_of, day_end(self._last, config.timezone), *last.inputs.watermarks.values())
+        # Rows just before the end may belong with later ones: a click that beat its exposure, or
+        # the candidates of a list that had not been shown yet.
+        self.until: int = min(ends) - max(config.matching.early_action, config.units.max_pause)
+        """A request's `history` needs the user's rows from this time on, and no older ones."""
+
+        self._timelines: OrderedDict[tuple[str, date], Timeline] = OrderedDict()
+        self._lock = threading.Lock()
+        self._counts = lru_cache(4)(self._read_counts)
+        self._table = lru_cache(4 * len(config.sources))(self._read_table)
+        self.counts()
+        self.tables()
+
+    def counts(self, time: int | None = None) -> ItemCounts:
+        return self._counts(self._day(time))
+
+    def tables(self, time: int | None = None) -> list[Table]:
+        """The item and user tables."""
+        day = self._day(time)
+        record = self._records[min(built for built in self._records if built >= day)]
+        snapshots = (s for s in record.snapshots if s.files and s.source in self._config.sources)
+        return list(map(self._table, snapshots))
+
+    def timeline(self, user_id: str, time: int | None = None) -> Timeline:
+        return self.timelines([user_id], time)[user_id]
+
+    def timelines(self, user_ids: Iterable[str], time: int | None = None) -> dict[str, Timeline]:
+        """One pass over the units table serves them all. The most recently used stay in memory."""
+        day, wanted = self._day(time), set(user_ids)
+        with self._lock:
+            held = (user for user in wanted if (user, day) in self._timelines)
+            found = {user: self._timelines[user, day] for user in held}
+        if missing := sorted(wanted - found.keys()):
+            found |= self._read_timelines(missing, day)
+        with self._lock:
+            for user, timeline in found.items():
+                self._timelines[user, day] = timeline
+                self._timelines.move_to_end((user, day))
+            while len(self._timelines) > CACHED_TIMELINES:
+                self._timelines.popitem(last=False)
+        return found
+
+    def _day(self, time: int | None) -> date:
+        """The last day that a request needs."""
+        return self._last if time is None else min(self._last, day_of(time, self._config.timezone))
+
+    def _days(self, last: date, reach: int) -> list[date]:
+        zone = self._config.timezone
+        first = day_of(day_start(last, zone) - reach, zone)
+        return [day for day in self._records if first <= day <= last]
+
+    def _read_counts(self, last: date) -> ItemCounts:
+        days = self._days(last, counts_reach(self._config))
+        paths = (path for day in days for path in self._records[day].counts)
+        schema = counts_schema(self._config.action_names)
+        return ItemCounts.of(self._lake.read_parquet(paths, schema), self._config)
+
+    def _read_table(self, snapshot: Snapshot) -> Table:
+        rows = pl.DataFrame(self._lake.read_parquet(snapshot.files, pa.schema([])))
+        others = self._config.features.declared.keys() - snapshot.features
+        unused = (prefix + name for name in others for prefix in (FEATURE, WEIGHTS))
+        return Table(self._config, snapshot.source, rows.drop(unused, strict=False))
+
+    def _read_timelines(self, user_ids: list[str], last: date) -> dict[str, Timeline]:
+        config, ids = self._config, pa.array(user_ids, pa.string())
+        schema, hashes = table_schema(config), hash_ids(ids)
+        bounds = int(hashes.min()), int(hashes.max())
+        days = self._days(last, timeline_reach(config) + config.units.max_span)
+        parts = [schema.empty_table()]
+        for file in (file for day in days for file in self._files.get(day, ())):
+            units = read_units(self._lake, [file], schema, bounds)
+            parts.append(units.filter(pc.is_in(units["user_id"], ids)))
+        units = pa.concat_tables(parts).combine_chunks()
+        owners = pc.index_in(units["user_id"], ids).to_numpy()
+        order = np.argsort(owners, kind="stable")
+        rows = np.split(order, np.searchsorted(owners[order], np.arange(1, len(ids))))
+        pairs = zip(user_ids, rows, strict=True)
+        return {user: Timeline(config, user, units.take(own)) for user, own in pairs}

@@ -1,0 +1,166 @@
+"""One user's timeline, ready for requests, and how newer rows join it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from typing import Self
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctxunits.jobs.serving.tables import Table, join_units
+from ctxunits.pipelines.features.timelines import encode_timelines
+from ctxunits.pipelines.shards.timelines import Timelines
+from ctxunits.pipelines.stages.days import total_window
+from ctxunits.pipelines.stages.events import event_units, keep_unmatched
+from ctxunits.pipelines.stages.labels import time_outcomes
+from ctxunits.pipelines.stages.matching import MADE, match_actions
+from ctxunits.pipelines.stages.nesting import conform, nest, table_schema
+from ctxunits.pipelines.stages.owners import assign_owners
+from ctxunits.pipelines.stages.rows import Rows, stack, with_user_hash
+from ctxunits.pipelines.stages.timelines import make_timelines
+from ctxunits.pipelines.stages.units import Units, form_units
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.sources import DEFAULT_DOMAIN
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import ACTION, KNOWN, MASKED
+
+_ANY_DAY = date(1970, 1, 1)
+
+
+class Timeline:
+    """It never changes, so threads may share it. `units` are one user's rows of the units table."""
+
+    def __init__(self, config: Config, user_id: str, units: pa.Table | None = None) -> None:
+        schema = table_schema(config)
+        self.user_id = user_id
+        self.units = _as_history(schema.empty_table() if units is None else conform(units, schema))
+        self._config = config
+        logged = make_timelines(self.units, [_ANY_DAY], config)
+        self._encoded = encode_timelines(
+            Timelines(logged.units.drop_columns("day"), logged.items), config
+        )
+        self._known = logged.units["known"].to_numpy()
+        self._offsets = np.concatenate([[0], logged.units["rows"].to_numpy().cumsum()])
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+    def before(self, time: int) -> Timelines:
+        """The units known strictly before a time, with their features encoded."""
+        count = np.searchsorted(self._known, time)
+        return Timelines(self._encoded.units[:count], self._encoded.items[: self._offsets[count]])
+
+    def extended(self, recent: Mapping[str, pl.DataFrame], tables: Sequence[Table]) -> Self:
+        """With these canonical rows, by source. A row that it holds already counts once.
+
+        A new row may continue a unit or answer one of its items, so the units within reach of the
+        rows go through the pipeline's stages again with them.
+        """
+        config = self._config
+        rows = _own_rows(recent, self.user_id, config)
+        times = pl.concat([part["time"] for part in (rows.listed, rows.actions, rows.events)])
+        if times.is_empty():
+            return self
+        windows = max(total_window(config, action) for action in config.actions)
+        reach = config.units.max_span + max(windows, config.units.max_pause)
+        is_open = pc.greater_equal(self.units["time"], times.to_numpy().min() - reach)
+        held = _reopen(self.units.filter(is_open), config)
+        if len(held.listed) and len(rows.listed):
+            # A row that is sent again must not displace the held one, which has the actions.
+            same = ["request_id", "domain", "item_id", "time", "candidate"]
+            unseen = rows.listed.join(held.listed, on=same, how="anti", nulls_equal=True)
+            rows = replace(rows, listed=unseen)
+        renewed = nest(join_units(_make_units(Rows.concat([rows, held]), config), tables), config)
+        merged = pa.concat_tables([self.units.filter(pc.invert(is_open)), renewed])
+        return type(self)(config, self.user_id, merged)
+
+
+def _as_history(units: pa.Table) -> pa.Table:
+    """With no candidates, and all as targets of one day, so that `make_timelines` keeps them."""
+    blanks = {
+        "day": pa.repeat(_ANY_DAY, len(units)),
+        "target": pa.repeat(True, len(units)),
+        "candidates": pa.nulls(len(units), units.schema.field("candidates").type).fill_null([]),
+    }
+    columns = [blanks.get(name, units[name]) for name in units.column_names]
+    return pa.table(columns, schema=units.schema).combine_chunks()
+
+
+def _own_rows(recent: Mapping[str, pl.DataFrame], user_id: str, config: Config) -> Rows:
+    """The rows, all keyed by this user. One that names nobody is taken for theirs."""
+    for name, frame in recent.items():
+        if "user_id" in frame.columns and (others := frame["user_id"] != user_id).any():
+            other = frame["user_id"].filter(others)[0]
+            raise InputError(f"request.history.{name}: a row is of the user {other}, not {user_id}")
+    none = pl.DataFrame(Rows().rejected.clear())
+    rows = Rows.concat(
+        Rows.of_source(config, name, 0, frame, none) for name, frame in recent.items()
+    )
+    if len(rows.requests):
+        rows = assign_owners(rows, config)
+    listed = rows.listed.drop_nulls("time").with_columns(user_id=pl.lit(user_id))
+    key = with_user_hash(pl.DataFrame({"user_id": [user_id]}))["user_hash"][0]
+    keyed = pl.lit(key, pl.Int64).alias("user_hash")
+    # The units table keeps no name of an action that is not in the config.
+    action = pl.when(pl.col("action").is_in(config.action_names)).then("action")
+    return Rows(
+        listed=listed.with_columns(keyed, pl.col("domain").fill_null(DEFAULT_DOMAIN)),
+        actions=rows.actions.with_columns(keyed),
+        events=rows.events.with_columns(action),
+    )
+
+
+def _reopen(units: pa.Table, config: Config) -> Rows:
+    """Rows that give these units again, with the times of their actions and outcomes."""
+    if len(units) == 0:
+        return Rows()
+    source = list(config.sources).index(next(iter(config.sources_of("exposures"))))
+    outcomes = pl.selectors.starts_with(KNOWN)
+    items = (
+        pl.DataFrame(units.drop_columns(["day", "known", "target", "candidates"]))
+        .rename({"time": "start"})
+        .explode("items")
+        .unnest("items")
+        .with_columns(
+            source=pl.lit(source, pl.Int16),
+            file=pl.lit(0, pl.Int32),
+            outcome_time=pl.coalesce(outcomes, pl.lit(None, pl.Int64)),
+        )
+        .drop("delay", outcomes, pl.selectors.starts_with(MASKED))
+    )
+    made = (_made(action, config).alias(MADE + action) for action in config.actions)
+    shown = items.filter(~pl.col("event")).with_columns(made, candidate=False)
+    # Candidates and repeats gave the unit its time and bridged its pauses. These stand in for them.
+    steps = pl.int_ranges("start", "time", max(config.units.max_pause, 1))
+    starts = shown.with_columns(time=steps, candidate=True).explode("time").drop_nulls("time")
+    taken = (
+        pl.when(pl.col(ACTION + name).is_not_null()).then(pl.lit(name))
+        for name in config.action_names
+    )
+    events = items.filter("event").with_columns(action=pl.coalesce(taken))
+    return Rows(listed=stack([shown, starts]), events=events)
+
+
+def _made(action: str, config: Config) -> pl.Expr:
+    """When an action was made, for a window that runs from it. A unit has when it was known."""
+    known = pl.col(ACTION + action)
+    sources = [s for s in config.sources_of("actions").values() if s.action in (action, None)]
+    if not sources:
+        return pl.when(known.is_not_null()).then("time")
+    names_request = any("request_id" in source.columns for source in sources)
+    by_request = pl.col("request_id").is_not_null() & names_request
+    return pl.when(by_request).then(known).otherwise(known - config.matching.known_delay)
+
+
+def _make_units(rows: Rows, config: Config) -> Units:
+    """The stages that a history needs: those of a build, without its labels and its ledger."""
+    matched = match_actions(form_units(rows.listed, config)[0], rows.actions, config)
+    units, events = matched.units, rows.events
+    if len(matched.unmatched):
+        events = stack([events, keep_unmatched(matched.unmatched, config)[0]])
+    if len(events):
+        units = Units.concat([units, event_units(events, config)[0]])
+    return time_outcomes(units, config)

@@ -1,0 +1,118 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from typer.testing import CliRunner
+
+from ctxunits.jobs.cli import app
+from ctxunits.jobs.serving.models import load_model, load_run
+from ctxunits.jobs.serving.scorer import Scorer
+from ctxunits.model.export import load_bundle
+from ctxunits.schemas.errors import ConfigError, InputError
+from tests.conftest import unavailable
+from tests.jobs.serving.evaluated import evaluated_scores, gap
+
+SERVE = """
+import json, sys
+from ctxunits.jobs.serving.scorer import Scorer
+
+scorer = Scorer(*sys.argv[1:])
+print(json.dumps([scorer.score(request).click.tolist() for request in json.load(sys.stdin)]))
+"""
+
+
+@pytest.fixture(scope="module")
+def bundle(shop):
+    result = CliRunner().invoke(app, ["export", str(shop.run)])
+    assert result.exit_code == 0, result.exception
+    return shop.run / "bundle.pt2"
+
+
+@pytest.mark.serving
+def test_a_bundle_gives_evaluations_scores(shop, bundle):
+    scorer = Scorer(bundle, shop.morning_lake)
+    expected = evaluated_scores(shop.config, shop.run, "2026-03-03")
+    for rows in shop.afternoon():
+        scores = scorer.score(shop.request(rows, scorer.lake.until))
+        assert gap(scores, expected, rows["req"][0]) < 1e-4
+
+
+@pytest.mark.serving
+def test_one_bundle_serves_every_shape_in_a_process_with_no_compiler(
+    shop, bundle, scorer, small_request
+):
+    requests = [
+        {
+            "fields": small_request["fields"] | {"uid": user},
+            "candidates": [{"sku": item} for item in range(count)],
+        }
+        for user, count in [(1, 1), ("new", 1), (None, 2), (1, 300), ("new", 5_000)]
+    ]
+    served = subprocess.run(
+        [sys.executable, "-c", SERVE, bundle, shop.morning_lake],
+        input=json.dumps(requests),
+        env=os.environ | {"PATH": "", "CXX": "none"},
+        capture_output=True,
+        text=True,
+    )
+    assert served.returncode == 0, served.stderr
+    for request, click in zip(requests, json.loads(served.stdout), strict=True):
+        np.testing.assert_allclose(click, scorer.score(request).click, atol=1e-4)
+
+
+@pytest.mark.serving
+def test_a_bundle_names_no_path_of_the_logs(shop, bundle):
+    served = load_model(bundle).config.model_dump_json()
+    assert "logs/" not in served
+    assert shop.config.output not in served
+
+
+@pytest.mark.serving
+def test_the_cpp_program_scores_a_packed_batch(shop, bundle, scorer, tmp_path):
+    if not shutil.which("make"):
+        unavailable("the C++ program is built with make")
+    folder = shutil.copytree(Path(__file__).parents[3] / "examples/cpp", tmp_path / "cpp")
+    make = ["make", "-B", f"PYTHON={sys.executable}", "CXXFLAGS=-O0"]
+    subprocess.run(make, cwd=folder, check=True, capture_output=True)
+    request = shop.request(shop.afternoon()[-1], scorer.lake.until)
+    encoded = scorer.encoder.encode(request)
+    torch.save(load_bundle(bundle).inputs(encoded.batch), tmp_path / "batch.pt")
+
+    def run(*arguments):
+        return subprocess.run(
+            [folder / "score", *arguments], capture_output=True, text=True, env={}
+        )
+
+    printed = np.loadtxt(run(bundle, tmp_path / "batch.pt").stdout.splitlines(), delimiter=",")
+    scores = scorer.score(request)
+    expected = np.column_stack([scores.exposure, scores.click])
+    np.testing.assert_allclose(printed[encoded.places], expected, atol=1e-4)
+    assert "libpython" not in subprocess.check_output(["ldd", folder / "score"], text=True)
+    missing = run(bundle, "absent.pt")
+    assert (missing.returncode, missing.stderr) == (2, "error: absent.pt: cannot be read\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "No such file"), (b"PK half a file", "is not a ctxunits bundle")],
+)
+def test_a_file_that_is_no_bundle_is_named(tmp_path, content, message):
+    if content:
+        (tmp_path / "model.pt2").write_bytes(content)
+    with pytest.raises(InputError, match=f"model.pt2: {message}"):
+        load_model(tmp_path / "model.pt2")
+
+
+def test_a_config_that_did_not_make_the_run_is_refused(shop, tmp_path):
+    written = shop.config.model_dump(mode="json")
+    del written["features"]["item"]["look"]
+    (tmp_path / "other.yaml").write_text(yaml.safe_dump(written, sort_keys=False))
+    with pytest.raises(ConfigError, match=r"other\.yaml: it does not give the feature look"):
+        load_run(shop.run, "cpu", tmp_path / "other.yaml")
