@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.schemas.batch import Batch, Items, Labels, Lists, Units
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, Feature, FeatureSchema
 
@@ -63,7 +64,10 @@ def random_batch(
         return candidates if feature.candidates_only else items
 
     def columns(*scopes: str) -> dict[str, np.ndarray | Lists[np.ndarray]]:
-        return {f.name: _column(f, rows_of(f), rng) for f in schema.features if f.scope in scopes}
+        drawn = {f.name: _column(f, rows_of(f), rng) for f in schema.features if f.scope in scopes}
+        if schema.domains and DOMAIN.name in drawn:
+            drawn[DOMAIN.name] = rng.choice([hash_id(name) for name in schema.domains], len(sizes))
+        return drawn
 
     exposed = rng.random(candidates) < 0.6
     ids = np.arange(len(shape)) + 1000 * seed

@@ -3,20 +3,27 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ctxunits.model.networks import unicon
+from ctxunits.model.networks import unicon, unidot
+from ctxunits.model.networks.baselines import base, onetrans, rankmixer
+from ctxunits.model.networks.network import Network
 from ctxunits.model.networks.options import with_options
+from ctxunits.model.networks.paths import MutualPaths
 from ctxunits.model.networks.ranker import Ranker
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.features import FeatureSchema
 
 
 class Family(NamedTuple):
-    build: Callable[[Any, FeatureSchema], Ranker]
+    build: Callable[[Any, FeatureSchema], Network]
     sizes: Mapping[str, Any]
 
 
 FAMILIES = {
-    "unicon": Family(unicon.UniCon, unicon.SIZES),
+    "unicon": Family(unicon.build_unicon, unicon.SIZES),
+    "unidot": Family(unidot.UniDot, unidot.SIZES),
+    "base": Family(base.Base, base.SIZES),
+    "rankmixer": Family(rankmixer.RankMixer, rankmixer.SIZES),
+    "onetrans": Family(onetrans.OneTrans, onetrans.SIZES),
 }
 
 
@@ -31,4 +38,5 @@ def network_config(model: str, size: str, options: Mapping[str, Any] | None = No
 
 
 def build_network(model: str, config: Any, schema: FeatureSchema) -> Ranker:
-    return FAMILIES[model].build(config, schema)
+    paths = [FAMILIES[model].build(config, schema) for _ in range(config.paths.count)]
+    return paths[0] if len(paths) == 1 else MutualPaths(paths[0], paths[1], config.paths)

@@ -3,9 +3,10 @@
 Shapes: N rows, e embedding size; the rest as in `schemas.batch`.
 """
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 import torch
@@ -21,6 +22,8 @@ from ctxunits.schemas.features import ITEM_ID, MISSING_ID, Feature, FeatureSchem
 TABLE_INIT_STD = 0.01
 FIT_ROWS = 200_000
 
+Weights = Literal["logarithms", "counts", "similarities"]
+
 
 @dataclass(frozen=True)
 class EmbeddingConfig:
@@ -31,10 +34,15 @@ class EmbeddingConfig:
     """The rows of any other table."""
     tables: dict[str, int] = field(default_factory=dict)
     """The rows of single features' tables, by name."""
+    shared: tuple[str, ...] = ()
+    """Features with too many ids for a table each. They share one, of `shared_rows`."""
+    shared_rows: int = 2**21
+    weights: dict[str, Weights] = field(default_factory=dict)
+    """How the weights of single id lists are read, by name. See `ListEmbedding`."""
     number_bins: int = 8
 
     def __post_init__(self) -> None:
-        if min(self.item_rows, self.rows, *self.tables.values()) < 2:
+        if min(self.item_rows, self.rows, self.shared_rows, *self.tables.values()) < 2:
             raise ValueError("a table needs at least 2 rows")
 
     def rows_for(self, feature: Feature) -> int:
@@ -42,9 +50,10 @@ class EmbeddingConfig:
         return self.tables.get(feature.name, default)
 
 
-def table_rows(hashes: Tensor, rows: int) -> Tensor:
+def table_rows(hashes: Tensor, rows: int, salt: int = 0) -> Tensor:
     """Row 0 is kept for a missing value."""
-    return torch.where(hashes == MISSING_ID, 0, hashes % (rows - 1) + 1)
+    salted = hashes ^ salt if salt else hashes
+    return torch.where(hashes == MISSING_ID, 0, salted % (rows - 1) + 1)
 
 
 class Table(nn.Embedding):
@@ -61,26 +70,54 @@ class Table(nn.Embedding):
         return F.embedding(input, self.weight, sparse=torch.is_grad_enabled())
 
 
-class IdEmbedding(nn.Module):
-    def __init__(self, rows: int, size: int) -> None:
+class Borrowed(nn.Module):
+    """Reads a table that another module holds, so that it is stored and trained once."""
+
+    def __init__(self, table: nn.Module) -> None:
         super().__init__()
-        self.rows = rows
-        self.table = Table(rows, size)
+        self._hidden = (table,)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        vectors: Tensor = self._hidden[0](rows)
+        return vectors
+
+
+class IdEmbedding(nn.Module):
+    def __init__(self, feature: Feature, config: EmbeddingConfig, shared: nn.Module | None) -> None:
+        super().__init__()
+        self.table: nn.Module
+        if shared is not None and feature.name in config.shared:
+            # The salt keeps user 7 and shop 7 on different rows.
+            self.rows, self.salt = config.shared_rows, zlib.crc32(feature.name.encode())
+            self.table = Borrowed(shared)
+        else:
+            self.rows, self.salt = config.rows_for(feature), 0
+            self.table = Table(self.rows, config.size)
 
     def forward(self, hashes: Tensor) -> Tensor:
-        vectors: Tensor = self.table(table_rows(hashes, self.rows))
+        vectors: Tensor = self.table(table_rows(hashes, self.rows, self.salt))
         return vectors
 
 
 class ListEmbedding(IdEmbedding):
-    """The mean of a list's vectors, each scaled by the signed logarithm of its weight."""
+    """The mean of a list's vectors, each scaled by the signed logarithm of its weight.
+
+    Weights that are `counts` take a tenth of that, and `similarities` are only clamped to ±1.
+    """
+
+    def __init__(self, feature: Feature, config: EmbeddingConfig, shared: nn.Module | None) -> None:
+        super().__init__(feature, config, shared)
+        self.weights = config.weights.get(feature.name, "logarithms")
 
     def members(self, lists: Lists[Tensor]) -> Tensor:
         vectors = super().forward(lists.values)
         if lists.weights is None:
             return vectors
         weights = lists.weights.nan_to_num()
-        return vectors * (weights.sign() * weights.abs().log1p())[:, None]
+        if self.weights == "similarities":
+            return vectors * weights.clamp(-1, 1)[:, None]
+        logs = weights.sign() * weights.abs().log1p()
+        return vectors * (logs / 10 if self.weights == "counts" else logs)[:, None]
 
     def forward(self, lists: Lists[Tensor]) -> Tensor:  # type: ignore[override]
         vectors, lengths = self.members(lists), lengths_of(lists.offsets)
@@ -150,12 +187,12 @@ class VectorEmbedding(nn.Module):
             self.deviation.copy_(whole.std(0).clamp(min=1e-6))
 
 
-def encoder_for(feature: Feature, config: EmbeddingConfig) -> nn.Module:
+def encoder_for(feature: Feature, config: EmbeddingConfig, shared: nn.Module | None) -> nn.Module:
     match feature.kind:
         case "categorical":
-            return IdEmbedding(config.rows_for(feature), config.size)
+            return IdEmbedding(feature, config, shared)
         case "ids" | "text":
-            return ListEmbedding(config.rows_for(feature), config.size)
+            return ListEmbedding(feature, config, shared)
         case "numeric":
             return NumberEmbedding(feature.width, config.number_bins, config.size)
         case "vector":
@@ -165,12 +202,16 @@ def encoder_for(feature: Feature, config: EmbeddingConfig) -> nn.Module:
 class FieldEmbeddings(nn.Module):
     """Embeds features that have the same rows, as [N, fields, e]."""
 
-    def __init__(self, features: Sequence[Feature], config: EmbeddingConfig) -> None:
+    def __init__(
+        self, features: Sequence[Feature], config: EmbeddingConfig, shared: nn.Module | None = None
+    ) -> None:
         super().__init__()
         self.features = tuple(features)
         self.size = config.size
         self.width = len(self.features) * config.size
-        self.encoders = nn.ModuleDict({_key(f): encoder_for(f, config) for f in self.features})
+        self.encoders = nn.ModuleDict(
+            {_key(f): encoder_for(f, config, shared) for f in self.features}
+        )
 
     def forward(self, columns: Mapping[str, Any], rows: int, device: torch.device) -> Tensor:
         if not self.features:
@@ -178,11 +219,38 @@ class FieldEmbeddings(nn.Module):
         pairs = zip(self.features, self.encoders.values(), strict=True)
         return torch.stack([encode(columns[feature.name]) for feature, encode in pairs], dim=1)
 
-    def fit(self, samples: Sequence[Mapping[str, Any]]) -> None:
+    def at(self, batch: Batch[Tensor], rows: Tensor) -> Tensor:
+        """The fields of some rows only, and with the field axis first: [fields, N, e]."""
+        fields = []
+        for feature, encode in zip(self.features, self.encoders.values(), strict=True):
+            column = column_of(batch, feature)
+            if isinstance(column, Lists):  # Picking lists first would have to wait for their size.
+                fields.append(encode(column).index_select(0, rows))
+            else:
+                fields.append(encode(column.index_select(0, rows)))
+        return (
+            torch.stack(fields)
+            if fields
+            else batch.units.ages.new_zeros(0, rows.shape[0], self.size)
+        )
+
+    @torch.no_grad()
+    def fit(self, sample: Sequence[Batch[Tensor]]) -> None:
         for feature, encoder in zip(self.features, self.encoders.values(), strict=True):
             if isinstance(encoder, NumberEmbedding | VectorEmbedding):
-                values = torch.cat([columns[feature.name] for columns in samples])
+                values = torch.cat([column_of(batch, feature) for batch in sample])
                 encoder.fit(values[:: 1 + len(values) // FIT_ROWS])
+
+
+def column_of(batch: Batch[Tensor], feature: Feature) -> Any:
+    return (batch.items if feature.scope == "item" else batch.units).features[feature.name]
+
+
+def require_features(
+    option: str, names: Iterable[str], among: Iterable[Feature], what: str
+) -> None:
+    if unknown := set(names) - {feature.name for feature in among}:
+        raise ConfigError(f"{option}: no {what} is named {min(unknown)!r}")
 
 
 def _key(feature: Feature) -> str:
@@ -200,13 +268,17 @@ class Fields(NamedTuple):
 class Embeddings(nn.Module):
     def __init__(self, schema: FeatureSchema, config: EmbeddingConfig) -> None:
         super().__init__()
-        if unknown := config.tables.keys() - {feature.name for feature in schema.features}:
-            raise ConfigError(f"embeddings.tables: no feature is named {min(unknown)!r}")
+        of_ids = [f for f in schema.features if f.kind in ("categorical", "ids", "text")]
+        weighted = [f for f in schema.features if f.weighted]
+        require_features("embeddings.tables", config.tables, schema.features, "feature")
+        require_features("embeddings.shared", config.shared, of_ids, "feature of ids")
+        require_features("embeddings.weights", config.weights, weighted, "weighted list")
+        self.shared = shared = Table(config.shared_rows, config.size) if config.shared else None
         of_items = schema.of("item")
-        self.item = FieldEmbeddings([f for f in of_items if not f.candidates_only], config)
-        self.candidate = FieldEmbeddings([f for f in of_items if f.candidates_only], config)
-        self.context = FieldEmbeddings(schema.of("context"), config)
-        self.user = FieldEmbeddings(schema.of("user"), config)
+        self.item = FieldEmbeddings([f for f in of_items if not f.candidates_only], config, shared)
+        self.candidate = FieldEmbeddings([f for f in of_items if f.candidates_only], config, shared)
+        self.context = FieldEmbeddings(schema.of("context"), config, shared)
+        self.user = FieldEmbeddings(schema.of("user"), config, shared)
 
     def forward(self, batch: Batch[Tensor]) -> Fields:
         items, units, device = batch.items, batch.units, batch.unit_offsets.device
@@ -216,10 +288,3 @@ class Embeddings(nn.Module):
             self.context(units.features, units.ages.shape[0], device),
             self.user(units.features, units.ages.shape[0], device),
         )
-
-    @torch.no_grad()
-    def fit(self, sample: Sequence[Batch[Tensor]]) -> None:
-        for group in (self.item, self.candidate):
-            group.fit([batch.items.features for batch in sample])
-        for group in (self.context, self.user):
-            group.fit([batch.units.features for batch in sample])

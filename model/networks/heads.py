@@ -1,4 +1,4 @@
-"""The MMoE heads for click, exposure and position, and their losses.
+"""The MMoE heads for click, exposure and position, a head for delay, and their losses.
 
 Shapes: C candidates, d width, X experts, h hidden size, P positions.
 """
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from ctxunits.model.networks.ranker import LossTerm, Predictions
 from ctxunits.schemas.batch import UNKNOWN_POSITION, Labels
+from ctxunits.schemas.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,19 @@ class HeadConfig:
     """Later positions share the last one's outputs."""
     exposure_weight: float = 1.0
     position_weight: float = 0.1
+    delay_weight: float = 0.0
+    """Of the squared error in log(1 + seconds to the user's next action)."""
+    position_input: bool = True
+    """Whether the click head is told the position that it scores."""
+    action: str | None = None
+    """What the click head predicts. By default the first action."""
+    given: str | None = None
+    """Another action. Only items that got it count, as for conversion after a click."""
+    logit_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.experts, self.hidden, self.positions) < 1:
+            raise ValueError("experts, hidden and positions must each be at least 1")
 
 
 class Heads(nn.Module):
@@ -33,9 +47,13 @@ class Heads(nn.Module):
 
     log_shares: Tensor  # [1 + P]
 
-    def __init__(self, width: int, config: HeadConfig) -> None:
+    def __init__(self, width: int, config: HeadConfig, actions: Sequence[str]) -> None:
         super().__init__()
         self.config = config
+        self.action = _column("action", config.action, actions) or 0
+        self.given = _column("given", config.given, actions)
+        if self.given == self.action:
+            raise ConfigError(f"heads.given: {config.given!r} is the action to be predicted")
         experts, hidden = config.experts, config.hidden
         self.norm = nn.LayerNorm(width)
         self.experts_in = nn.Linear(width, experts * 2 * hidden)
@@ -48,6 +66,7 @@ class Heads(nn.Module):
         self.register_buffer("log_shares", torch.zeros(1 + config.positions).log_softmax(0))
         self.exposure = _tower(hidden, 1)
         self.position = _tower(hidden, config.positions)
+        self.delay = nn.Linear(width, 1) if config.delay_weight else None
 
     def forward(self, candidates: Tensor) -> Predictions:
         experts = self.config.experts
@@ -59,8 +78,12 @@ class Heads(nn.Module):
 
         # A linear map of [mixture; position] is the sum of a map of each. The last product is
         # spelled out so that it stays in float32, since bf16 logits would tie in the AUC.
-        at_positions = F.silu(self.click_in(click)[:, None] + self.position_embedding)
+        positions = self.position_embedding
+        positions = positions if self.config.position_input else positions[:1].expand_as(positions)
+        at_positions = F.silu(self.click_in(click)[:, None] + positions)
         clicks = (at_positions * self.click_out.weight).sum(2) + self.click_out.bias
+        if limit := self.config.logit_limit:
+            clicks = clicks.clamp(-limit, limit)
         return Predictions(
             click=torch.cat([self._anywhere(clicks), clicks[:, 1:]], dim=1),
             exposure=self.exposure(exposure).squeeze(1).to(clicks.dtype),
@@ -78,13 +101,17 @@ class Heads(nn.Module):
         shown = torch.cat([part.positions[part.exposed] for part in labels]).long()
         counts = shown.clamp(max=self.config.positions).bincount(minlength=len(self.log_shares))
         self.log_shares.copy_((counts + 1e-6).log().log_softmax(0))
-        clicks = torch.cat([part.actions[part.actions_known[:, 0], 0] for part in labels])
+        clicks = torch.cat([part.actions[self.judged(part), self.action] for part in labels])
         self.click_out.bias.copy_(((clicks.sum() + 1) / (len(clicks) + 2)).logit())
+        if self.delay is not None:
+            delays = torch.cat([part.delays for part in labels])
+            self.delay.bias.copy_(delays.log1p().nanmean().nan_to_num())
 
     def losses(self, predictions: Predictions, labels: Labels[Tensor]) -> dict[str, LossTerm]:
         places = labels.positions.long().clamp(1, self.config.positions) - 1
+        clicks = predictions.click_at(labels.positions)
         losses = {
-            "click": _binary_losses(predictions.click_at(labels.positions), labels.actions[:, 0]),
+            "click": _binary_losses(clicks, labels.actions[:, self.action]),
             "exposure": _binary_losses(predictions.exposure, labels.exposed),
             "position": F.cross_entropy(predictions.position, places, reduction="none"),
         }
@@ -93,18 +120,38 @@ class Heads(nn.Module):
             "exposure": self.config.exposure_weight,
             "position": self.config.position_weight,
         }
+        counted = self.training_sets(labels)
         return {
-            task: LossTerm(torch.where(counted, losses[task], 0).sum(), weights[task])
-            for task, counted in self.training_sets(labels).items()
+            task: LossTerm(torch.where(counted[task], loss, 0).sum(), weights[task])
+            for task, loss in losses.items()
         }
+
+    def delay_loss(self, candidates: Tensor, labels: Labels[Tensor]) -> LossTerm:
+        assert self.delay is not None
+        errors = self.delay(self.norm(candidates)).squeeze(1) - labels.delays.nan_to_num().log1p()
+        total = torch.where(self.training_sets(labels)["delay"], errors.square(), 0).sum()
+        return LossTerm(total, self.config.delay_weight)
+
+    def judged(self, labels: Labels[Tensor]) -> Tensor:
+        known = labels.actions_known[:, self.action]
+        return known if self.given is None else known & labels.actions[:, self.given]
 
     def training_sets(self, labels: Labels[Tensor]) -> dict[str, Tensor]:
         """Clicks and positions are learned from shown items, and exposure from all candidates."""
-        return {
-            "click": labels.actions_known[:, 0],
+        sets = {
+            "click": self.judged(labels),
             "exposure": labels.exposure_known,
             "position": labels.exposed & (labels.positions != UNKNOWN_POSITION),
         }
+        return sets if self.delay is None else sets | {"delay": labels.delays.isfinite()}
+
+
+def _column(option: str, action: str | None, actions: Sequence[str]) -> int | None:
+    if action is not None and action not in actions:
+        raise ConfigError(
+            f"heads.{option}: no action is named {action!r}; choose from {', '.join(actions)}"
+        )
+    return None if action is None else actions.index(action)
 
 
 def _binary_losses(logits: Tensor, truth: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ctxunits.schemas.batch import Batch
+from ctxunits.schemas.batch import Batch, Labels
 
 
 class Predictions(NamedTuple):
@@ -60,6 +60,10 @@ class Ranker(nn.Module, ABC):
     @abstractmethod
     def flops(self, batch: Batch[Tensor]) -> float:
         """The matrix-product FLOPs of a forward pass, estimated from a batch on the host."""
+
+    def judged(self, labels: Labels[Tensor]) -> Tensor:
+        """The candidates on which `click` is trained and measured: bool [C]."""
+        return labels.actions_known[:, self.action]
 
     def start_epoch(self, epoch: int) -> None:
         """Hears of each epoch, counted from 0, for a loss that changes with it."""

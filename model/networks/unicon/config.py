@@ -1,16 +1,17 @@
 """UniCon's options and sizes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from ctxunits.model.kernels.attention import MAX_HEAD_SIZE
 from ctxunits.model.kernels.moe import EXPERT_SIZE_STEP
 from ctxunits.model.networks.embeddings import EmbeddingConfig
 from ctxunits.model.networks.heads import HeadConfig
+from ctxunits.model.networks.network import NetworkConfig
 
 
 @dataclass(frozen=True)
-class UniConConfig:
+class UniConConfig(NetworkConfig):
     width: int = 32
     blocks: int = 2
     attention_heads: int = 2
@@ -22,8 +23,8 @@ class UniConConfig:
     gumbel_scale: float = 0.1
     """Of the noise on keep scores in training. At 1 it would swamp an untrained model's scores."""
     temperature: float = 1.0
-    embeddings: EmbeddingConfig = field(default_factory=EmbeddingConfig)
-    heads: HeadConfig = field(default_factory=HeadConfig)
+    structure: Literal["units", "no_intra", "no_organization", "no_target_unit", "flat"] = "units"
+    """The paper's ablations. `flat` is `no_intra` with no compression, so units play no part."""
 
     def __post_init__(self) -> None:
         head_size, rest = divmod(self.width, self.attention_heads)
@@ -40,6 +41,8 @@ class UniConConfig:
 
     @property
     def keep_ratios(self) -> tuple[float, ...]:
+        if self.structure == "flat":
+            return (1,) * (self.blocks - 1)
         if isinstance(self.keep_ratio, int | float):
             return (self.keep_ratio,) * (self.blocks - 1)
         return self.keep_ratio

@@ -1,13 +1,11 @@
 """Equations 3 to 6: tokens, a stack of blocks, and the heads."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor, nn
 
 from ctxunits.model.kernels.segments import lengths_of, ranges
 from ctxunits.model.networks.heads import Heads
-from ctxunits.model.networks.ranker import LossTerm, Predictions, Ranker
+from ctxunits.model.networks.network import Network
 from ctxunits.model.networks.unicon.config import UniConConfig
 from ctxunits.model.networks.unicon.flops import forward_flops
 from ctxunits.model.networks.unicon.layers import InterLayer, IntraLayer, LastLayer, Leading, Stream
@@ -17,7 +15,7 @@ from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import FeatureSchema
 
 
-class UniCon(Ranker):
+class UniCon(Network):
     """Block n is `intra[n]` and then `inter[n]`, or `last` in the last block."""
 
     def __init__(self, config: UniConConfig, schema: FeatureSchema) -> None:
@@ -28,9 +26,9 @@ class UniCon(Ranker):
         self.intra = nn.ModuleList(IntraLayer(config) for _ in range(config.blocks))
         self.inter = nn.ModuleList(InterLayer(config, ratio) for ratio in config.keep_ratios)
         self.last = LastLayer(config)
-        self.heads = Heads(config.width, config.heads)
+        self.add_heads(Heads(config.width, config.heads, schema.actions))
 
-    def forward(self, batch: Batch[Tensor]) -> Predictions:
+    def represent(self, batch: Batch[Tensor]) -> Tensor:
         candidates = Leading(batch.labels.offsets, batch.labels.exposed.shape[0])
         targets = self.whole_targets(candidates)
 
@@ -39,8 +37,8 @@ class UniCon(Ranker):
         for inter, intra in zip(self.inter, list(self.intra)[1:], strict=True):
             stream = inter(stream, targets)
             stream = stream.with_tokens(intra(stream.tokens, stream.unit_offsets))
-        predictions: Predictions = self.heads(self.last(stream, candidates))
-        return predictions
+        represented: Tensor = self.last(stream, candidates)
+        return represented
 
     def whole_targets(self, candidates: Leading) -> Leading:
         offsets, examples = candidates.offsets, candidates.offsets.shape[0] - 1
@@ -68,20 +66,9 @@ class UniCon(Ranker):
         rows = ranges(offsets[distinct.stand_ins], batch.unit_offsets, total)
         return torch.index_select(self.intra[0](tokens, offsets), 0, rows)
 
-    def losses(self, batch: Batch[Tensor]) -> dict[str, LossTerm]:
-        return self.heads.losses(self(batch), batch.labels)
-
-    def loss_rows(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
-        return {task: rows.sum() for task, rows in self.heads.training_sets(batch.labels).items()}
-
-    def fit_scalers(self, batches: Iterable[Batch[Tensor]]) -> None:
-        sample = list(batches)
-        self.tokenizer.embeddings.fit(sample)
-        self.heads.fit([batch.labels for batch in sample])
-
     def regions(self) -> list[nn.Module]:
-        return [self.age, *self.intra, *self.inter, self.last, self.heads]
+        return [self.tokenizer, self.age, *self.intra, *self.inter, self.last, self.heads]
 
     def flops(self, batch: Batch[Tensor]) -> float:
-        sizes = lengths_of(batch.unit_offsets).numpy()
+        sizes = lengths_of(batch.units.item_offsets).numpy() + self.extra_tokens
         return forward_flops(self.config, sizes, batch.example_offsets.numpy(), self.extra_tokens)

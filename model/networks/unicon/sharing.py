@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ctxunits.model.kernels.segments import lengths_of, offsets_of, ranges, read_sizes, segment_ids
+from ctxunits.model.networks.layout import follows_its_request, request_leaders
 from ctxunits.schemas.batch import Batch
 
 
@@ -23,11 +24,10 @@ class Distinct(NamedTuple):
 def distinct_units(batch: Batch[Tensor]) -> Distinct | None:
     """None if no request repeats. Its examples share units only where they are adjacent."""
     keys, offsets = batch.request_keys, batch.example_offsets.long()
-    follows = (keys == keys.roll(1)) & (torch.arange(keys.shape[0], device=keys.device) > 0)
+    follows = follows_its_request(keys)
     if not torch.compiler.is_exporting() and not follows.any():
         return None
-    leads, total = ~follows, batch.units.ages.shape[0]
-    leaders = segment_ids(offsets_of(leads), keys.shape[0])[leads.cumsum(0) - 1]
+    leaders, total = request_leaders(follows), batch.units.ages.shape[0]
 
     units, examples = torch.arange(total, device=keys.device), segment_ids(offsets, total)
     is_target = units + 1 == offsets[1:][examples]

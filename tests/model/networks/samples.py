@@ -1,5 +1,6 @@
 """A schema with every kind of feature, and ways to take batches apart and join them."""
 
+import copy
 from dataclasses import replace
 from itertools import pairwise
 
@@ -7,6 +8,7 @@ import torch
 
 from benchmarks.batches import SCHEMA, random_batch
 from ctxunits.model.kernels.segments import offsets_of
+from ctxunits.model.networks.catalog import build_network, network_config
 from ctxunits.schemas.batch import Batch, Items, Labels, Lists, Units
 from ctxunits.schemas.features import Feature
 
@@ -21,6 +23,7 @@ RICH = replace(
         Feature("type", "user", "categorical"),
     ),
     actions=("click", "order"),
+    domains=("ads", "feed", "search"),
 )
 # Items in each unit, the target's last: a long history, none, and single items.
 SHAPE = [[3, 1, 7, 2, 4, 4, 1, 5, 2, 6], [4], [1, 1], [2, 9, 3, 21]]
@@ -28,6 +31,34 @@ SHAPE = [[3, 1, 7, 2, 4, 4, 1, 5, 2, 6], [4], [1, 1], [2, 9, 3, 21]]
 
 def rich_batch(shape=SHAPE, seed=0):
     return random_batch(shape, RICH, seed)
+
+
+def make_network(model, schema=RICH, **options):
+    torch.manual_seed(0)
+    options["embeddings"] = {"item_rows": 101, "rows": 31} | options.get("embeddings", {})
+    network = build_network(model, network_config(model, "tiny", options), schema)
+    for weight in network.parameters():  # No weight is left at a value that would hide a fault.
+        weight.data += 0.05 * torch.randn_like(weight)
+    return network
+
+
+def gradients(network, outputs):
+    sum((part * part.detach().cos()).sum() for part in outputs).backward()
+    return {n: w.grad.to_dense() for n, w in network.named_parameters() if w.grad is not None}
+
+
+def assert_transcribed(network, transcription, target):
+    """In outputs and every gradient, against the plain form in float64, with a split request."""
+    network = network.to(target.device)
+    exact = copy.deepcopy(network).double()
+    batch = take(rich_batch(), [0, 0, 1, 2, 3]).map(lambda array: array.to(target.device))
+    click, *others = network(batch)
+    found = click[:, 1:], *others
+    doubled = batch.map(lambda array: array.double() if array.is_floating_point() else array)
+    expected = transcription(exact, doubled)
+    close = {"atol": 2e-4, "rtol": 1e-3, "check_dtype": False}
+    torch.testing.assert_close(found, expected, **close)
+    torch.testing.assert_close(gradients(network, found), gradients(exact, expected), **close)
 
 
 def spans(offsets, rows):

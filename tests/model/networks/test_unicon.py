@@ -3,54 +3,29 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.batches import SCHEMA, random_batch, standard_batch
+from benchmarks.batches import SCHEMA, random_batch
 from benchmarks.kernels.baselines import BaselineA, BaselineB
-from ctxunits.model.networks.catalog import build_network, network_config
 from ctxunits.model.networks.layout import candidate_items
 from ctxunits.model.networks.unicon import layers
-from ctxunits.schemas.features import DOMAIN, ITEM_ID, FeatureSchema
 from tests.model.networks.paper_unicon import paper_unicon
-from tests.model.networks.samples import RICH, SHAPE, rich_batch, take
-
-SMALL_TABLES = {"item_rows": 101, "rows": 31}
+from tests.model.networks.samples import (
+    RICH,
+    SHAPE,
+    assert_transcribed,
+    make_network,
+    rich_batch,
+    take,
+)
 
 
 def make(schema=RICH, **options):
-    torch.manual_seed(0)
-    options = {"blocks": 3, "gumbel_scale": 0, "embeddings": SMALL_TABLES} | options
-    network = build_network("unicon", network_config("unicon", "tiny", options), schema)
-    for weight in network.parameters():  # No weight is left at a value that would hide a fault.
-        weight.data += 0.05 * torch.randn_like(weight)
-    return network
-
-
-def gradients(network, outputs):
-    sum((part * part.detach().cos()).sum() for part in outputs).backward()
-    return {name: weight.grad.to_dense() for name, weight in network.named_parameters()}
+    return make_network("unicon", schema, **{"blocks": 3, "gumbel_scale": 0} | options)
 
 
 @pytest.mark.parametrize("keep_ratio", [0.5, [0.3, 0.7]])
 def test_outputs_and_gradients_match_the_papers_equations(target, keep_ratio):
-    network = make(keep_ratio=keep_ratio).to(target.device)
-    exact = copy.deepcopy(network).double()
-    batch = take(rich_batch(), [0, 0, 1, 2, 3]).map(lambda array: array.to(target.device))
-
-    click, *others = network(batch)
-    found = click[:, 1:], *others
-    doubled = batch.map(lambda array: array.double() if array.is_floating_point() else array)
-    expected = paper_unicon(exact, doubled)
-    close = {"atol": 2e-4, "rtol": 1e-3, "check_dtype": False}
-    torch.testing.assert_close(found, expected, **close)
-    torch.testing.assert_close(gradients(network, found), gradients(exact, expected), **close)
-
-
-def test_an_example_scores_the_same_alone_and_in_a_batch():
-    network, batch = make().eval(), rich_batch()
-    alone = [network(take(batch, [example])) for example in range(len(SHAPE))]
-    torch.testing.assert_close(list(network(batch)), list(map(torch.cat, zip(*alone, strict=True))))
+    assert_transcribed(make(keep_ratio=keep_ratio), paper_unicon, target)
 
 
 def test_the_history_of_a_split_target_is_computed_once():
@@ -95,14 +70,6 @@ def test_noise_changes_the_choice_in_training_only():
     assert torch.equal(network.eval()(batch).click, network(batch).click)
 
 
-def test_labels_reach_no_prediction():
-    network, batch = make().eval(), rich_batch()
-    expected = network(batch)
-    batch.items.feedback[candidate_items(batch)] = 3
-    batch.items.positions[candidate_items(batch)] = 2
-    torch.testing.assert_close(network(replace(batch, labels=rich_batch(seed=1).labels)), expected)
-
-
 @pytest.mark.parametrize("task", ["click", "exposure", "position"])
 def test_a_loss_trains_the_blocks_and_its_own_tower_alone(task):
     network = make()
@@ -141,27 +108,6 @@ def test_with_no_position_a_click_is_the_average_over_training_positions():
     clicks = network(batch).click.sigmoid()
     shown = batch.labels.positions[batch.labels.exposed].long()
     torch.testing.assert_close(clicks[:, 0], clicks[:, shown].mean(1))
-
-
-def test_ids_alone_are_enough():
-    bare = FeatureSchema((ITEM_ID, DOMAIN), ("click",))
-    assert make(bare)(random_batch(SHAPE, bare)).click.isfinite().all()
-
-
-@pytest.mark.parametrize(("size", "billions"), [("small", 0.09), ("mid", 0.17), ("large", 0.33)])
-def test_sizes_have_the_papers_dense_parameters(size, billions):
-    with torch.device("meta"):
-        network = build_network("unicon", network_config("unicon", size), SCHEMA)
-    dense = sum(w.numel() for name, w in network.named_parameters() if ".table." not in name)
-    assert dense == pytest.approx(billions * 1e9, rel=0.1)
-
-
-def test_the_flop_estimate_is_near_the_count():
-
-    network, batch = make(SCHEMA, width=64, expert_size=512).eval(), standard_batch(3, 10)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        network(batch)
-    assert network.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.1)
 
 
 @pytest.mark.parametrize("keep_ratio", [1, 0.5])

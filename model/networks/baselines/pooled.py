@@ -1,0 +1,49 @@
+"""The input of Base and RankMixer: a candidate's fields, and its history pooled by DIN.
+
+Shapes: F fields, C candidates, e embedding size, w the width of an event.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from ctxunits.model.networks.embeddings import EmbeddingConfig
+from ctxunits.model.networks.parts import DinPooling, side_by_side, token_axis_first
+from ctxunits.model.networks.sequences import Inputs, SequenceReader, StreamConfig
+from ctxunits.schemas.batch import Batch
+from ctxunits.schemas.features import FeatureSchema
+
+HISTORY_FIELDS = 2
+
+
+class PooledFields(nn.Module):
+    def __init__(
+        self, schema: FeatureSchema, embeddings: EmbeddingConfig, stream: StreamConfig
+    ) -> None:
+        super().__init__()
+        self.reader = reader = SequenceReader(schema, embeddings, stream)
+        size, width = embeddings.size, HISTORY_FIELDS * embeddings.size
+        self.event = nn.Linear(reader.event_fields * size, width)
+        self.query = nn.Linear(len(reader.candidate_features) * size, width)
+        self.pooling = DinPooling(width)
+        self.count = len(schema.features) + HISTORY_FIELDS
+
+    def forward(self, batch: Batch[Tensor]) -> Tensor:
+        """[C, F, e]."""
+        inputs: Inputs = self.reader(batch)
+        # With one sequence, its members are the events.
+        history = self.pooling(
+            self.query(side_by_side(inputs.candidate)),
+            self.event(side_by_side(inputs.events)),
+            inputs.sequences.of_candidates(),
+        )
+        request = inputs.request.index_select(1, inputs.examples)
+        fields = [request, inputs.candidate, token_axis_first(history, HISTORY_FIELDS)]
+        return torch.cat([part.transpose(0, 1) for part in fields], dim=1)
+
+    def flops(self, batch: Batch[Tensor]) -> float:
+        events, pairs = (float(lengths.sum()) for lengths in self.reader.lengths(batch))
+        per_map = 2 * self.query.out_features**2
+        per_event, per_candidate = (
+            per_map + 2 * m.weight.numel() for m in (self.event, self.query)
+        )
+        return per_event * events + per_map * pairs + per_candidate * len(batch.labels.exposed)

@@ -1,0 +1,69 @@
+"""Small layers that UniDot and the baselines share.
+
+Shapes: T tokens, N rows, C candidates, d width. An axis of tokens comes first.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from ctxunits.model.kernels.segments import segment_softmax, segment_sum
+from ctxunits.model.networks.layout import Runs
+
+
+def side_by_side(tokens: Tensor) -> Tensor:
+    """[T, N, d] as [N, T * d]."""
+    return tokens.transpose(0, 1).flatten(1)
+
+
+def token_axis_first(rows: Tensor, tokens: int) -> Tensor:
+    """[N, T * d] as [T, N, d]."""
+    return rows.unflatten(1, (tokens, rows.shape[1] // tokens)).transpose(0, 1)
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), nn.Linear(hidden, outputs))
+
+
+class TokenwiseLinear(nn.Linear):
+    """A linear map of its own for each of T tokens, stored as one matrix so that Muon takes it."""
+
+    def __init__(self, tokens: int, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, tokens * outputs)
+        self.tokens = tokens
+
+    def forward(self, input: Tensor) -> Tensor:
+        weights = self.weight.unflatten(0, (self.tokens, -1)).mT
+        return torch.baddbmm(self.bias.view(self.tokens, 1, -1), input, weights)
+
+
+def tokenwise_mlp(tokens: int, inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        TokenwiseLinear(tokens, inputs, hidden), nn.GELU(), TokenwiseLinear(tokens, hidden, outputs)
+    )
+
+
+class DinPooling(nn.Module):
+    """Pools each candidate's run of keys by a softmax over MLP([k; q; k - q; k * q]).
+
+    The first layer is a sum of maps of k, of q and of their product, of which only the last is
+    needed for each pair. A candidate with no keys gets zeros.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.of_key = nn.Linear(width, width)
+        self.of_query = nn.Linear(width, width, bias=False)
+        self.of_product = nn.Linear(width, width, bias=False)
+        self.score = nn.Sequential(nn.GELU(), nn.Linear(width, 1, bias=False))
+
+    def forward(self, queries: Tensor, keys: Tensor, runs: Runs) -> Tensor:
+        paired = keys.index_select(0, runs.rows)
+        hidden = (
+            self.of_key(keys).index_select(0, runs.rows)
+            + self.of_query(queries).index_select(0, runs.owners)
+            + self.of_product(paired * queries.index_select(0, runs.owners))
+        )
+        scores = self.score(hidden).squeeze(1)
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        weights = segment_softmax(scores, runs.owners, queries.shape[0])
+        return segment_sum(paired * weights[:, None], runs.owners, queries.shape[0])

@@ -1,0 +1,152 @@
+"""What every network promises, whatever its design."""
+
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.batches import random_batch, standard_batch
+from benchmarks.unidot import TAAC
+from ctxunits.model.export.compiler import _Flat
+from ctxunits.model.export.inputs import blank_batch, flatten_inputs
+from ctxunits.model.networks.catalog import FAMILIES, build_network, network_config
+from ctxunits.model.networks.layout import candidate_items
+from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.features import DOMAIN, ITEM_ID, FeatureSchema
+from tests.model.networks.samples import RICH, SCHEMA, SHAPE, make_network, rich_batch, take
+
+WHOLE_UNIDOT = {
+    "candidate_aware": ["words"],
+    "embeddings": {"shared": ["type", "category"], "shared_rows": 53},
+}
+VARIANTS = {model: (model, {}) for model in FAMILIES} | {
+    "unidot-whole": ("unidot", WHOLE_UNIDOT),
+    "two-paths": ("base", {"paths": {"count": 2}}),
+    **{
+        structure: ("unicon", {"structure": structure})
+        for structure in ("no_intra", "no_organization", "no_target_unit", "flat")
+    },
+}
+
+
+def variant(name):
+    model, options = VARIANTS[name]
+    return make_network(model, **options).eval()
+
+
+@pytest.fixture(params=VARIANTS)
+def network(request):
+    return variant(request.param)
+
+
+def test_an_example_scores_the_same_alone_and_in_a_batch(network):
+    order, batch = [0, 0, 1, 2, 3, 3], rich_batch()
+    alone = [network(take(batch, [example])) for example in order]
+    joined = list(map(torch.cat, zip(*alone, strict=True)))
+    torch.testing.assert_close(list(network(take(batch, order))), joined)
+
+
+def test_history_reaches_the_predictions_and_labels_do_not(network):
+    batch = rich_batch()
+    expected = network(batch)
+    batch.items.feedback[candidate_items(batch)] = 3
+    batch.items.positions[candidate_items(batch)] = 2
+    torch.testing.assert_close(network(replace(batch, labels=rich_batch(seed=1).labels)), expected)
+    batch.items.feedback[:] = 1
+    assert not torch.allclose(network(batch).click, expected.click, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [SHAPE, [[1]]], ids=["histories", "no-history"])
+def test_every_weight_trains_under_autocast(network, shape):
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = network.train().losses(rich_batch(shape))
+    assert losses.keys() == network.loss_rows(rich_batch(shape)).keys()
+    sum(term.total for term in losses.values()).backward()
+    weights = dict(network.named_parameters())
+    assert [name for name, weight in weights.items() if weight.grad is None] == []
+    assert all(weight.grad.to_dense().isfinite().all() for weight in weights.values())
+
+
+@pytest.mark.parametrize("name", ["unidot-whole", "two-paths", "rankmixer", "onetrans"])
+def test_the_traced_program_scores_other_shapes(name):
+    network, traced = variant(name), flatten_inputs(blank_batch(RICH), RICH)
+    any_rows = [{0: torch.export.Dim.DYNAMIC} for _ in traced]
+    with torch.no_grad():
+        program = torch.export.export(
+            _Flat(network, RICH, list(traced)), (list(traced.values()),), dynamic_shapes=(any_rows,)
+        ).module(check_guards=False)
+        for batch in take(rich_batch(), [0, 0, 1, 2, 3]), rich_batch([[6], [3]]):
+            found = program(list(flatten_inputs(batch, RICH).values()))
+            torch.testing.assert_close(list(found), list(network(batch)))
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+def test_ids_alone_are_enough(model):
+    bare = FeatureSchema((ITEM_ID, DOMAIN), ("click",))
+    assert make_network(model, bare)(random_batch(SHAPE, bare)).click.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "millions"),
+    [
+        ("unicon", "small", 90),
+        ("unicon", "mid", 170),
+        ("unicon", "large", 330),
+        ("unidot", "d64", 2 * 18.8),
+        ("unidot", "d128", 2 * 60.3),
+        ("rankmixer", "large", 400),
+        ("onetrans", "large", 210),
+    ],
+)
+def test_sizes_have_the_papers_dense_parameters(model, size, millions):
+    with torch.device("meta"):
+        schema = TAAC if model == "unidot" else SCHEMA
+        network = build_network(model, network_config(model, size), schema)
+    dense = sum(w.numel() for name, w in network.named_parameters() if ".table." not in name)
+    assert dense == pytest.approx(millions * 1e6, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("unicon", {"width": 64, "expert_size": 512}),
+        ("unidot", {"embeddings": {"size": 64}}),
+        ("base", {}),
+        ("rankmixer", {}),
+        ("onetrans", {}),
+    ],
+)
+def test_the_flop_estimate_is_near_the_count(model, options):
+    network, batch = make_network(model, SCHEMA, **options).eval(), standard_batch(3, 10)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        network(batch)
+    assert network.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.1)
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+def test_a_stored_config_comes_back_the_same(model):
+    for size, config in FAMILIES[model].sizes.items():
+        assert network_config(model, size, asdict(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("unidot", {"candidate_aware": ["tags"]}, "no id list of the user or context is named"),
+        ("unidot", {"sequences": {"domains": {"fed": 4}}}, "choose from ads, feed, search"),
+        ("unidot", {"sequences": {"merged": False, "domain_length": 0}}, "some domain needs"),
+        ("unidot", {"pooling": False, "cross_attention": False}, "nothing would read history"),
+        ("unidot", {"layers": 0}, "layers must be above 0"),
+        ("base", {"embeddings": {"shared": ["price"]}}, "no feature of ids is named 'price'"),
+        ("base", {"embeddings": {"weights": {"words": "counts"}}}, "no weighted list"),
+        ("base", {"heads": {"action": "buy"}}, "heads.action: no action is named 'buy'"),
+        ("base", {"heads": {"given": "click"}}, "is the action to be predicted"),
+        ("base", {"paths": {"serve": "second"}}, "paths.serve: there is no second path"),
+        ("rankmixer", {"tokens": 5}, "multiple of tokens"),
+    ],
+)
+def test_a_wrong_option_is_named(model, options, message):
+    with pytest.raises(ConfigError, match=message):
+        make_network(model, **options)
