@@ -68,6 +68,7 @@ def build(
     override: str | None = None,
     rebuild: bool = False,
     refresh: bool = False,
+    same_meaning: bool = False,
     until: Step = "publish",
     dry_run: bool = False,
 ) -> BuildResult:
@@ -75,10 +76,11 @@ def build(
 
     Rows after `as_of` are ignored. `override` is a reason to publish despite the gate. `rebuild`
     builds the days even if they are frozen or up to date. `refresh` also publishes any recent day
-    that has gone stale. `until` stops after an earlier step, for a scheduler that shows each one.
+    that has gone stale. `same_meaning` vouches for a source's changed mapping. `until` stops after
+    an earlier step, for a scheduler that shows each one.
     """
     asked = None if days is None else frozenset(days)
-    request = Request(asked, milliseconds(as_of, config), override, rebuild, refresh)
+    request = Request(asked, milliseconds(as_of, config), override, rebuild, refresh, same_meaning)
     with open_workspace(config, engine, master, buckets, writing=not dry_run) as work:
         if dry_run:
             return _preview(work, preview_build(work, request))

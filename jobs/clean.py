@@ -1,6 +1,7 @@
 """`clean`: removes the files that nothing has named for the retention time."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -10,8 +11,12 @@ from ctxunits.pipelines.lake.inventory import read_inventory
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR
 
-_FOLDERS = ("counts", "rejected", "snapshots")
-_JSON_FOLDERS = ("days", "records", "stopped", "reports")
+Listing = dict[str, tuple[int, datetime]]
+
+_NAMED_BY_RECORDS = ("counts/", "rejected/", "snapshots/")
+# The lake's folder may hold a user's own files too, so only names that a build gives are touched.
+_UNIQUE_NAME = re.compile(r"/[0-9a-f]{32}\.parquet$")
+_HALF_WRITTEN = re.compile(r"(^|/)\.[0-9a-f]{32}\.partial$")
 
 
 @dataclass(frozen=True)
@@ -29,45 +34,41 @@ def clean(config: Config, retention: int | None = None, *, dry_run: bool = False
     retention = config.lake.retention if retention is None else retention
     cutoff = datetime.now(UTC) - timedelta(milliseconds=retention)
     with open_workspace(config, writing=not dry_run) as work:
-        unused = _unused_sets(work, cutoff) | _unused_files(work, cutoff)
-        units = work.lake.find("units")
+        files = work.lake.find()
+        unused = _unused_sets(work, files, cutoff)
+        unused |= {path for path in _unnamed_files(work, files) if files[path][1] <= cutoff}
         work.confirm_lock()
         vacuumed = work.table.vacuum(math.ceil(retention / HOUR), dry_run=dry_run)
         if not dry_run:
             # Manifests go first, so that a reader is told that its version is gone.
             work.lake.remove(sorted(unused, key=lambda path: not path.endswith("manifest.json")))
             work.lake.remove_empty_folders()
-        unused |= {path: units[path][0] for path in vacuumed if path in units}
-    return Cleaned(sorted(unused), sum(unused.values()))
+    removed = sorted(unused.union(vacuumed) & files.keys())
+    return Cleaned(removed, sum(files[path][0] for path in removed))
 
 
-def _unused_sets(work: Workspace, cutoff: datetime) -> dict[str, int]:
-    """Whole sets with no day, and what failed tasks left in the others."""
-    store = work.lake.store
-    served = {pointer.shard_set for pointer in store.pointers().values()}
-    sets: dict[str, dict[str, tuple[int, datetime]]] = defaultdict(dict)
-    for path, details in work.lake.find("shards").items():
-        sets[path.split("/")[1]][path] = details
-    unused = {}
-    for name, files in sets.items():
-        if name in served:
-            listed = {shard.path for shard in store.manifest(name).shards}
-            strays = (path for path in files if path.endswith((".tar", ".partial")))
-            unused |= {p: files[p][0] for p in strays if p not in listed and files[p][1] <= cutoff}
-        elif all(written <= cutoff for _, written in files.values()):
-            unused |= {path: size for path, (size, _) in files.items()}
-    return unused
+def _unused_sets(work: Workspace, files: Listing, cutoff: datetime) -> set[str]:
+    """The files of the sets that serve no day, and have not been touched since the cutoff."""
+    sets = defaultdict(list)
+    for path in (path for path in files if path.startswith("shards/")):
+        sets[path.split("/")[1]].append(path)
+    for pointer in work.lake.store.pointers().values():
+        sets.pop(pointer.shard_set, None)
+    old = (paths for paths in sets.values() if all(files[path][1] <= cutoff for path in paths))
+    return {path for paths in old for path in paths}
 
 
-def _unused_files(work: Workspace, cutoff: datetime) -> dict[str, int]:
+def _unnamed_files(work: Workspace, files: Listing) -> set[str]:
+    """What earlier builds of a day left behind, and what failed tasks and killed jobs did."""
     lake, records = work.lake, work.records
     named = {p for r in (*records.served.values(), *records.stopped.values()) for p in r.paths}
     named |= {p for facts in read_inventory(lake).values() for p in facts.snapshot + facts.rejected}
-    files = {path: details for folder in _FOLDERS for path, details in lake.find(folder).items()}
-    for folder in (*_JSON_FOLDERS, "units"):
-        files |= {p: details for p, details in lake.find(folder).items() if p.endswith(".partial")}
+    served = {pointer.shard_set for pointer in lake.store.pointers().values()}
+    named |= {shard.path for name in served for shard in lake.store.manifest(name).shards}
     return {
-        path: size
-        for path, (size, written) in files.items()
-        if path not in named and written <= cutoff
+        path
+        for path in files.keys() - named
+        if (path.startswith(_NAMED_BY_RECORDS) and _UNIQUE_NAME.search(path))
+        or _HALF_WRITTEN.search(path)
+        or (path.startswith("shards/") and path.endswith(".tar") and path.split("/")[1] in served)
     }

@@ -63,6 +63,8 @@ def forget(
                 if (blanked := _without_names(record, ids)) != record:
                     work.records.rewrite(blanked, stopped=stopped)
         work.table.vacuum(0)
+        if work.table.version < 0:  # A first build died before its commit.
+            lake.remove(lake.find("units"))
         for folder in ("units", "records", "stopped", "reports"):
             lake.remove(path for path in lake.find(folder) if path.endswith(".partial"))
         if work.records.latest:

@@ -57,6 +57,9 @@ def build(
     refresh: Annotated[
         bool, typer.Option("--refresh", help="Also publish recent days that have gone stale.")
     ] = False,
+    same_meaning: Annotated[
+        bool, typer.Option("--same-meaning", help="A source's new mapping means what its old did.")
+    ] = False,
     buckets: Annotated[
         int | None, typer.Option(min=1, help="How many tasks share the users. By default, by size.")
     ] = None,
@@ -80,6 +83,7 @@ def build(
             override=override,
             rebuild=rebuild,
             refresh=refresh,
+            same_meaning=same_meaning,
             dry_run=dry_run,
         )
     except StoppedDays as error:

@@ -1,5 +1,6 @@
 """Puts each day's new units before the quality gate, and commits those that pass."""
 
+import logging
 import uuid
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -22,39 +23,55 @@ from ctxunits.pipelines.stages.ledger import ENTRIES
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.schemas.tables import LEDGER
 
+_log = logging.getLogger(__name__)
 
-def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> list[date]:
-    """The days whose units in the table changed. A stopped day keeps those that it had.
+
+def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> None:
+    """A stopped day keeps the units that it had.
 
     The table is committed before the records are written. If the job dies in between, the two
     disagree, which makes those days stale.
     """
     if not plan.stale:
-        return []
+        return
     present, judged = work.table.files(), _judge_days(work, plan, buckets)
-    passed = {day: record for day, record in judged.items() if _may_serve(work, record)}
-    written = {day: _files(buckets, day) for day in judged}
-    changed = {
-        day: written[day]
-        for day, record in passed.items()
-        if set(record.units) != {file.path for file in present.get(day, ())}
+    served, meaning = work.records.served, plan.survey.meaning
+    # What a day held under another meaning cannot stay beside the others, whatever replaces it.
+    obsolete = {
+        day for day in judged.keys() & served.keys() if served[day].inputs.conflicts(meaning)
     }
+    passed = {
+        day
+        for day, record in judged.items()
+        if _may_replace(record, None if day in obsolete else served.get(day))
+    }
+    changed = {day: [] for day in obsolete} | {
+        day: _files(buckets, day)
+        for day in passed
+        if set(judged[day].units) != {file.path for file in present.get(day, ())}
+    }
+
     work.confirm_lock()
+    emptied = (day for day in obsolete if day not in passed or not judged[day].targets)
+    for published in work.lake.store.pointers(map(str, emptied)):
+        work.lake.store.unpublish(published)
     work.table.replace_days(changed, table_schema(work.config))
     for day, record in judged.items():
         if day in passed:
             work.records.serve(record)
-        else:
-            work.records.rewrite(record.model_copy(update={"units": ()}), stopped=True)
-    work.lake.remove(file.path for day in judged if day not in changed for file in written[day])
+            continue
+        _log.warning("%s is stopped: %s", day, record.verdict.cause)
+        work.records.rewrite(record.model_copy(update={"units": ()}), stopped=True)
+        if day in obsolete:
+            work.records.withdraw(day)
+    unused = (file for day in judged if not changed.get(day) for file in _files(buckets, day))
+    work.lake.remove(file.path for file in unused)
     for bucket in buckets:
         work.held.update(bucket.held)
-    return list(changed)
 
 
-def _may_serve(work: Workspace, record: DayRecord) -> bool:
+def _may_replace(record: DayRecord, served: DayRecord | None) -> bool:
     """A day of events alone feeds history, unless it had targets before and has lost them."""
-    served = work.records.served.get(record.day)
     return record.verdict.feeds_history and bool(record.targets or not served or not served.targets)
 
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from ctxunits.jobs.engines import Dataset
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.lake.inventory import FileFacts
+from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.pipelines.lake.scan import Scan
-from ctxunits.pipelines.lake.staleness import Staleness, baseline_days, history_days
+from ctxunits.pipelines.lake.staleness import Staleness, baseline_days, history_days, is_of_source
 from ctxunits.pipelines.lake.survey import Survey
 from ctxunits.pipelines.quality.gate import Gate
 from ctxunits.pipelines.sources import verify_columns
@@ -27,6 +28,7 @@ class Request:
     override: str | None = None
     rebuild: bool = False
     refresh: bool = False
+    same_meaning: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Plan:
 def plan_build(work: Workspace, request: Request) -> Plan:
     """Finds the stale days, and reads the logs near them."""
     survey = Survey(work.config, work.lake, request.as_of)
+    if request.same_meaning:
+        for record in _under_new_mapping(work, survey):
+            work.records.rewrite(record, stopped=False)
     days = _named_days(work, request)
     unread = survey.unread(_span(work, days))
     rows = _read(work, survey, unread, None)
@@ -58,6 +63,8 @@ def plan_build(work: Workspace, request: Request) -> Plan:
 def preview_build(work: Workspace, request: Request) -> Plan:
     """The same with nothing written."""
     survey, days = survey_logs(work, request), _named_days(work, request)
+    if request.same_meaning:
+        work.records.served |= {record.day: record for record in _under_new_mapping(work, survey)}
     return Plan(request, survey, *_choose_days(work, survey, request, days), None)
 
 
@@ -77,17 +84,28 @@ def milliseconds(moment: datetime | None, config: Config) -> int:
     )
 
 
+def _under_new_mapping(work: Workspace, survey: Survey) -> list[DayRecord]:
+    """The records of the days that were built under another mapping, as if under this one."""
+    records = []
+    for record in work.records.served.values():
+        if keys := list(filter(is_of_source, record.inputs.conflicts(survey.meaning))):
+            meaning = record.inputs.meaning | {key: survey.meaning[key] for key in keys}
+            inputs = record.inputs.model_copy(update={"meaning": meaning})
+            records.append(record.model_copy(update={"inputs": inputs}))
+    return records
+
+
 def _named_days(work: Workspace, request: Request) -> set[date] | None:
     if request.days is None:
         return None
     if not request.refresh:
         return set(request.days)
     published = map(date.fromisoformat, work.lake.store.published_days())
-    newest = max([*work.records.served, *request.days], default=date.min)
-    age = work.config.lake.freeze_after
-    zone = work.config.timezone
-    recent = (day for day in published if day_end(newest, zone) - day_end(day, zone) <= age)
-    return {*request.days, *(day for day in recent if day <= day_of(request.as_of, zone))}
+    oldest = max(request.days, default=date.max) - timedelta(
+        milliseconds=work.config.lake.freeze_after
+    )
+    today = day_of(request.as_of, work.config.timezone)
+    return {*request.days, *(day for day in published if oldest <= day <= today)}
 
 
 def _span(work: Workspace, days: Collection[date] | None) -> tuple[date, date] | None:
@@ -133,6 +151,7 @@ def _choose_days(
     wanted = {day for day in staleness.days if day <= today} if named is None else named
     asked = wanted if request.days is None else request.days
     staleness.refuse_mixed_meanings(asked if request.rebuild else ())
+    staleness.refuse_losing_days(asked if request.rebuild and not request.override else ())
 
     history = {other for day in wanted for other in history_days(config, day)} & staleness.days
     history |= wanted
@@ -151,7 +170,6 @@ def _choose_days(
 
 def require_rows(plan: Plan) -> None:
     if not plan.wanted and plan.request.days is None:
-        paths = ", ".join(
-            p for s in plan.survey.config.sources_of("exposures").values() for p in s.path
-        )
+        exposures = plan.survey.config.sources_of("exposures").values()
+        paths = ", ".join(path for source in exposures for path in source.path)
         raise InputError(f"{paths}: no row has a time up to the as-of time, so there is no day")

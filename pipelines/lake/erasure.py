@@ -17,7 +17,7 @@ from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.pipelines.shards.writer import write_shards
 from ctxunits.pipelines.stages.grouping import Mask
-from ctxunits.pipelines.stages.nesting import conform, table_schema
+from ctxunits.pipelines.stages.nesting import conform, table_schema, whole
 from ctxunits.schemas.config import Config
 
 
@@ -98,6 +98,6 @@ def _of_users(rows: pa.Table, users: frozenset[str]) -> Mask:
 
 def _filter(rows: pa.Table, kept: Mask) -> pa.Table:
     """A dictionary would keep the values that no row has any more."""
-    columns = (column.filter(kept) for column in rows.columns)
-    plain = [c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in columns]
+    columns = (whole(column).filter(kept) for column in rows.columns)
+    plain = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in columns]
     return pa.table(plain, rows.column_names)

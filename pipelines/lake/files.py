@@ -96,11 +96,11 @@ class Lake:
                 f"version {FORMAT_VERSION}"
             )
 
-    def find(self, folder: str) -> dict[str, tuple[int, datetime]]:
+    def find(self, folder: str = "") -> dict[str, tuple[int, datetime]]:
         """Every file below a folder, with its size and when it was written."""
         filesystem, name = self.locate(folder)
         return {
-            folder + found.removeprefix(name): (
+            found.removeprefix(f"{self._root}/"): (
                 details["size"],
                 details.get("LastModified") or datetime.fromtimestamp(details["mtime"], UTC),
             )

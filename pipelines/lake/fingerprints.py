@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 from ctxunits.schemas.config import Config, Source
 
-_NOT_MEANING = {"path", "format", "csv", "complete", "columns", "labels"}
+_PARSING = {"path", "format", "csv", "json_text", "split", "pairs"}
+_NOT_MEANING = _PARSING | {"complete", "columns", "labels"}
 
 
 def fingerprint(*values: Any) -> str:
@@ -32,10 +33,16 @@ def meaning(config: Config) -> dict[str, str]:
         "matching": config.matching,
         **{f"actions.{name}": action for name, action in config.actions.items()},
     }
+    derived = config.features.derived
+    if derived.item_statistics:
+        # Counts of longer periods, taken for shorter ones, would hold the future.
+        parts["features.derived.item_statistics.period"] = derived.item_statistics.period
+    if derived.delay_horizon:
+        parts["features.derived.delay_horizon"] = derived.delay_horizon
     for scope in ("item", "context", "user"):
         parts |= {f"features.{name}": (scope, f) for name, f in config.features.of(scope).items()}
     for name, source in config.sources.items():
-        parts[f"sources.{name}"] = _without(source, _NOT_MEANING | {"json_text", "split", "pairs"})
+        parts[f"sources.{name}"] = _without(source, _NOT_MEANING)
         for key in ("columns", "labels"):
             parts |= {f"sources.{name}.{key}.{k}": v for k, v in getattr(source, key).items()}
     return {key: fingerprint(part) for key, part in parts.items()}
@@ -43,12 +50,9 @@ def meaning(config: Config) -> dict[str, str]:
 
 def settings(config: Config) -> str:
     """What else decides a day's units, their counts or their verdict."""
-    derived = config.features.derived
     return fingerprint(
         [mapping(config, name) for name in config.sources],
         config.targets.history_only,
-        derived.delay_horizon,
-        derived.item_statistics,
         config.quality,
     )
 

@@ -126,6 +126,10 @@ class Records:
         if self.stopped.pop(record.day, None):
             self.lake.remove([f"{_STOPPED}/{record.day}.json"])
 
+    def withdraw(self, day: date) -> None:
+        self.lake.remove([f"{_SERVED}/{day}.json"])
+        del self.served[day]
+
     def rewrite(self, record: DayRecord, *, stopped: bool) -> None:
         folder, held = (_STOPPED, self.stopped) if stopped else (_SERVED, self.served)
         self.lake.write_json(f"{folder}/{record.day}.json", record.model_dump(mode="json"))

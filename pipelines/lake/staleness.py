@@ -16,6 +16,12 @@ from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY, HOUR
 from ctxunits.schemas.errors import ConfigError
 
+_SAME_MEANING = "; if only the layout of the logs changed, say so with --same-meaning"
+
+
+def is_of_source(key: str) -> bool:
+    return key.startswith("sources.")
+
 
 def history_days(config: Config, day: date) -> list[date]:
     """The days whose units can reach this day's examples, itself included."""
@@ -58,7 +64,11 @@ class Staleness:
         record = self._records.served.get(day)
         if record is None or (self._newest - day).days * DAY <= self._config.lake.freeze_after:
             return False
-        return not record.open_labels or not record.inputs.files.keys() <= self._survey.scans.keys()
+        return not record.open_labels or bool(self.expired_logs(day))
+
+    def expired_logs(self, day: date) -> list[str]:
+        """The files that a day in the table was built from, and that are there no more."""
+        return sorted(self._records.served[day].inputs.files.keys() - self._survey.scans.keys())
 
     def units(self, day: date, *, for_baseline: bool = False) -> str | None:
         """Why the day's units must be built, if they must."""
@@ -66,10 +76,12 @@ class Staleness:
         record = stopped or self._records.served.get(day)
         if record is None:
             return "not built yet"
-        if self.is_frozen(day):
-            return None
-        if not stopped and {file.path for file in self._files.get(day, ())} != set(record.units):
+        is_frozen = self.is_frozen(day)
+        is_torn = not stopped and {f.path for f in self._files.get(day, ())} != {*record.units}
+        if is_torn and not (is_frozen and self.expired_logs(day)):
             return "the units table differs from the day's record"
+        if is_frozen:
+            return None
         if change := self.changed_inputs(record):
             return change
         if stopped and stopped.verdict.feeds_history and stopped.targets:
@@ -106,7 +118,15 @@ class Staleness:
             raise ConfigError(
                 f"{self._config.file}: {', '.join(keys)}: this changes the meaning of "
                 f"{describe_days(changed)}; build those days together with --rebuild, or choose "
-                "another output"
+                "another output" + (_SAME_MEANING if all(map(is_of_source, keys)) else "")
+            )
+
+    def refuse_losing_days(self, rebuilt: Collection[date]) -> None:
+        lost = [day for day in sorted(rebuilt) if self.is_frozen(day) and self.expired_logs(day)]
+        if lost:
+            raise ConfigError(
+                f"--rebuild: logs of {describe_days(lost)} are gone, such as "
+                f"{self.expired_logs(lost[0])[0]}; if they have only moved, add --override"
             )
 
     @cached_property

@@ -1,6 +1,5 @@
 """What a build does and leaves alone, as logs arrive late, labels mature and the config changes."""
 
-import shutil
 from datetime import datetime
 
 import numpy as np
@@ -142,13 +141,14 @@ def test_a_frozen_day_outlives_its_logs_and_changes_only_on_request(shop):
     assert states(shop) == 2 * ["frozen"] + 3 * ["published"]
     assert "clicks/2026-03-01.csv changed" in status(shop.config)[0].why
 
-    shutil.copytree(shop.folder, shop.folder.with_name("kept"))
     for source in ("shown", "clicks"):
         (shop.folder / source / "2026-03-01.csv").unlink()
     assert shop.trade(6).build().published == [march(6)]
     assert [e for e in shop.examples() if e["time"] < at(6).timestamp() * 1000] == examples
     assert all(len(example["history"]) == 5 for example in shop.examples(march(6)))
 
+    with pytest.raises(ConfigError, match="logs of 2026-03-01 to 2026-03-02 are gone"):
+        shop.build(rebuild=True)
     shop.trade(1).click_jam(1)
     assert shop.build([march(1)], rebuild=True).published == [march(1)]
     assert sum(len(item["labels"]) for e in shop.examples(march(1)) for item in e["target"]) == 5
@@ -240,6 +240,22 @@ def test_a_change_of_meaning_is_refused_until_all_its_days_are_rebuilt(shop, cha
     shop.build(rebuild=True)
     assert shop.examples() == shop.afresh()
     assert len(units(shop)) == 8
+
+
+def test_a_day_that_a_new_time_zone_leaves_empty_is_withdrawn(shop):
+    shop.trade(1).build()
+    shop.settings["timezone"] = "Pacific/Kiritimati"
+    assert shop.build(rebuild=True).published == list(shop.sets()) == [march(2)]
+    assert (len(units(shop)), shop.build().built) == (4, {})
+
+
+def test_a_mapping_may_change_if_it_is_said_to_mean_the_same(shop):
+    shop.trade(1).build()
+    shop.settings["sources"]["shown"]["columns"]["item_id"] = "LOWER(sku)"
+    with pytest.raises(ConfigError, match=r"sources\.shown\.columns\.item_id: .* --same-meaning"):
+        shop.build()
+    assert shop.build(same_meaning=True).unchanged == [march(1)]
+    assert shop.build().built == {}
 
 
 def test_a_shorter_history_needs_no_new_units(shop):

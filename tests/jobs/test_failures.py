@@ -12,8 +12,10 @@ import pytest
 
 from ctxunits.jobs.clean import clean
 from ctxunits.jobs.forget import forget
+from ctxunits.pipelines.lake.erasure import shard_holds
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.lock import lock
+from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.jobs.shop import Shop, command, days, march
 
@@ -75,7 +77,9 @@ def test_forget_that_is_killed_finishes_when_it_is_run_again(tmp_path):
         assert status == KILLED
         forget(copy.config, ["ann"])
         assert {example["user_id"] for example in copy.examples()} == {"bo", "cy", "di"}
-        assert len(list(Path(copy.config.output).glob("shards/*"))) == 1
+        store = ShardStore(copy.config.output)
+        shards = [shard for name in store.set_names() for shard in store.manifest(name).shards]
+        assert not any(shard_holds(store, {"ann"}, shard) for shard in shards)
         assert copy.build(rebuild=True).published == days(1, 2)
         assert len(requests_in_table(copy)) == 6
 

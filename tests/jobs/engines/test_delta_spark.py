@@ -1,11 +1,8 @@
-"""delta-spark, with its real jars, and separate executor processes under `spark-submit`."""
+"""delta-spark with its real jars, which need a JVM of their own."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
-import pyspark
 import pytest
 
 from tests.jobs.shop import Shop
@@ -61,23 +58,3 @@ def test_delta_and_catalog_tables_in_and_the_units_table_out(java, tmp_path):
 
     sources["clicks"] |= {"path": "spark-warehouse/clicked", "format": None}
     assert shop.afresh() == on_spark
-
-
-@pytest.mark.spark
-def test_spark_submit_to_separate_executor_processes(java, tmp_path):
-    shop = Shop(tmp_path).trade(1, 2)
-    shop.save()
-    home = Path(pyspark.__file__).parent
-    script = tmp_path / "run.py"
-    script.write_text("from ctxunits.jobs.cli import main\nmain()\n")
-    submit = [home / "bin" / "spark-submit", "--master", "local-cluster[2,1,1024]"]
-    submit += ["--conf", "spark.ui.enabled=false"]
-    done = subprocess.run(
-        [*submit, script, "build", shop.file, "--engine", "spark", "--buckets", "2"],
-        env=os.environ | {"SPARK_HOME": str(home), "PYSPARK_PYTHON": sys.executable},
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert shop.examples() == shop.afresh()

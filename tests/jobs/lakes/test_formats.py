@@ -1,0 +1,40 @@
+"""A lake of each format version stays readable, and can be built upon."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ctxunits.jobs.compact import compact
+from ctxunits.jobs.status import status
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import FORMAT_VERSION
+from tests.jobs.lakes.make import deliver, shop_of
+from tests.jobs.shop import days, march
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def shop(request, tmp_path):
+    shutil.copytree(Path(__file__).with_name(f"v{request.param}"), tmp_path / "lake")
+    return shop_of(tmp_path)
+
+
+def test_an_old_lake_serves_its_examples_and_takes_new_days(shop):
+    lines = (shop.folder / "lake" / "examples.jsonl").read_text().splitlines()
+    assert shop.examples() == list(map(json.loads, lines))
+    deliver(shop, 3)
+    assert shop.build().published == [march(3)]
+    assert [day.state for day in status(shop.config)] == ["frozen", "frozen", "published"]
+    assert {len(example["history"]) for example in shop.examples(march(3))} == {2}
+    assert compact(shop.config) == days(1, 3)
+
+
+@pytest.mark.parametrize("path", ["records/2026-03-01.json", "units/_delta_log/*0.json"])
+def test_a_newer_format_is_refused_by_name(shop, path):
+    [file] = (shop.folder / "lake").glob(path)
+    text = re.sub(r'(format_version": |formatVersion":")\d+', r"\g<1>999", file.read_text())
+    file.write_text(text)
+    with pytest.raises(InputError, match=rf"{path.split('/')[0]}.*: format version 999"):
+        shop.build()
