@@ -24,7 +24,7 @@ class Training:
     """Changes to the model's own settings at that size."""
     seed: int = 0
 
-    epochs: int = 8
+    epochs: int = 5
     """The most passes over the training part."""
     max_steps: int | None = None
     """The most optimiser steps."""

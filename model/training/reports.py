@@ -89,7 +89,7 @@ def _score(network: Ranker, batch: Batch[Tensor], upload: Uploader, device: torc
     if not is_finite.all():
         first = arrays.example_ids[example[~is_finite][0]]
         raise DivergedError(f"the score of example {first} is not finite")
-    return np.asarray(rows[labels.actions_known[:, network.action]])
+    return np.asarray(rows[network.judged(batch.labels).numpy()])
 
 
 def _measure(scored: ScoredRows, domains: Iterable[str]) -> dict[str, Any]:
