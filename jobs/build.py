@@ -125,13 +125,12 @@ def _outdated(work: Workspace, plan: Plan) -> list[date]:
 
 def _preview(work: Workspace, plan: Plan) -> BuildResult:
     """The most that a build would do: units that come out the same are not published again."""
-    outdated, frozen = (
-        set(_outdated(work, plan)),
-        Staleness(plan.survey, work.records, {}).is_frozen,
-    )
+    outdated = set(_outdated(work, plan))
+    frozen = Staleness(plan.survey, work.records, {}).is_frozen
     for day in plan.wanted:
         reach = [day] if frozen(day) else history_days(work.config, day)
-        if any(other in plan.stale for other in reach):
+        may_have_targets = day in plan.stale or work.records.latest[day].targets
+        if may_have_targets and any(other in plan.stale for other in reach):
             outdated.add(day)
     stopped = {day: why for day, why in _stopped(work, plan).items() if day not in plan.stale}
     outdated -= stopped.keys()

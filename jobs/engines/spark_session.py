@@ -57,5 +57,7 @@ def start_session(config: Config | None, master: str | None) -> SparkSession:
     try:
         return session_builder(master, delta=delta).getOrCreate()
     except PySparkRuntimeError as error:
-        needs = "Java 17 or later" + (", and delta-spark's jars from Maven" if delta else "")
-        raise ConfigError(f"--engine spark: Spark did not start; it needs {needs}") from error
+        needs = "Java 17 or later" + (", delta-spark's jars from Maven," if delta else "")
+        raise ConfigError(
+            f"--engine spark: Spark did not start; it needs {needs} and a valid master"
+        ) from error

@@ -45,7 +45,8 @@ def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> None:
         for day, record in judged.items()
         if _may_replace(record, None if day in obsolete else served.get(day))
     }
-    changed = {day: [] for day in obsolete} | {
+    changed: dict[date, list[UnitsFile]] = {day: [] for day in obsolete}
+    changed |= {
         day: _files(buckets, day)
         for day in passed
         if set(judged[day].units) != {file.path for file in present.get(day, ())}

@@ -14,7 +14,7 @@ from ctxunits.pipelines.lake.staleness import Staleness, baseline_days, history_
 from ctxunits.pipelines.lake.survey import Survey
 from ctxunits.pipelines.quality.gate import Gate
 from ctxunits.pipelines.sources import verify_columns
-from ctxunits.pipelines.stages.days import day_end, day_of
+from ctxunits.pipelines.stages.days import day_end, day_of, days_between
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 
@@ -50,10 +50,12 @@ def plan_build(work: Workspace, request: Request) -> Plan:
         for record in _under_new_mapping(work, survey):
             work.records.rewrite(record, stopped=False)
     days = _named_days(work, request)
-    unread = survey.unread(_span(work, days))
-    rows = _read(work, survey, unread, None)
+    rows, read = None, set[int]()
+    # What one file holds can show a new day, for which another must be read after all.
+    while unread := _worth_reading(work, survey, request, days):
+        rows = _read(work, survey, unread, rows)
+        read |= {scan.number for scan in unread}
     wanted, stale = _choose_days(work, survey, request, days)
-    read = {scan.number for scan in unread}
     near = (survey.scans[facts.key] for facts in survey.logs_near(stale))
     rows = _read(work, survey, [scan for scan in near if scan.number not in read], rows)
     survey.save()
@@ -113,6 +115,25 @@ def _span(work: Workspace, days: Collection[date] | None) -> tuple[date, date] |
         return None
     oldest = history_days(work.config, min(days))[0]
     return min([oldest, *baseline_days(work.config, oldest)]), max(days)
+
+
+def _worth_reading(
+    work: Workspace, survey: Survey, request: Request, days: set[date] | None
+) -> list[Scan]:
+    """The new and changed files, but for those that only frozen days could use."""
+    unread = survey.unread(_span(work, days))
+    if request.rebuild or not unread:
+        return unread
+    staleness = Staleness(survey, work.records, work.table.files())
+    known = {*staleness.days, *(days or ()), *(scan.file.day for scan in survey.scans.values())}
+    settled = {day for day in work.records.served if staleness.is_frozen(day)}
+    live = known - {day for day in settled if not staleness.units(day)}
+    needed = {near for day in live if day for near in days_between(*survey.file_days((day, day)))}
+    return [
+        scan
+        for scan in unread
+        if scan.file.day in needed or not scan.file.day or work.config.sources[scan.source].is_table
+    ]
 
 
 def _read(

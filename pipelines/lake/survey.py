@@ -65,13 +65,18 @@ class Survey:
         if self.facts != self.stored:
             write_inventory(self._lake, self.facts.values())
 
+    def file_days(self, span: tuple[date, date]) -> tuple[date, date]:
+        """The first and last day whose files are looked at for a span of days."""
+        first, last = margin_days(self.config, span[0])[0], margin_days(self.config, span[1])[1]
+        return first - _STRAY, last + _STRAY
+
     def unread(self, span: tuple[date, date] | None) -> list[Scan]:
         """The new and changed files that may bear on a span of days, or on any day."""
         today = day_of(self.as_of, self.config.timezone)
         first, last = date.min, today + _STRAY
         if span is not None:
-            first = margin_days(self.config, span[0])[0] - _STRAY
-            last = min(last, margin_days(self.config, span[1])[1] + _STRAY)
+            first, latest = self.file_days(span)
+            last = min(last, latest)
         near = {
             key: scan
             for key, scan in self.scans.items()

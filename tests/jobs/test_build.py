@@ -154,6 +154,13 @@ def test_a_frozen_day_outlives_its_logs_and_changes_only_on_request(shop):
     assert sum(len(item["labels"]) for e in shop.examples(march(1)) for item in e["target"]) == 5
 
 
+def test_files_that_only_frozen_days_could_use_are_not_read_again(shop):
+    shop.settings["lake"] = {"freeze_after": "1d"}
+    shop.trade(1, 2, 3, 4, 5).build()
+    (shop.folder / "clicks" / "2026-03-01.csv").write_bytes(b"\xff\xfe\x00 truncated")
+    assert shop.trade(6).build().published == [march(6)]
+
+
 def test_a_day_with_no_rows_is_not_published(shop):
     done = run("build", shop.trade(1, 3).save(), "--from", march(1), "--to", march(3))
     assert done.returncode == 3
