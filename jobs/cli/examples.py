@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from ctxunits.jobs.process import starting_up
+
 commands = typer.Typer()
 
 
@@ -17,8 +19,9 @@ def dump(
     request: Annotated[str | None, Option(metavar="ID", help="Only this request.")] = None,
 ) -> None:
     """Print published examples as JSON lines, with the log's own ids."""
-    from ctxunits.jobs.config import load_config
-    from ctxunits.jobs.dump import dump_lines
+    with starting_up():
+        from ctxunits.jobs.config import load_config
+        from ctxunits.jobs.dump import dump_lines
 
     for lines in dump_lines(load_config(config).output, day, request):
         sys.stdout.buffer.write(lines.encode())

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ctxunits.jobs.process import starting_up
 from ctxunits.schemas.errors import ConfigError
 
 commands = typer.Typer()
@@ -66,9 +67,10 @@ def build(
     dry_run: DryRun = False,
 ) -> None:
     """Build and publish days: by default, all that have rows and are not up to date."""
-    from ctxunits.jobs.build import StoppedDays, build
-    from ctxunits.jobs.config import load_config
-    from ctxunits.pipelines.stages.days import describe_days
+    with starting_up():
+        from ctxunits.jobs.build import StoppedDays, build
+        from ctxunits.jobs.config import load_config
+        from ctxunits.pipelines.stages.days import describe_days
 
     _show_progress()
     days, stop = _chosen_days(day, first, last), None
@@ -106,8 +108,9 @@ def build(
 @commands.command()
 def status(config: ConfigFile, as_of: AsOf = None) -> None:
     """Show each day as missing, stopped, immature, stale, published or frozen, and why."""
-    from ctxunits.jobs.config import load_config
-    from ctxunits.jobs.status import status
+    with starting_up():
+        from ctxunits.jobs.config import load_config
+        from ctxunits.jobs.status import status
 
     days = status(load_config(config), as_of)
     print(f"{'day':10}  {'state':9}  {'requests':>13}  why")
@@ -123,9 +126,10 @@ def compact(
     dry_run: DryRun = False,
 ) -> None:
     """Merge each month's shard sets into one with the same examples."""
-    from ctxunits.jobs.compact import compact
-    from ctxunits.jobs.config import load_config
-    from ctxunits.pipelines.stages.days import describe_days
+    with starting_up():
+        from ctxunits.jobs.compact import compact
+        from ctxunits.jobs.config import load_config
+        from ctxunits.pipelines.stages.days import describe_days
 
     _show_progress()
     days = compact(load_config(config), engine=engine.value, master=master, dry_run=dry_run)

@@ -1,12 +1,8 @@
 """What a job may ask of an engine."""
 
-import io
 import math
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
-
-import polars as pl
 
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
@@ -56,17 +52,3 @@ def choose_buckets(size: int, engine: Engine) -> int:
     """Enough to bound each task's memory, and to fill whole rounds of the engine's slots."""
     rounds = math.ceil(size / _BUCKET_BYTES / engine.slots)
     return max(1, min(rounds * engine.slots, size // _WORTH_A_TASK))
-
-
-def encode(rows: Rows) -> bytes:
-    """Rows as compressed Arrow, to be spilled or shuffled."""
-    parts = {}
-    for name, frame in rows.parts.items():
-        if len(frame):
-            frame.write_ipc_stream(buffer := io.BytesIO(), compression="lz4")
-            parts[name] = buffer.getvalue()
-    return pickle.dumps(parts)
-
-
-def decode(data: bytes) -> Rows:
-    return Rows(**{name: pl.read_ipc_stream(part) for name, part in pickle.loads(data).items()})

@@ -5,12 +5,13 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
 
-from ctxunits.jobs.engines.base import Dataset, Item, Result, decode, encode
+from ctxunits.jobs.engines.base import Dataset, Item, Result
+from ctxunits.jobs.engines.parcels import Parcel, unpack
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
 from ctxunits.pipelines.stages.rows import Key, Rows
@@ -29,17 +30,15 @@ class EmbeddedEngine:
 
     def scan(self, scans: Sequence[Scan], more: Dataset | None) -> tuple[Dataset, list[FileFacts]]:
         assert more is None or isinstance(more, _Pieces)
-        pieces = more.pieces if more else []
 
-        def read(scan: Scan) -> list[FileFacts]:
-            found = []
-            for rows, facts in scan.read():
-                pieces.append(self._shelf.put(rows))
-                found.append(facts)
-            return found
+        def read(scan: Scan) -> list[tuple[_Piece, int, FileFacts]]:
+            return [(self._shelf.put(Parcel.of(r)), r.size, facts) for r, facts in scan.read()]
 
-        facts = [facts for of_file in self.map(read, scans) for facts in of_file]
-        return _Pieces(self, self._shelf, pieces), facts
+        found = [batch for of_file in self.map(read, scans) for batch in of_file]
+        pieces, size = [piece for piece, _, _ in found], sum(size for _, size, _ in found)
+        if more is not None:
+            pieces, size = more.pieces + pieces, more.size + size
+        return _Pieces(self, self._shelf, pieces, size), [facts for _, _, facts in found]
 
     def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         if min(self.slots, len(items)) <= 1:
@@ -57,8 +56,8 @@ class EmbeddedEngine:
 @dataclass
 class _Piece:
     size: int
-    held: Rows | tuple[int, int] | None
-    """The rows, or their place and length in the spill file."""
+    held: Parcel | tuple[int, int] | None
+    """The parcel, or its place and length in the spill file."""
 
 
 class _Shelf:
@@ -70,13 +69,13 @@ class _Shelf:
         self._end = 0
         self._lock = threading.Lock()
 
-    def put(self, rows: Rows, *, spill: bool = False) -> _Piece:
-        size = rows.size
+    def put(self, parcel: Parcel, *, spill: bool = False) -> _Piece:
+        size = parcel.size
         with self._lock:
             if size <= self._free and not spill:
                 self._free -= size
-                return _Piece(size, rows)
-        data = encode(rows)
+                return _Piece(size, parcel)
+        data = parcel.encode()
         with self._lock:
             if self._file is None:
                 self._file, name = tempfile.mkstemp(prefix="ctxunits-")
@@ -87,15 +86,15 @@ class _Shelf:
             written += os.pwrite(self._file, memoryview(data)[written:], place + written)
         return _Piece(size, (place, len(data)))
 
-    def take(self, piece: _Piece) -> Rows:
+    def take(self, piece: _Piece) -> Parcel:
         held, piece.held = piece.held, None
-        if isinstance(held, Rows):
+        if isinstance(held, Parcel):
             with self._lock:
                 self._free += piece.size
             return held
         assert held is not None
         assert self._file is not None
-        return decode(os.pread(self._file, held[1], held[0]))
+        return Parcel.decode(os.pread(self._file, held[1], held[0]))
 
     def clear(self) -> None:
         if self._file is not None:
@@ -108,14 +107,13 @@ class _Pieces:
     engine: EmbeddedEngine
     shelf: _Shelf
     pieces: list[_Piece]
-
-    @property
-    def size(self) -> int:
-        return sum(piece.size for piece in self.pieces)
+    size: int
 
     def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> Dataset:
-        pieces = self._by_bucket(key, buckets, lambda _, rows: self.shelf.put(stage(rows)))
-        return _Pieces(self.engine, self.shelf, pieces)
+        def run(_: int, rows: Rows) -> _Piece:
+            return self.shelf.put(Parcel.of(stage(rows)))
+
+        return replace(self, pieces=self._by_bucket(key, buckets, run))
 
     def reduce(self, buckets: int, task: Callable[[int, Rows], Result]) -> list[Result]:
         return self._by_bucket("user", buckets, task)
@@ -124,16 +122,15 @@ class _Pieces:
         self, key: Key, buckets: int, task: Callable[[int, Rows], Result]
     ) -> list[Result]:
         shares: list[list[_Piece]] = [[] for _ in range(buckets)]
-        # A share in memory keeps its whole piece alive, so either all shares spill or none does.
-        spill = self.size > self.engine.spare_memory
 
         def split(piece: _Piece) -> None:
-            for bucket, rows in enumerate(self.shelf.take(piece).split(key, buckets)):
-                if len(rows):
-                    shares[bucket].append(self.shelf.put(rows, spill=spill))
+            # A share in memory keeps its whole piece alive, so either all spill or none does.
+            spill = not isinstance(piece.held, Parcel)
+            for bucket, share in self.shelf.take(piece).split(key, buckets).items():
+                shares[bucket].append(self.shelf.put(share, spill=spill))
 
         def run(bucket: int) -> Result:
-            return task(bucket, Rows.concat(map(self.shelf.take, shares[bucket])))
+            return task(bucket, unpack(map(self.shelf.take, shares[bucket])))
 
         self.engine.map(split, self.pieces)
         return self.engine.map(run, [bucket for bucket in range(buckets) if shares[bucket]])

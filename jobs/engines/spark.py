@@ -17,7 +17,8 @@ from pyspark import StorageLevel
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
-from ctxunits.jobs.engines.base import Dataset, Item, Result, decode, encode
+from ctxunits.jobs.engines.base import Dataset, Item, Result
+from ctxunits.jobs.engines.parcels import Parcel, unpack
 from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
@@ -137,7 +138,7 @@ class Shuffled:
 
     def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> "Shuffled":
         def work(batches: Batches) -> Parcels:
-            return ((bucket, encode(stage(rows))) for bucket, rows in buckets_in(batches))
+            return ((b, Parcel.of(stage(rows)).encode()) for b, rows in buckets_in(batches))
 
         return replace(self, parcels=_map(self.by_bucket(key, buckets), work))
 
@@ -152,8 +153,8 @@ class Shuffled:
 
         def split(batches: Batches) -> Parcels:
             for _, payload in _unpacked(batches):
-                shares = enumerate(decode(payload).split(key, buckets))
-                yield from ((bucket, encode(rows)) for bucket, rows in shares if len(rows))
+                shares = Parcel.decode(payload).split(key, buckets)
+                yield from ((bucket, share.encode()) for bucket, share in shares.items())
 
         shares = _map(self.parcels, split, to_driver=False)
         return shares.repartitionById(buckets, shares.bucket)
@@ -176,14 +177,15 @@ def mapped_columns(table: DataFrame, reader: SourceReader) -> DataFrame:
 
 def buckets_in(batches: Batches) -> Iterator[tuple[int, Rows]]:
     """The rows in a partition of `by_bucket`, unless it is empty."""
-    shares = [(bucket, decode(payload)) for bucket, payload in _unpacked(batches)]
+    shares = [(bucket, Parcel.decode(payload)) for bucket, payload in _unpacked(batches)]
     if shares:
-        yield shares[0][0], Rows.concat(rows for _, rows in shares)
+        yield shares[0][0], unpack(share for _, share in shares)
 
 
 def _scanned(batches: Iterable[tuple[Rows, FileFacts]]) -> Parcels:
     for rows, facts in batches:
-        yield 0, encode(rows)
+        if len(rows):
+            yield 0, Parcel.of(rows).encode()
         yield _RESULT, pickle.dumps((rows.size, facts))
 
 

@@ -6,6 +6,7 @@ import sys
 from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
+from ctxunits.jobs.process import ALLOCATORS
 from ctxunits.pipelines.sources import find_files
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
@@ -22,15 +23,15 @@ SETTINGS = {
 }
 """Set while the engine runs, and put back afterwards on a session that is not its own."""
 
-_ONE_THREAD = ("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "NUMBA_NUM_THREADS")
+_ONE_THREAD = ("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
 def session_builder(master: str | None = None, *, delta: bool = False) -> SparkSession.Builder:
     """With `delta`, Spark fetches delta-spark's jars from Maven, unless it was submitted."""
     is_submitted = "PYSPARK_GATEWAY_PORT" in os.environ
     builder = SparkSession.Builder().appName("ctxunits")
-    for name in _ONE_THREAD:
-        builder.config(f"spark.executorEnv.{name}", "1")
+    for name, value in (dict.fromkeys(_ONE_THREAD, "1") | ALLOCATORS).items():
+        builder.config(f"spark.executorEnv.{name}", value)
     if master:
         builder.master(master)
     if is_submitted:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal, Self
 
 import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.pipelines.stages.grouping import Ints, ints, mix, offsets_of, order_by
+from ctxunits.pipelines.stages.grouping import Ints, ints, mix
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import Reason
 
@@ -39,6 +40,7 @@ _PART_COLUMNS = {
 PARTS = tuple(_PART_COLUMNS)
 
 
+@cache
 def _empty(part: str) -> pl.DataFrame:
     return pl.DataFrame(schema=_PART_COLUMNS[part])
 
@@ -88,32 +90,24 @@ class Rows:
     @property
     def size(self) -> int:
         """Roughly the bytes that the rows take in memory."""
-        # Polars counts the bytes of a text, but not its 16-byte view.
-        return sum(
-            int(frame.estimated_size()) + 16 * len(frame) * frame.dtypes.count(pl.String())
-            for frame in self.parts.values()
-        )
+        return sum(map(size_of, self.parts.values()))
 
     def rejecting(self, *rejected: pl.DataFrame, **parts: pl.DataFrame) -> Self:
         """These rows with some parts replaced, and more set aside."""
         return replace(self, rejected=stack([self.rejected, *rejected]), **parts)
 
-    def split(self, key: Key, buckets: int) -> list[Self]:
-        """The rows of each bucket."""
-        if buckets == 1:
-            return [self]
-        pieces: list[dict[str, pl.DataFrame]] = [{} for _ in range(buckets)]
-        for part, frame in self.parts.items():
-            keys = ints(frame["user_hash"])
-            if key == "request":
-                named = frame["request_id"].is_not_null().to_numpy()
-                keys = np.where(named, _hash(frame["request_id"]), keys)
-            bucket = bucket_of(keys, buckets)
-            offsets = offsets_of(bucket, buckets)
-            ordered = frame[order_by(bucket)]
-            for piece, start, stop in zip(pieces, offsets, offsets[1:], strict=False):
-                piece[part] = ordered[int(start) : int(stop)]
-        return [type(self)(**piece) for piece in pieces]
+
+def size_of(frame: pl.DataFrame) -> int:
+    # Polars counts the bytes of a text, but not its 16-byte view.
+    return int(frame.estimated_size()) + 16 * len(frame) * frame.dtypes.count(pl.String())
+
+
+def keys_of(rows: pl.DataFrame, key: Key) -> Ints:
+    """The hash that decides each row's bucket. A row with no request id goes by its user."""
+    if key == "user":
+        return ints(rows["user_hash"])
+    named = rows["request_id"].is_not_null().to_numpy()
+    return ints(np.where(named, _hash(rows["request_id"]), ints(rows["user_hash"])))
 
 
 def stack(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:

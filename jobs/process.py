@@ -1,0 +1,41 @@
+"""Settings for a process that does nothing but run the pipeline: a command, or a Spark worker."""
+
+import ctypes
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+ALLOCATORS = {
+    # Each task frees what the next one needs. By default the allocators of Polars, Arrow and NumPy
+    # hand it back at once, and faulting it in again takes a third of a build's time.
+    "_RJEM_MALLOC_CONF": "dirty_decay_ms:10000",
+    "MIMALLOC_PURGE_DELAY": "10000",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+}
+_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """Import the job inside this. What the user has set in the environment stands."""
+    if "polars" in sys.modules:
+        # The process is someone else's, and its allocators have read their settings.
+        yield
+        return
+    for name, value in {**ALLOCATORS, "OPENBLAS_NUM_THREADS": "1"}.items():
+        os.environ.setdefault(name, value)
+    # The C library read the environment before Python started.
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for name, number in _MALLOPT.items():
+            mallopt(number, int(os.environ[name]))
+    # Numba would import all of SciPy's linear algebra, only to learn whether it is there.
+    sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
+    gc.disable()  # Collecting during the imports frees nothing.
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
