@@ -28,6 +28,7 @@ from benchmarks.kernels.steps import Contender, build
 from benchmarks.kernels.table import print_comparisons
 from benchmarks.kernels.timing import call_times_ms
 from ctxunits.model.export import export_bundle
+from ctxunits.model.networks.catalog import FAMILIES
 from ctxunits.model.training import Training, train
 
 Job = Generator[Any]
@@ -40,28 +41,32 @@ NETWORKS = {
     "inference": ["ctxunits", "A"],
 }
 SCALE_TESTS = "tests/model/kernels/test_scale.py"
+NETWORK_TESTS = "tests/model/networks/test_on_gpu.py"
+OTHER_TESTS = "tests/model/networks/test_unicon.py", "tests/model/loader/test_shard_loader.py"
 
 
 def by_case(measure: Callable[[int, int], dict[str, float]]) -> dict[str, dict[str, float]]:
     return {f"{n} examples, {c} candidates": measure(n, c) for n, c in CASES}
 
 
-def tests() -> Job:
-    def run(*selection: str) -> str:
-        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", *selection]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise RuntimeError(done.stdout[-8000:])
-        return done.stdout.splitlines()[-1]
+def pytest(*selection: str) -> str:
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", *selection]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stdout[-8000:])
+    return done.stdout.splitlines()[-1]
 
-    most = run(
-        "tests/model/kernels",
-        "tests/model/networks",
-        "tests/model/loader",
-        f"--ignore={SCALE_TESTS}",
-    )
+
+def tests(*selection: str) -> Job:
+    summary = pytest(*selection)
     yield
-    yield [most, run(SCALE_TESTS)]
+    yield summary
+
+
+def scale_tests() -> Job:
+    """These need most of the GPU's memory, so they wait for their turn."""
+    yield
+    yield pytest(SCALE_TESTS)
 
 
 def training(lake: str) -> Job:
@@ -139,14 +144,18 @@ def _free_memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lake", default="tests/jobs/lakes/v1/lake", help="to train on")
+    parser.add_argument("--lake", default="tests/jobs/lakes/v1", help="to train on")
     parser.add_argument("--json", type=Path, default=Path("gpu.json"), help="where to write")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("error: no GPU here; `python -m benchmarks.cpu` times the networks on a CPU")
 
     jobs = {
-        "tests": tests,
+        "kernel tests": partial(
+            tests, "tests/model/kernels", f"--ignore={SCALE_TESTS}", *OTHER_TESTS
+        ),
+        "scale tests": scale_tests,
+        **{f"{model} tests": partial(tests, NETWORK_TESTS, "-k", model) for model in FAMILIES},
         "training from shards": partial(training, arguments.lake),
         "serving": serving,
         "copy GB/s": bandwidth,

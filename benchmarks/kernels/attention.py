@@ -61,7 +61,7 @@ def measure(name: str, level: str, examples: int, candidates: int) -> dict[str, 
 
 
 def copy_bandwidth() -> float:
-    """GB a second, read and written."""
+    """GB a second, read and written. A kernel does it, since the copy engine is slower."""
     source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.nbytes / replay_ms(lambda: target.copy_(source)) / 1e6
+    return 2 * source.nbytes / replay_ms(lambda: torch.neg(source, out=target)) / 1e6

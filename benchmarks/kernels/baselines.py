@@ -92,7 +92,7 @@ class PackedIntra(nn.Module):
 
 
 class PackedInter(PackedIntra):
-    def forward(self, stream: Stream, targets: Leading | None, longest: int) -> Stream:
+    def forward(self, stream: Stream, compresses: bool, longest: int) -> Stream:
         normed = self.layer.attention_norm(stream.tokens)
         q, kv = self.layer.project(normed, normed)
         if stream.log_gates is not None:  # Stock kernels have no key bias, so values are gated.
@@ -100,7 +100,7 @@ class PackedInter(PackedIntra):
             kv = kv * gates[:, :, None, None].to(kv.dtype)
         attended = self.operator(q, kv, stream.instance_offsets, longest)
         stream = stream.with_tokens(self.layer.finish(stream.tokens, attended))
-        return stream if targets is None else self.layer.keep(stream, normed, targets)
+        return self.layer.keep(stream, normed) if compresses else stream
 
 
 class BaselineB(Stock):
@@ -112,7 +112,6 @@ class BaselineB(Stock):
 
     def forward(self, batch: Batch[Tensor]) -> Predictions:
         candidates = Leading(batch.labels.offsets, len(batch.labels.exposed))
-        targets = self.whole_targets(candidates)
         stream = Stream(self.tokenize(batch), batch.unit_offsets, batch.example_offsets)
 
         # One sync gives bounds on the longest segment of every block.
@@ -132,7 +131,7 @@ class BaselineB(Stock):
                 tokens = self.age(tokens, batch.units.ages, batch.unit_offsets)
             longest = min(example, units * history_unit + unit)
             stream = self.layers[2 * block + 1](
-                stream.with_tokens(tokens), None if ratio is None else targets, longest
+                stream.with_tokens(tokens), ratio is not None, longest
             )
             units = math.ceil(units * (ratio or 1))
         return self.heads(stream.tokens[stream.target_rows(candidates)])

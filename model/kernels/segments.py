@@ -43,12 +43,6 @@ def segment_sum(values: Tensor, ids: Tensor, segments: int) -> Tensor:
     return values.new_zeros(segments, *values.shape[1:]).index_add(0, ids, values)
 
 
-def segment_mean(values: Tensor, offsets: Tensor) -> Tensor:
-    """The mean of each segment of `values` [N, d], or zero for an empty one."""
-    sums = segment_sum(values, segment_ids(offsets, values.shape[0]), offsets.shape[0] - 1)
-    return sums / lengths_of(offsets).clamp(min=1)[:, None]
-
-
 def segment_softmax(logits: Tensor, ids: Tensor, segments: int) -> Tensor:
     floor = logits.new_full((segments,), torch.finfo(logits.dtype).min)
     peaks = floor.scatter_reduce(0, ids, logits.detach(), "amax")

@@ -9,8 +9,8 @@ from torch import Tensor
 from ctxunits.model.kernels import backend
 from ctxunits.model.kernels.attention import segment_attention
 from ctxunits.model.kernels.attention.reference import reference_attention
-from ctxunits.model.kernels.compression import Compressed, compress
-from ctxunits.model.kernels.compression.reference import reference_compress
+from ctxunits.model.kernels.compression import Compressed, compress, unit_means
+from ctxunits.model.kernels.compression.reference import reference_compress, reference_means
 from ctxunits.model.kernels.moe import dense_moe
 from ctxunits.model.kernels.moe.reference import reference_moe
 from ctxunits.model.kernels.segments import offsets_of
@@ -73,8 +73,12 @@ def _measure(device: torch.device) -> dict[str, list[float]]:
     examples = offsets_of(torch.tensor([5, 1], device=device))
     tokens = int(units[-1])
 
-    def flat(kept: Compressed) -> Tensor:
-        return torch.cat([kept.tokens.flatten(), kept.scores])
+    def compressed(means: Operator, choose: Callable[..., Compressed]) -> Operator:
+        def run(tokens: Tensor, probes: Tensor) -> Tensor:
+            kept = choose(tokens, means(tokens, units), probes, units, examples, 0.5)
+            return torch.cat([kept.tokens.flatten(), 100 * kept.log_gates])
+
+        return run
 
     def attention_errors(short: bool) -> list[float]:
         return relative_errors(
@@ -88,8 +92,8 @@ def _measure(device: torch.device) -> dict[str, list[float]]:
         "segment attention": attention_errors(short=True) + attention_errors(short=False),
         "dense MoE": relative_errors(dense_moe, reference_moe, [draw(tokens, 64), *weights]),
         "compression": relative_errors(
-            lambda *inputs: flat(compress(*inputs, units, examples, 0.5)),
-            lambda *inputs: flat(reference_compress(*inputs, units, examples, 0.5)),
-            [draw(tokens, 64), draw(tokens, 64), draw(2, 64)],
+            compressed(unit_means, compress),
+            compressed(reference_means, reference_compress),
+            [draw(tokens, 64), draw(2, 64, scale=0.125)],
         ),
     }

@@ -24,7 +24,7 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor
 def find_segments(offsets: tl.tensor, offset_count: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """The segment of each row, by binary search."""
     low = rows * 0
-    span = offset_count - 1
+    span = tl.cast(offset_count - 1, tl.int32)
     while span > 1:
         half = span // 2
         low = tl.where(tl.load(offsets + low + half) <= rows, low + half, low)

@@ -95,6 +95,7 @@ def attend(
 ) -> None:
     """The forward pass. With two PHASES, the steps that every row sees whole run with no mask."""
     SCALE: tl.constexpr = 1.4426950408889634 / D**0.5
+    query_count = tl.cast(query_count, tl.int32)  # Inductor may pass sizes as 64-bit.
     first, head = tl.program_id(0) // H * TILE, tl.program_id(0) % H
     starts, ends, low, middle, high = _walk(query_ranges, first, query_count, TILE, STEP)
     own, own_exists = _cells(first, query_count, TILE, H * D, D, WIDTH)
@@ -177,6 +178,7 @@ def attend_backward(
     """
     SCALE: tl.constexpr = 1.4426950408889634 / D**0.5
     first, head = tl.program_id(0) // H * TILE, tl.program_id(0) % H
+    query_count, key_count = tl.cast(query_count, tl.int32), tl.cast(key_count, tl.int32)
     rows = first + tl.arange(0, TILE)
     log_totals += head * query_count
     baselines += head * query_count

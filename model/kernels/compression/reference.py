@@ -1,4 +1,4 @@
-"""The specification of `compress`: one example at a time."""
+"""The specification of `unit_means` and `compress`: one unit or example at a time."""
 
 import math
 from fractions import Fraction
@@ -11,6 +11,10 @@ from ctxunits.model.kernels.compression import Compressed
 from ctxunits.model.kernels.segments import offsets_of
 
 
+def reference_means(tokens: Tensor, unit_offsets: Tensor) -> Tensor:
+    return torch.stack([unit.mean(0) for unit in tokens.split(unit_offsets.diff().tolist())])
+
+
 def reference_compress(
     tokens: Tensor,
     keys: Tensor,
@@ -19,25 +23,24 @@ def reference_compress(
     example_offsets: Tensor,
     keep_ratio: float,
     noise: Tensor | None = None,
+    temperature: float = 1.0,
 ) -> Compressed:
-    spans = [slice(*bounds) for bounds in pairwise(unit_offsets.tolist())]
-    scores, kept, counts = [], [], []
+    kept, gates = [], []
     for probe, (first, end) in zip(probes, pairwise(example_offsets.tolist()), strict=True):
-        history, target = range(first, end - 1), end - 1
-        scores += [keys[spans[unit]].mean(0) @ probe for unit in history]
-        scores.append(0 * keys[0] @ probe)
+        history = slice(first, end - 1)
+        scores = keys[history] @ probe + (0 if noise is None else noise[history])
+        places = math.ceil(Fraction(str(keep_ratio)) * len(scores))
+        best = scores.argsort(stable=True)[len(scores) - places :].sort().values
+        kept.append(torch.cat([first + best, best.new_tensor([end - 1])]))
 
-        jitter = [0.0 if noise is None else float(noise[unit]) for unit in history]
-        ranking = sorted((scores[unit].item() + jitter[unit - first], unit) for unit in history)
-        dropped = len(history) - math.ceil(Fraction(str(keep_ratio)) * len(history))
-        kept += [*sorted(unit for _, unit in ranking[dropped:]), target]
-        counts.append(len(history) - dropped + 1)
+        relaxed = places * (scores / temperature).softmax(0)[best]
+        gates += [1 + (relaxed - relaxed.detach()), scores.new_ones(1)]
 
-    units = torch.tensor(kept, device=tokens.device)
+    units, by_unit = torch.cat(kept), tokens.split(unit_offsets.diff().tolist())
     return Compressed(
-        tokens=torch.cat([tokens[spans[unit]] for unit in kept]),
+        tokens=torch.cat([by_unit[unit] for unit in units.tolist()]),
         unit_offsets=offsets_of(unit_offsets.diff()[units]),
-        example_offsets=offsets_of(units.new_tensor(counts)),
+        example_offsets=offsets_of(units.new_tensor([len(example) for example in kept])),
         units=units,
-        scores=torch.stack(scores),
+        log_gates=torch.cat(gates).log(),
     )

@@ -41,7 +41,7 @@ def _place(token_count: tl.tensor, ROWS: tl.constexpr, TILES: tl.constexpr) -> t
     Rows past the end repeat the last one. They store the same values again, so need no mask.
     """
     first = tl.program_id(0) // TILES * ROWS
-    rows = tl.minimum(tl.arange(0, ROWS), token_count - 1 - first)
+    rows = tl.minimum(tl.arange(0, ROWS), tl.cast(token_count, tl.int32) - 1 - first)
     return first.to(tl.int64), rows, tl.program_id(0) % TILES
 
 

@@ -35,9 +35,8 @@ class WithoutIntra(UniCon):
         candidates = Leading(batch.labels.offsets, batch.labels.exposed.shape[0])
         tokens, offsets = self.tokenize(batch)
         stream = Stream(self.age(tokens, batch.units.ages, offsets), offsets, batch.example_offsets)
-        targets = self.whole_targets(candidates)
         for block, inter in enumerate(self.inter):
-            stream = inter(stream.with_tokens(self.intra[block](stream)), targets)
+            stream = inter(stream.with_tokens(self.intra[block](stream)))
         represented: Tensor = self.last(stream.with_tokens(self.intra[-1](stream)), candidates)
         return represented
 
@@ -75,7 +74,7 @@ class WithoutTargetUnit(UniCon):
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:
         candidates = Leading(batch.labels.offsets, batch.labels.exposed.shape[0])
-        targets = self.whole_targets(candidates)
+        targets = self._whole_targets(candidates)
         stream = self._tokenize(batch, targets)
         for block, intra in enumerate(self.intra):
             tokens = intra(stream.tokens, _loosened(stream, targets))
@@ -83,9 +82,15 @@ class WithoutTargetUnit(UniCon):
                 tokens = self.age(tokens, batch.units.ages, stream.unit_offsets)
             stream = stream.with_tokens(tokens)
             if block < len(self.inter):
-                stream = self.inter[block](stream, targets)
+                stream = self.inter[block](stream)
         represented: Tensor = self.last(stream, candidates)
         return represented
+
+    def _whole_targets(self, candidates: Leading) -> Leading:
+        offsets, examples = candidates.offsets, candidates.offsets.shape[0] - 1
+        before = torch.arange(examples + 1, dtype=offsets.dtype, device=offsets.device)
+        extra = self.extra_tokens
+        return Leading(offsets + extra * before, candidates.total + extra * examples)
 
     def _tokenize(self, batch: Batch[Tensor], targets: Leading) -> Stream:
         items, context, user = self.tokenizer.embed(batch)

@@ -9,13 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ctxunits.model.kernels import Compressed, compress, dense_moe, segment_attention
+from ctxunits.model.kernels import compress, dense_moe, segment_attention, unit_means
 from ctxunits.model.kernels.segments import (
-    lengths_of,
     ranges,
     segment_ids,
-    segment_mean,
-    segment_softmax,
 )
 from ctxunits.model.networks.layout import target_units
 from ctxunits.model.networks.unicon.config import UniConConfig
@@ -133,35 +130,39 @@ class InterLayer(Layer):
         super().__init__(config)
         self.keep_ratio = keep_ratio
 
-    def forward(self, stream: Stream, targets: Leading) -> Stream:
+    def forward(self, stream: Stream) -> Stream:
         normed = self.attention_norm(stream.tokens)
-        kept = stream if self.keep_ratio == 1 else self.keep(stream, normed, targets)
+        kept = stream if self.keep_ratio == 1 else self.keep(stream, normed)
         return kept.with_tokens(
             self.attend_across(kept.tokens, kept.instance_offsets, normed, stream)
         )
 
-    def keep(self, stream: Stream, normed: Tensor, targets: Leading) -> Stream:
+    def keep(self, stream: Stream, normed: Tensor) -> Stream:
         tokens, unit_offsets, example_offsets, log_gates = stream
-        units = unit_offsets.shape[0] - 1
-        probes, noise = self.probes(stream, normed, targets), self._noise(units, tokens.device)
+        config, means = self.config, unit_means(normed, unit_offsets)
         kept = compress(
-            tokens, normed, probes, unit_offsets, example_offsets, self.keep_ratio, noise
+            tokens,
+            means,
+            self.probes(means.index_select(0, target_units(example_offsets))),
+            unit_offsets,
+            example_offsets,
+            self.keep_ratio,
+            self._noise(means.shape[0], tokens.device),
+            config.temperature,
         )
-        if self.training and self.config.keep_by == "score":
-            opened = self._straight_through(kept, noise, example_offsets)
-            log_gates = (opened if log_gates is None else log_gates + opened)[kept.units]
+        if self.training and config.keep_by == "score":
+            log_gates = kept.log_gates + (0 if log_gates is None else log_gates[kept.units])
         return Stream(kept.tokens, kept.unit_offsets, kept.example_offsets, log_gates)
 
-    def probes(self, stream: Stream, normed: Tensor, targets: Leading) -> Tensor:
+    def probes(self, target_means: Tensor) -> Tensor:
         """The target's mean query, taken back through the key weights: [E, d].
 
         A unit's mean key is linear in its mean token, so this scores units with no keys at hand.
         """
-        width = normed.shape[1]
         if self.config.keep_by != "score":
-            return normed.new_zeros(targets.offsets.shape[0] - 1, width)
-        means = segment_mean(normed.index_select(0, stream.target_rows(targets)), targets.offsets)
-        return F.linear(means, self.query) @ self.key_value[:width] * width**-0.5
+            return torch.zeros_like(target_means)
+        width = self.config.width
+        return F.linear(target_means * width**-0.5, self.query) @ self.key_value[:width]
 
     def _noise(self, units: int, device: torch.device) -> Tensor | None:
         """With neither scores nor noise all units tie, and the latest win."""
@@ -169,20 +170,6 @@ class InterLayer(Layer):
             uniform = torch.rand(units, device=device).clamp(1e-6, 1 - 1e-6)
             return -(-uniform.log()).log() * self.config.gumbel_scale
         return None
-
-    def _straight_through(self, kept: Compressed, noise: Tensor | None, offsets: Tensor) -> Tensor:
-        """The logarithm of a gate that is 1 going forward, and a relaxed top-k going back.
-
-        The relaxation is a softmax over the example's history, so dropped units learn too.
-        """
-        logits = (kept.scores if noise is None else kept.scores + noise) / self.config.temperature
-        logits = logits.index_fill(0, target_units(offsets), -1e30)
-        examples, places = (
-            segment_ids(offsets, logits.shape[0]),
-            lengths_of(kept.example_offsets) - 1,
-        )
-        relaxed = places[examples] * segment_softmax(logits, examples, places.shape[0])
-        return relaxed - relaxed.detach()
 
 
 class LastLayer(Layer):

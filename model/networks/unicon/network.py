@@ -30,21 +30,13 @@ class UniCon(Network):
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:
         candidates = Leading(batch.labels.offsets, batch.labels.exposed.shape[0])
-        targets = self.whole_targets(candidates)
-
         tokens = self.age(self._first_layer(batch), batch.units.ages, batch.unit_offsets)
         stream = Stream(tokens, batch.unit_offsets, batch.example_offsets)
         for inter, intra in zip(self.inter, list(self.intra)[1:], strict=True):
-            stream = inter(stream, targets)
+            stream = inter(stream)
             stream = stream.with_tokens(intra(stream.tokens, stream.unit_offsets))
         represented: Tensor = self.last(stream, candidates)
         return represented
-
-    def whole_targets(self, candidates: Leading) -> Leading:
-        offsets, examples = candidates.offsets, candidates.offsets.shape[0] - 1
-        before = torch.arange(examples + 1, dtype=offsets.dtype, device=offsets.device)
-        extra = self.extra_tokens
-        return Leading(offsets + extra * before, candidates.total + extra * examples)
 
     def _first_layer(self, batch: Batch[Tensor]) -> Tensor:
         """The tokenizer and the first intra-context layer, once for each distinct unit."""

@@ -23,6 +23,9 @@ POINTERS = {
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
+# Sizes are 32-bit in eager launches and 64-bit in exported ones, so each is built once.
+SIZE_TYPE = {80: "i32", 90: "i64"}
+ARCHITECTURE = int(sys.argv[1])
 launches = {}
 
 
@@ -46,7 +49,7 @@ class Recorder:
             elif torch.is_tensor(value):
                 types[name], aligned[index,] = POINTERS[value.dtype], [["tt.divisibility", 16]]
             else:
-                types[name] = "i32"
+                types[name] = SIZE_TYPE[ARCHITECTURE]
         types = {name: types.get(name, "constexpr") for name in self.kernel.arg_names}
         source = ASTSource(self.kernel, types, constants, aligned)
         launches[self.kernel.__name__, str(types), str(constants)] = source, options
@@ -77,16 +80,16 @@ def launch_everything():
         with torch.no_grad():
             moe.fused_experts(tokens, weights, *experts)
 
-        examples = torch.tensor([0, 1])
-        scores = compression.score(tokens, zeros(2, width), offsets, offsets, examples)
-        compression.select(scores.detach(), offsets, examples, 500)
-        kept = compression.gather(tokens, offsets, offsets, offsets, 2, 4)[0]
-        (scores.sum() + kept.sum()).backward()
+        keys, slots = compression.pool(tokens, offsets), torch.stack([offsets, offsets])
+        for noise in (None, torch.zeros(2)):
+            gates = compression.choose(keys, zeros(2, width), noise, offsets, offsets, 500, 1.0)[0]
+        kept = compression.gather(tokens, offsets, slots, 2, 4)[0]
+        (gates.sum() + kept.sum()).backward()
 
 
 if __name__ == "__main__":
     attention.wrap_triton = compression.wrap_triton = moe.wrap_triton = Recorder
     launch_everything()
-    gpu = GPUTarget("cuda", int(sys.argv[1]), 32)
+    gpu = GPUTarget("cuda", ARCHITECTURE, 32)
     built = [triton.compile(source, gpu, options) for source, options in launches.values()]
     print(json.dumps([[kernel.name, kernel.metadata.shared] for kernel in built]))

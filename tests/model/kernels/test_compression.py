@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ctxunits.model.kernels import compress
-from ctxunits.model.kernels.compression.reference import reference_compress
+from ctxunits.model.kernels import compress, unit_means
+from ctxunits.model.kernels.compression.reference import reference_compress, reference_means
 
 # Units per example, the target included: no history, one unit, and more than a tile of them.
 EXAMPLES = [1, 2, 11, 1, 70, 4]
@@ -11,11 +11,18 @@ EXAMPLES = [1, 2, 11, 1, 70, 4]
 def draw_inputs(target, width=24):
     sizes = torch.randint(1, 6, (sum(EXAMPLES),)).tolist()
     sizes[2], sizes[5] = 37, 19
-    rows = [target.draw(sum(sizes), width), target.draw(sum(sizes), width)]
-    return (
-        [*rows, target.draw(len(EXAMPLES), width)],
-        target.offsets(sizes),
-        target.offsets(EXAMPLES),
+    inputs = [
+        target.draw(rows, width, scale=0.5) for rows in (sum(sizes), len(sizes), len(EXAMPLES))
+    ]
+    return inputs, target.offsets(sizes), target.offsets(EXAMPLES)
+
+
+def test_means_and_their_gradient_match_the_reference(target):
+    (tokens, *_), offsets, _ = draw_inputs(target)
+    target.assert_matches(
+        lambda rows: unit_means(rows, offsets),
+        lambda rows: reference_means(rows, offsets),
+        [tokens],
     )
 
 
@@ -25,18 +32,19 @@ def test_the_choice_matches_the_reference(target, ratio):
     noise = target.draw(sum(EXAMPLES)).float()
     found = compress(*inputs, *offsets, ratio, noise)
     expected = reference_compress(*(part.double() for part in inputs), *offsets, ratio, noise)
-    assert torch.equal(found.tokens.double(), expected.tokens)
-    for name in ("unit_offsets", "example_offsets", "units"):
-        torch.testing.assert_close(getattr(found, name), getattr(expected, name))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0, check_dtype=False)
 
 
-def test_scores_and_gradients_match_the_reference(target):
+def test_gradients_match_the_reference(target):
     inputs, *offsets = draw_inputs(target)
+    noise = target.draw(sum(EXAMPLES)).float()
 
     def flat(function):
-        def run(*parts):
-            kept = function(*parts, *offsets, 0.5)
-            return torch.cat([kept.tokens.flatten(), kept.scores])
+        def run(tokens, keys, probes):
+            if function is reference_compress:  # Rounded scores would choose other units.
+                keys, probes = keys.double(), probes.double()
+            kept = function(tokens, keys, probes, *offsets, 0.5, noise, 0.7)
+            return torch.cat([kept.tokens.flatten().double(), kept.log_gates])
 
         return run
 

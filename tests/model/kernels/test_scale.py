@@ -2,7 +2,7 @@
 
 import torch
 
-from ctxunits.model.kernels import compress, dense_moe, segment_attention
+from ctxunits.model.kernels import compress, dense_moe, segment_attention, unit_means
 from ctxunits.model.kernels.attention.reference import reference_attention
 from ctxunits.model.kernels.moe.reference import reference_moe
 from tests.model.targets import Target, needs_gpu
@@ -63,14 +63,12 @@ def test_moe_with_addresses_past_2_to_the_31():
 
 def test_compression_with_addresses_past_2_to_the_31():
     tokens, probes = draw(4_400_000, 512), draw(2200, 512)
-    kept = compress(
-        tokens, tokens, probes, GPU.offsets([10] * 440_000), GPU.offsets([200] * 2200), 0.5
-    )
+    offsets = GPU.offsets([10] * 440_000), GPU.offsets([200] * 2200)
+    kept = compress(tokens, unit_means(tokens, offsets[0]), probes, *offsets, 0.5)
     kept.tokens.sum().backward()
 
     units = tokens[-2000:].view(200, 10, 512)
     scores = units[:-1].double().mean(1) @ probes[-1].double()
     chosen = [*sorted(scores.topk(100).indices.tolist()), 199]
-    assert_near(kept.scores[-200:-1], scores)
     assert torch.equal(kept.tokens[-1010:], units[chosen].flatten(0, 1))
     assert tokens.grad[-2000::10, 0].nonzero().flatten().tolist() == chosen

@@ -25,7 +25,7 @@ def make(schema=RICH, **options):
 
 @pytest.mark.parametrize("keep_ratio", [0.5, [0.3, 0.7]])
 def test_outputs_and_gradients_match_the_papers_equations(target, keep_ratio):
-    assert_transcribed(make(keep_ratio=keep_ratio), paper_unicon, target)
+    assert_transcribed(make(keep_ratio=keep_ratio), paper_unicon, target.device)
 
 
 def test_the_history_of_a_split_target_is_computed_once():
@@ -51,17 +51,18 @@ def test_dropped_units_skip_the_moe_and_the_last_layer_computes_only_candidates(
 
 
 def test_keep_scores_get_a_gradient_whether_their_units_stay_or_go(monkeypatch):
-    compress, results = layers.compress, []
+    compress, scored = layers.compress, []
 
-    def watched(*arguments):
-        results.append(compress(*arguments))
-        results[-1].scores.retain_grad()
-        return results[-1]
+    def watched(tokens, keys, *others):
+        # A unit's key reaches the loss through its score alone.
+        scored.append(keys.clone())
+        scored[-1].retain_grad()
+        return compress(tokens, scored[-1], *others)
 
     monkeypatch.setattr(layers, "compress", watched)
     make(gumbel_scale=0.1).losses(rich_batch(SHAPE[:1]))["click"].total.backward()
-    assert [len(kept.scores) for kept in results] == [10, 6]
-    assert all(kept.scores.grad[:-1].all() for kept in results)
+    assert [len(keys) for keys in scored] == [10, 6]
+    assert all(keys.grad[:-1].all() for keys in scored)
 
 
 def test_noise_changes_the_choice_in_training_only():
