@@ -20,6 +20,10 @@ def export(
     run: Annotated[Path, Argument(help="The folder that `train` wrote.")],
     out: Annotated[Path | None, Option(help="The bundle. By default RUN/bundle.pt2.")] = None,
     device: Annotated[Device, Option(help="Where the bundle will run.")] = "cpu",
+    path: Annotated[
+        Literal["mean", "first", "second"] | None,
+        Option(help="Of a model with two paths: which scores. By default, as in training."),
+    ] = None,
     config: Annotated[
         Path | None, Option(help="The pipeline.yaml, if its lake has moved since training.")
     ] = None,
@@ -27,7 +31,7 @@ def export(
     """Compile a trained model into one bundle, and check it against the network."""
     from ctxunits.jobs.serving import models
 
-    print(models.export(run, out, device=device, config=config))
+    print(models.export(run, out, device=device, path=path, config=config))
 
 
 @commands.command()

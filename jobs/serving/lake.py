@@ -26,7 +26,9 @@ from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import FEATURE, WEIGHTS
 
-CACHED_TIMELINES = 10_000
+CACHE_BYTES = 2**29
+"""Of timelines' units. Those that have served a request take about as much again, encoded."""
+_TIMELINE_BYTES = 10_000  # Arrow's and Python's objects around even an empty one
 
 
 class LakeView:
@@ -53,7 +55,7 @@ class LakeView:
         """A request's `history` needs the user's rows from this time on, and no older ones."""
 
         self._timelines: OrderedDict[tuple[str, date], Timeline] = OrderedDict()
-        self._lock = threading.Lock()
+        self._cached_bytes, self._lock = 0, threading.Lock()
         self._counts = lru_cache(4)(self._read_counts)
         self._table = lru_cache(4 * len(config.sources))(self._read_table)
         self.counts()
@@ -82,10 +84,12 @@ class LakeView:
             found |= self._read_timelines(missing, day)
         with self._lock:
             for user, timeline in found.items():
-                self._timelines[user, day] = timeline
+                if (user, day) not in self._timelines:
+                    self._timelines[user, day] = timeline
+                    self._cached_bytes += _size(timeline)
                 self._timelines.move_to_end((user, day))
-            while len(self._timelines) > CACHED_TIMELINES:
-                self._timelines.popitem(last=False)
+            while self._cached_bytes > CACHE_BYTES:
+                self._cached_bytes -= _size(self._timelines.popitem(last=False)[1])
         return found
 
     def _day(self, time: int | None) -> date:
@@ -124,3 +128,7 @@ class LakeView:
         rows = np.split(order, np.searchsorted(owners[order], np.arange(1, len(ids))))
         pairs = zip(user_ids, rows, strict=True)
         return {user: Timeline(config, user, units.take(own)) for user, own in pairs}
+
+
+def _size(timeline: Timeline) -> int:
+    return int(timeline.units.get_total_buffer_size()) + _TIMELINE_BYTES

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from numpy.typing import NDArray
@@ -15,7 +15,9 @@ from ctxunits.jobs.config import load_config, parse_config
 from ctxunits.model.export import export_bundle, load_bundle
 from ctxunits.model.kernels import use_kernels
 from ctxunits.model.loader import ShardLoader
+from ctxunits.model.networks.paths import MutualPaths
 from ctxunits.model.networks.ranker import Predictions
+from ctxunits.model.training.acceleration import mixed_precision
 from ctxunits.model.training.evaluation import MAX_TOKENS, TrainedNetwork, load_network
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.pipelines.shards.timelines import ExampleRules
@@ -42,7 +44,7 @@ class Model:
 
     def probabilities(self, batch: Batch[NDArray[Any]]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Of each candidate's click, [C, 1 + P], and of its exposure, [C]."""
-        with torch.inference_mode():
+        with torch.inference_mode(), mixed_precision(self.device):
             logits = self.predict(batch.map(lambda array: torch.from_numpy(array).to(self.device)))
             return logits.click.sigmoid().cpu().numpy(), logits.exposure.sigmoid().cpu().numpy()
 
@@ -52,13 +54,19 @@ def export(
     out: Where | None = None,
     *,
     device: str = "cpu",
+    path: Literal["mean", "first", "second"] | None = None,
     config: Where | None = None,
 ) -> Path:
     """Compiles a run's best checkpoint into a bundle, by default `RUN/bundle.pt2`.
 
     The bundle is written only if it scores batches from the lake's last day as the network does.
+    Of a model with two paths, `path` chooses one, or the mean of their logits.
     """
     trained, pipeline = load_run(run, device, config)
+    if path is not None:
+        if not isinstance(trained.network, MutualPaths):
+            raise ConfigError(f"path: the model in {run} has only one")
+        trained.network.serve = path
     day = max(Snapshot.open(pipeline.output).days)
     loader = ShardLoader(
         pipeline.output,
@@ -67,11 +75,11 @@ def export(
         max_units=trained.checkpoint.run.training.max_units,
         schema=trained.schema,
     )
-    path = Path(run, "bundle.pt2") if out is None else Path(out)
+    bundle = Path(run, "bundle.pt2") if out is None else Path(out)
     samples = list(islice(loader, _SAMPLE_BATCHES))
     metadata = describe(pipeline, _rules(pipeline, trained))
-    export_bundle(trained.network, trained.schema, samples, path, metadata)
-    return path
+    export_bundle(trained.network, trained.schema, samples, bundle, metadata)
+    return bundle
 
 
 def describe(config: Config, rules: ExampleRules) -> dict[str, Any]:

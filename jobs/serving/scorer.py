@@ -25,7 +25,7 @@ class Scores(NamedTuple):
     def click_at(self, positions: ArrayLike) -> NDArray[np.float32]:
         """At one position, or at one for each candidate. Those past P share the last column."""
         columns = np.clip(positions, 0, self.click.shape[1] - 1)
-        return self.click[np.arange(len(self.click)), columns]
+        return np.asarray(self.click[np.arange(len(self.click)), columns])
 
 
 class Scorer:

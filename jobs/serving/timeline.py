@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -38,20 +39,21 @@ class Timeline:
         self.user_id = user_id
         self.units = _as_history(schema.empty_table() if units is None else conform(units, schema))
         self._config = config
-        logged = make_timelines(self.units, [_ANY_DAY], config)
-        self._encoded = encode_timelines(
-            Timelines(logged.units.drop_columns("day"), logged.items), config
-        )
-        self._known = logged.units["known"].to_numpy()
-        self._offsets = np.concatenate([[0], logged.units["rows"].to_numpy().cumsum()])
 
     def __len__(self) -> int:
         return len(self.units)
 
     def before(self, time: int) -> Timelines:
         """The units known strictly before a time, with their features encoded."""
-        count = np.searchsorted(self._known, time)
-        return Timelines(self._encoded.units[:count], self._encoded.items[: self._offsets[count]])
+        units, items = self._encoded.units, self._encoded.items
+        count = np.searchsorted(units["known"].to_numpy(), time)
+        return Timelines(units[:count], items[: units["rows"].to_numpy()[:count].sum()])
+
+    @cached_property
+    def _encoded(self) -> Timelines:
+        logged = make_timelines(self.units, [_ANY_DAY], self._config)
+        history = Timelines(logged.units.drop_columns("day"), logged.items)
+        return encode_timelines(history, self._config)
 
     def extended(self, recent: Mapping[str, pl.DataFrame], tables: Sequence[Table]) -> Self:
         """With these canonical rows, by source. A row that it holds already counts once.

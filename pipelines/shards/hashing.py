@@ -91,7 +91,8 @@ def _xxh64(text: NDArray[np.uint8], start: np.uint64, end: np.uint64) -> np.uint
         at += np.uint64(1)
     state = (state ^ state >> np.uint64(33)) * _PRIME_2
     state = (state ^ state >> np.uint64(29)) * _PRIME_3
-    return np.uint64(state ^ state >> np.uint64(32))
+    mixed: np.uint64 = state ^ state >> np.uint64(32)
+    return mixed
 
 
 @njit

@@ -12,8 +12,9 @@ import yaml
 from typer.testing import CliRunner
 
 from ctxunits.jobs.cli import app
-from ctxunits.jobs.serving.models import load_model, load_run
+from ctxunits.jobs.serving.models import export, load_model, load_run
 from ctxunits.jobs.serving.scorer import Scorer
+from ctxunits.jobs.train import train
 from ctxunits.model.export import load_bundle
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.conftest import unavailable
@@ -108,6 +109,23 @@ def test_a_file_that_is_no_bundle_is_named(tmp_path, content, message):
         (tmp_path / "model.pt2").write_bytes(content)
     with pytest.raises(InputError, match=f"model.pt2: {message}"):
         load_model(tmp_path / "model.pt2")
+
+
+@pytest.mark.serving
+def test_one_path_of_unidot_is_exported_alone(shop, small_request, tmp_path):
+    options = {"layers": 1, "paths": {"count": 2}}
+    train(shop.config, tmp_path, model="unidot", options=options, max_steps=3, device="cpu")
+    compiled = Scorer(export(tmp_path, path="second"), shop.morning_lake)
+    eager = Scorer(tmp_path, shop.morning_lake)
+    of_both = eager.score(small_request).click
+    eager.model.predict.serve = "second"
+    for user, count in [(1, 2), ("new", 1), (1, 100)]:
+        fields, rows = small_request["fields"] | {"uid": user}, [{"sku": n} for n in range(count)]
+        scores = [s.score({"fields": fields, "candidates": rows}).click for s in (compiled, eager)]
+        np.testing.assert_allclose(*scores, atol=1e-4)
+    assert np.abs(compiled.score(small_request).click - of_both).max() > 1e-4
+    with pytest.raises(ConfigError, match="has only one"):
+        export(shop.run, path="second")
 
 
 def test_a_config_that_did_not_make_the_run_is_refused(shop, tmp_path):

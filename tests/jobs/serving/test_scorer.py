@@ -71,6 +71,11 @@ def test_a_table_row_in_the_request_wins_over_the_lakes(scorer, small_request):
     assert not np.array_equal(sent, scorer.score(small_request).click)
 
 
+def test_a_rows_own_ids_do_not_take_the_weights_of_the_tables(scorer, small_request):
+    encoded = scorer.encoder.encode(changed(small_request, uid=None, tags=["a", "b"]))
+    assert encoded.batch.items.features["tags"].weights.tolist() == [1, 1, 1, 1]
+
+
 def test_threads_get_the_scores_of_one(shop):
     scorer = Scorer(shop.run, shop.morning_lake)
     requests = [shop.request(rows, scorer.lake.until) for rows in shop.afternoon()[:16]]
@@ -88,6 +93,16 @@ def test_a_refresh_takes_up_a_later_build(shop, tmp_path):
     scorer.refresh()
     assert scorer.lake.until > until
     assert len(scorer.lake.timeline("1")) > units
+
+
+def test_the_timelines_used_last_stay_in_memory(shop, monkeypatch):
+    lake = LakeView(shop.morning_lake, shop.config)
+    monkeypatch.setattr("ctxunits.jobs.serving.lake.CACHE_BYTES", 25_000)  # room for two empty ones
+    first, second = lake.timeline("a"), lake.timeline("b")
+    assert lake.timeline("a") is first
+    lake.timeline("c")
+    assert lake.timeline("a") is first
+    assert lake.timeline("b") is not second
 
 
 CLICK = {"req": "r", "uid": 1, "sku": 1, "ts": "2026-03-03T17:00:00Z"}
