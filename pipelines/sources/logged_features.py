@@ -36,7 +36,8 @@ def read_features(entries: Entries, absent: Collection[str]) -> dict[str, pl.Ser
             uneven = weights.list.len() != column.list.len().fill_null(0)
             detail = f"{key} and its weights differ in length"
             entries.fields.fault(uneven, Reason.UNREADABLE, detail)
-            columns[WEIGHTS + name] = weights
+            # Not null, or a row's own ids would be joined with the weights of a table's ids.
+            columns[WEIGHTS + name] = weights.fill_null([]).zip_with(column.is_not_null(), weights)
     return columns
 
 
