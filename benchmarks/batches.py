@@ -24,13 +24,15 @@ SCHEMA = FeatureSchema(
 )
 
 
-def standard_batch(examples: int, candidates: int, seed: int = 0) -> Batch[Tensor]:
+def standard_batch(
+    examples: int, candidates: int, seed: int = 0, schema: FeatureSchema = SCHEMA
+) -> Batch[Tensor]:
     """Histories of 4 to 256 units, 130 on average, of 4 to 10 items each."""
     rng = np.random.default_rng(seed)
     # One history from each stratum, so that small batches have the same average.
     lengths = rng.permutation(4 + (np.arange(examples) + rng.random(examples)) * 253 // examples)
     shape = [[*rng.integers(4, 11, int(length)), candidates] for length in lengths]
-    return random_batch(shape, seed=seed)
+    return random_batch(shape, schema, seed)
 
 
 def split_request(units: int, candidates: int) -> Batch[Tensor]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ctxunits.model.networks.heads import Heads
+from ctxunits.model.networks.layout import Runs
 from ctxunits.model.networks.network import Network, matrix_flops
 from ctxunits.model.networks.parts import side_by_side
 from ctxunits.model.networks.unidot.config import UniDotConfig
@@ -33,6 +34,10 @@ class UniDot(Network):
         tokens: Tokens = self.tokenizer(batch)
         pairs = tokens.sequences.of_candidates()
         encoded = self.trunk(tokens.events, self.conditions(tokens), tokens.sequences, pairs)
+        return self.read(tokens, encoded, pairs)
+
+    def read(self, tokens: Tokens, encoded: Tensor, pairs: Runs) -> Tensor:
+        """Takes both buses through the layers, each of which reads the encoded sequences."""
         mixing, retrieval, highway = tokens.mixing, tokens.retrieval, []
         for layer in self.layers:
             mixing, retrieval, dots = layer(mixing, retrieval, encoded, pairs)

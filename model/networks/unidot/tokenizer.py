@@ -28,21 +28,26 @@ VECTOR_TOKENS = 2
 
 
 class TokenMap(nn.Linear):
-    """A linear map over the first axis."""
+    """A linear map over the first axis. Before a LayerNorm, a bias would have no effect."""
 
     def forward(self, input: Tensor) -> Tensor:
-        mapped = torch.addmm(self.bias[:, None], self.weight, input.flatten(1))
+        mapped = self.weight @ input.flatten(1)
+        if self.bias is not None:
+            mapped = mapped + self.bias[:, None]
         return mapped.view(self.out_features, *input.shape[1:])
 
 
 def lcb(inputs: int, outputs: int, config: UniDotConfig) -> nn.Module:
-    return nn.Sequential(TokenMap(inputs, outputs), nn.LayerNorm(config.width))
+    return nn.Sequential(TokenMap(inputs, outputs, bias=False), nn.LayerNorm(config.width))
 
 
 def ncb(inputs: int, outputs: int, config: UniDotConfig) -> nn.Module:
     hidden = config.compression_size
     return nn.Sequential(
-        TokenMap(inputs, hidden), nn.GELU(), TokenMap(hidden, outputs), nn.LayerNorm(config.width)
+        TokenMap(inputs, hidden),
+        nn.GELU(),
+        TokenMap(hidden, outputs, bias=False),
+        nn.LayerNorm(config.width),
     )
 
 
@@ -91,7 +96,9 @@ class Tokenizer(nn.Module):
         self.mixing_tokens = self.user_tokens + item_tokens
 
     def forward(self, batch: Batch[Tensor]) -> Tokens:
-        inputs: Inputs = self.reader(batch)
+        return self.tokenize(batch, self.reader(batch))
+
+    def tokenize(self, batch: Batch[Tensor], inputs: Inputs) -> Tokens:
         targets, candidates = target_units(batch.example_offsets), candidate_items(batch)
         retrieval = self.retrieval(inputs.candidate)
         if self.aware:

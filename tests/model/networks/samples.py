@@ -47,11 +47,11 @@ def gradients(network, outputs):
     return {n: w.grad.to_dense() for n, w in network.named_parameters() if w.grad is not None}
 
 
-def assert_transcribed(network, transcription, target):
+def assert_transcribed(network, transcription, device="cpu"):
     """In outputs and every gradient, against the plain form in float64, with a split request."""
-    network = network.to(target.device)
+    network = network.to(device)
     exact = copy.deepcopy(network).double()
-    batch = take(rich_batch(), [0, 0, 1, 2, 3]).map(lambda array: array.to(target.device))
+    batch = take(rich_batch(), [0, 0, 1, 2, 3]).map(lambda array: array.to(device))
     click, *others = network(batch)
     found = click[:, 1:], *others
     doubled = batch.map(lambda array: array.double() if array.is_floating_point() else array)

@@ -1,0 +1,90 @@
+"""Each baseline against its equations, padded and for each candidate apart."""
+
+import torch
+from torch.nn import functional as F
+
+from tests.model.networks.paper_unicon import heads
+from tests.model.networks.plain_history import (
+    attention,
+    din,
+    plain_inputs,
+    tokenwise,
+    tokenwise_mlp,
+)
+from tests.model.networks.samples import assert_transcribed, make_network
+
+SHORT = {"length": 7}
+
+
+def pooled_fields(module, batch):
+    request, own, [(events, mask)], *_ = plain_inputs(module.reader, batch)
+    history = din(
+        module.pooling, module.query(own.flatten(1)), module.event(events.flatten(2)), mask
+    )
+    return torch.cat([request, own, history.unflatten(1, (2, -1))], 1)
+
+
+def paper_base(network, batch):
+    fields, module = pooled_fields(network.fields, batch), network.interaction
+    x = x0 = (fields * 2 * module.excite(fields.mean(2)).sigmoid()[..., None]).flatten(1)
+    for v, u in module.crosses:
+        x = x0 * (x @ (u.weight @ v.weight).T + u.bias) + x
+    return heads(network.heads, module.joined(torch.cat([x, module.deep(x0)], 1)))
+
+
+def paper_rankmixer(network, batch):
+    count = network.config.tokens
+    x = torch.stack(
+        network.tokenizer(pooled_fields(network.fields, batch).flatten(1)).chunk(count, 1), 1
+    )
+    for layer in network.layers:
+        x = layer.mixing_norm(torch.stack([part.flatten(1) for part in x.chunk(count, 2)], 1) + x)
+        x = layer.ffn_norm(tokenwise_mlp(layer.ffn, x) + x)
+    return heads(network.heads, x.mean(1))
+
+
+def paper_onetrans(network, batch):
+    """One causal sequence for each candidate. A pruned event stays, but is no one's key again."""
+    config = network.config
+    request, own, [(events, alive)], *_ = plain_inputs(network.reader, batch)
+    features = network.features(torch.cat([request, own], 1).flatten(1)).unflatten(
+        1, (config.tokens, -1)
+    )
+    x, count = torch.cat([network.event(events.flatten(2)), features], 1), events.shape[1]
+    from_end = alive.sum(1, keepdim=True) - torch.arange(count, device=x.device)
+
+    def mixed(layer, name, x):
+        shared, private = getattr(layer.of_events, name, None), getattr(layer.of_features, name)
+        if name.endswith("norm"):
+            return torch.cat([(shared or private)(x[:, :count]), private(x[:, count:])], 1)
+        tail = tokenwise(private, x[:, count:])
+        if shared is None:  # The last layer's events are no queries.
+            return F.pad(tail, (0, 0, count, 0))
+        return torch.cat([F.linear(x[:, :count], shared.weight, shared.bias), tail], 1)
+
+    for layer, tail in zip(network.layers, [5, 3, 0], strict=True):
+        normed = mixed(layer, "attention_norm", x)
+        keys, values = mixed(layer, "key_value", normed).chunk(2, 2)
+        visible = (
+            F.pad(alive, (0, config.tokens), value=True)[:, None].expand(-1, x.shape[1], -1).tril()
+        )
+        attended = attention(
+            mixed(layer, "query", normed), keys, values, visible, config.attention_heads
+        )
+        x = x + mixed(layer, "output", attended)
+        x = x + mixed(layer, "down", F.gelu(mixed(layer, "up", mixed(layer, "ffn_norm", x))))
+        alive = alive & (from_end <= tail)
+    return heads(network.heads, x[:, count:].flatten(1))
+
+
+def test_base_matches_its_equations():
+    assert_transcribed(make_network("base", sequences=SHORT), paper_base)
+
+
+def test_rankmixer_matches_its_equations():
+    assert_transcribed(make_network("rankmixer", sequences=SHORT), paper_rankmixer)
+
+
+def test_onetrans_matches_its_equations(target):
+    network = make_network("onetrans", sequences=SHORT, layers=3)
+    assert_transcribed(network, paper_onetrans, target.device)
