@@ -41,9 +41,12 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def load_config(path: str | os.PathLike[str]) -> Config:
     """The config in a YAML file, with its relative paths made absolute."""
-    file = Path(path)
+    return parse_config(read_yaml(Path(path)), Path(path))
+
+
+def read_yaml(file: Path) -> object:
     try:
-        written = yaml.load(file.read_bytes(), _Loader)
+        return yaml.load(file.read_bytes(), _Loader)
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -51,7 +54,6 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         raise ConfigError(f"{file}: line {line}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{file}: {str(error).splitlines()[0]}; save it as UTF-8") from None
-    return parse_config(written, file)
 
 
 def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml") -> Config:
@@ -63,7 +65,7 @@ def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml"
     try:
         config = Config.model_validate(written)
     except ValidationError as error:
-        raise ConfigError(f"{file}: {_first_problem(error)}") from None
+        raise ConfigError(f"{file}: {first_problem(error)}") from None
     folder = Path(file).absolute().parent
     sources = {
         name: source.model_copy(update={"path": tuple(_locate(p, folder) for p in source.path)})
@@ -78,7 +80,7 @@ def _locate(path: str, folder: Path) -> str:
     return path if "://" in path else os.path.normpath(folder / Path(path).expanduser())
 
 
-def _first_problem(error: ValidationError) -> str:
+def first_problem(error: ValidationError) -> str:
     # A misspelt key also shows as a missing one, and the misspelling is the more useful report.
     problem = min(error.errors(), key=lambda found: found["type"] not in _UNKNOWN_KEY)
     key = ".".join(str(part) for part in problem["loc"])

@@ -1,0 +1,147 @@
+"""A trial is one entry trained with one seed. Trials resume, and can run in several processes."""
+
+import json
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import redirect_stderr
+from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from ctxunits.model.kernels import backend
+from ctxunits.model.training import SplitRule, Training, load_network, train
+from ctxunits.model.training.checkpoints import write_json
+from ctxunits.model.training.reports import HEADINGS
+from ctxunits.model.training.splits import DayRange, split_lake
+from ctxunits.schemas.errors import ConfigError
+
+FLOP_BATCHES = 4
+FLOP_BATCH_TOKENS = 4_096
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    lake: str
+    training: Training
+    """Its seed is replaced by each trial's."""
+    split: SplitRule = field(default_factory=SplitRule)
+    days: DayRange = (None, None)
+    pipeline: dict[str, Any] | None = None
+    """The lake's config, which each run keeps for `export`."""
+
+
+class Trial(TypedDict):
+    entry: str
+    seed: int
+    asked: dict[str, Any]
+    """The settings and data versions. A stored trial stands only while they are the same."""
+    valid: dict[str, Any]
+    test: dict[str, Any]
+    dense_parameters: int
+    flops_per_candidate: float
+    tokens_per_second: float | None
+
+
+def run_trials(
+    entries: Sequence[Entry], seeds: Sequence[int], out: Path, workers: int = 1
+) -> list[Trial]:
+    """Each entry's trials, kept under `out/runs/NAME/seed-N`. Only unfinished ones are run.
+
+    With several workers, each trial has one thread and writes its progress to its `train.log`.
+    """
+    jobs = [
+        (
+            replace(entry, training=replace(entry.training, seed=seed)),
+            out / "runs" / entry.name / f"seed-{seed}",
+        )
+        for entry in entries
+        for seed in seeds
+    ]
+    if workers == 1:
+        return [_run_trial(*job) for job in jobs]
+    pool = ProcessPoolExecutor(workers, get_context("spawn"), torch.set_num_threads, (1,))
+    try:
+        futures = [pool.submit(_run_quietly, *job) for job in jobs]
+        for count, future in enumerate(as_completed(futures), start=1):
+            trial = future.result()
+            print(f"{count}/{len(jobs)}  {trial['entry']}, seed {trial['seed']}", file=sys.stderr)
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _run_quietly(entry: Entry, folder: Path) -> Trial:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "train.log").open("a", encoding="utf-8") as log, redirect_stderr(log):
+        return _run_trial(entry, folder)
+
+
+def _run_trial(entry: Entry, folder: Path) -> Trial:
+    file, split = folder / "trial.json", split_lake(entry.lake, entry.split, entry.days)
+    asked = json.loads(json.dumps({"training": asdict(entry.training), "data": asdict(split)}))
+    if file.exists():
+        stored: Trial = json.loads(file.read_bytes())
+        if stored["asked"] == asked:
+            return stored
+
+    # If the settings have changed, the trainer goes on where it can and says so where it cannot.
+    metrics = train(
+        entry.lake,
+        folder,
+        entry.training,
+        days=entry.days,
+        split=entry.split,
+        pipeline=entry.pipeline,
+    )
+    if metrics["data"] != asked["data"]:
+        raise ConfigError(
+            f"{folder}: began on other data than the lake now has; compare into another folder"
+        )
+    seconds = sum(speed["seconds"] for speed in metrics["speed"])
+    tokens = sum(speed["seconds"] * speed["tokens_per_second"] for speed in metrics["speed"])
+    valid, test = (
+        {name: metrics[part][name] for name in (*HEADINGS, "rows", "positives")}
+        for part in ("valid", "test")
+    )
+    trial = Trial(
+        entry=entry.name,
+        seed=entry.training.seed,
+        asked=asked,
+        valid=valid,
+        test=test,
+        dense_parameters=metrics["dense_parameters"],
+        flops_per_candidate=_count_flops(entry.lake, folder),
+        tokens_per_second=tokens / seconds if seconds else None,
+    )
+    write_json(file, dict(trial))
+    return trial
+
+
+@torch.no_grad()
+def _count_flops(lake: str, folder: Path) -> float:
+    """Counts the matrix products in scoring a fixed sample of validation examples.
+
+    It runs on the CPU with plain operators, since the counter cannot see into a fused kernel.
+    """
+    network, schema, checkpoint = load_network(folder)
+    run = checkpoint.run
+    loader = run.split.valid.loader(
+        lake, schema=schema, max_tokens=FLOP_BATCH_TOKENS, max_units=run.training.max_units
+    )
+    batches = list(islice(loader, FLOP_BATCHES))
+    backend.choose("torch")
+    try:
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            for batch in batches:
+                network(batch)
+    finally:
+        backend.choose(run.training.kernels)
+    return counter.get_total_flops() / sum(len(batch.labels.exposed) for batch in batches)
