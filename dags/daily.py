@@ -1,10 +1,13 @@
 """The daily DAG: wait for the logs, build units, pack, validate, publish."""
 
 import logging
-from datetime import date, timedelta
+from contextlib import suppress
+from datetime import date
+from typing import Any
 
 from airflow.sdk import (
     DAG,
+    Context,
     CronDataIntervalTimetable,
     Param,
     PokeReturnValue,
@@ -22,10 +25,18 @@ _log = logging.getLogger(__name__)
 def daily_dag(pipeline: Pipeline) -> DAG:
     config = pipeline.config
 
+    def tell_what_is_missing(context: Context) -> None:
+        day, cause = pipeline.day_of(context), context.get("exception")
+        with suppress(Exception):  # looking for the logs may be what failed
+            if missing := schedule.waiting_for(config, day):
+                cause = f"{day} gave up waiting for {', '.join(missing)}"
+        pipeline.tell(context, day, str(cause))
+
     @task.sensor(
         mode="reschedule",
-        poke_interval=timedelta(milliseconds=config.airflow.poll),
-        timeout=timedelta(milliseconds=config.airflow.wait),
+        poke_interval=config.airflow.poll / 1000,
+        timeout=config.airflow.wait / 1000,
+        on_failure_callback=tell_what_is_missing,
     )
     def wait_for_logs() -> PokeReturnValue:
         missing = schedule.waiting_for(config, pipeline.day_of(get_current_context()))
@@ -56,9 +67,10 @@ def daily_dag(pipeline: Pipeline) -> DAG:
             schedule.require_passed(run, packed)
 
     @task(outlets=[pipeline.asset])
-    def publish(packed: Outcome) -> None:
-        days = schedule.publish(config, packed)
-        get_current_context()["outlet_events"][pipeline.asset].extra = {"days": days}
+    def publish(run: DayRun, packed: Outcome) -> None:
+        with no_vain_retries():
+            days = schedule.publish(config, run, packed)
+        get_current_context()["outlet_events"][pipeline.asset].extra = {"days": [*days]}
 
     with pipeline.dag(
         "daily",
@@ -70,7 +82,8 @@ def daily_dag(pipeline: Pipeline) -> DAG:
             "override": Param(None, "Why to publish it despite the gate.", type=["null", "string"]),
         },
     ) as dag:
-        run = wait_for_logs() >> build_units()
-        packed = pack(run)
-        validate(run, packed) >> publish(packed)
+        # Here a task returns a placeholder for its result, which Airflow fills in when it runs.
+        run: Any = wait_for_logs() >> build_units()
+        packed: Any = pack(run)
+        validate(run, packed) >> publish(run, packed)
     return dag

@@ -11,7 +11,9 @@ from ctxunits.jobs import schedule
 
 def training_dag(pipeline: Pipeline) -> DAG:
     config = pipeline.config
-    on_queue = {"queue": config.airflow.train_queue} if config.airflow.train_queue else {}
+    on_queue: dict[str, Any] = (
+        {"queue": config.airflow.train_queue} if config.airflow.train_queue else {}
+    )
 
     @task(multiple_outputs=False, **on_queue)
     def train() -> dict[str, Any]:

@@ -56,7 +56,7 @@ def _history_lengths(lake: Lake, days: Collection[date]) -> dict[date, list[int]
     versions: dict[str, dict[str, str]] = defaultdict(dict)
     for day, pointer in lake.store.pointers(map(str, days)).items():
         versions[pointer.shard_set][day] = pointer.shard_set
-    lengths = {}
+    lengths: dict[date, list[int]] = {}
     for of_set in versions.values():
         snapshot = Snapshot(lake.store, of_set)
         counts = {day: np.zeros(snapshot.rules.max_units + 1, np.int64) for day in of_set}

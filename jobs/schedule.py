@@ -4,15 +4,16 @@ Schedulers parse their definitions every few seconds, so each step imports its j
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar
 from zoneinfo import ZoneInfo
 
 from ctxunits.jobs.submit import submit
-from ctxunits.schemas.config import Config
+from ctxunits.schemas.config import Config as Config  # DAGs import only jobs
 from ctxunits.schemas.config.base import DAY, SECOND
-from ctxunits.schemas.errors import ConfigError, QualityError
+from ctxunits.schemas.errors import ConfigError, CtxunitsError, QualityError
 
 Result = TypeVar("Result")
 
@@ -80,10 +81,17 @@ def require_passed(run: DayRun, packed: Outcome) -> None:
         raise QualityError(f"{run['day']} was stopped: {cause}")
 
 
-def publish(config: Config, packed: Outcome) -> list[str]:
+def publish(config: Config, run: DayRun, packed: Outcome) -> list[str]:
+    """If another writer has outdated what was packed, as a backfill can, it is packed again."""
     from ctxunits.jobs import build
 
-    return [str(day) for day in build.publish(config, packed["staged"])]
+    try:
+        days = build.publish(config, packed["staged"])
+    except CtxunitsError:
+        packed = build_until(config, run | {"as_of": datetime.now(UTC).isoformat()}, "pack")
+        require_passed(run, packed)
+        days = build.publish(config, packed["staged"])
+    return [str(day) for day in days]
 
 
 def retrain(config: Config) -> dict[str, Any] | None:
@@ -106,15 +114,17 @@ def clean(config: Config) -> None:
     clean(config)
 
 
-def report_link(config: Config, day: date | str | None) -> str:
+def report_link(config: Config, day: date | None) -> str:
     """The day's report or, if the gate has not seen the day, the index."""
     import fsspec
 
-    page = f"{day}.html"
-    filesystem, path = fsspec.url_to_fs(f"{config.output}/reports/{page}", use_listings_cache=False)
-    if not day or not filesystem.exists(path):
-        page = "index.html"
-    return f"{(config.airflow.report_url or f'{config.output}/reports').rstrip('/')}/{page}"
+    reports, page = f"{config.output.rstrip('/')}/reports", "index.html"
+    # A lake that cannot be reached may be the very failure that the link goes out with.
+    with suppress(Exception):
+        filesystem, path = fsspec.url_to_fs(f"{reports}/{day}.html", use_listings_cache=False)
+        if day and filesystem.exists(path):
+            page = f"{day}.html"
+    return f"{(config.airflow.report_url or reports).rstrip('/')}/{page}"
 
 
 def _on_engine(job: Callable[..., Result], config: Config, *arguments: object) -> Result:

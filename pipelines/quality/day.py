@@ -42,7 +42,9 @@ class DayMetrics:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"day": date.fromisoformat(stored["day"])})
+        return cls(
+            date.fromisoformat(stored["day"]), stored["as_of"], stored["metrics"], stored["ledger"]
+        )
 
 
 def pooled(many: Iterable[Counts]) -> Counts:

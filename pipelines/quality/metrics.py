@@ -50,6 +50,7 @@ _HASH_BINS = 32
 _FLOAT32_EXPONENT_SHIFT = 23
 
 Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_] | np.bool_
 Entry = tuple[date, str, str, str, float]
 
 
@@ -174,7 +175,7 @@ class _Bucket:
         for name in (*features.context, *features.user):
             values = _whole(self.units[FEATURE + name])
             yield from self._feature(name, values, self.day, self.request)
-        lists = [
+        lists: list[tuple[pa.Array, Ints, Flags]] = [
             (self.items, self.day[self.owner], self.request[self.owner]),
             (candidates.flatten(), np.repeat(self.day, _lengths(candidates)), np.True_),
         ]
@@ -183,9 +184,7 @@ class _Bucket:
                 if len(rows) and FEATURE + name in rows.type.names:
                     yield from self._feature(name, rows.field(FEATURE + name), day, counted)
 
-    def _feature(
-        self, name: str, values: pa.Array, day: Ints, counted: NDArray[np.bool_] | np.bool_
-    ) -> Iterator[Entry]:
+    def _feature(self, name: str, values: pa.Array, day: Ints, counted: Flags) -> Iterator[Entry]:
         match self.config.features.declared[name].kind:
             case "numeric":
                 numbers = values.to_numpy(zero_copy_only=False)

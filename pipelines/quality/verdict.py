@@ -85,4 +85,5 @@ class Verdict:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         findings = tuple(Finding(**finding) for finding in stored["findings"])
-        return cls(**stored | {"day": date.fromisoformat(stored["day"]), "findings": findings})
+        day = date.fromisoformat(stored["day"])
+        return cls(day, findings, stored["readings"], stored["results"], stored["override"])

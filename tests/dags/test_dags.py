@@ -118,6 +118,7 @@ def test_a_week_with_a_late_and_a_broken_day_equals_one_backfill(airflow, tmp_pa
 
     (late,), (broken,) = runs[3].failures, runs[5].failures
     assert (late["task"], late["day"]) == ("wait_for_logs", "2026-03-03")
+    assert "clicks/2026-03-03.parquet" in late["cause"]
     assert (broken["task"], runs[5].tries["validate"], runs[5].asset_events) == ("validate", 1, [])
     assert "of the usual number" in broken["cause"]
     assert "2026-03-05: stopped" in Path(broken["report"]).read_text()

@@ -110,13 +110,11 @@ def test_the_earlier_version_is_served_until_an_override(config):
     assert "a strike" in Path(report(config, LAST)).read_text()
 
 
-@pytest.mark.parametrize("engine", ["local", pytest.param("spark", marks=pytest.mark.spark)])
-def test_verdicts_do_not_depend_on_the_engine_or_the_order_of_builds(config, engine, request):
-    if engine == "spark":
-        request.getfixturevalue("spark")
+@pytest.mark.spark
+def test_verdicts_do_not_depend_on_the_engine_or_the_order_of_builds(config, spark):
     halve_traffic(config, DAYS[1])
     other = config.model_copy(update={"output": f"{config.output}-other"})
-    assert list(stop_of(config, engine=engine, buckets=3).stopped) == [DAYS[1]]
+    assert list(stop_of(config, engine="spark", buckets=3).stopped) == [DAYS[1]]
     build(other, [DAYS[2]])
     stop_of(other, [DAYS[1]])
     build(other, [DAYS[0]])

@@ -1,7 +1,7 @@
 """The rules written the slow, obvious way, as a check on the engines.
 
-Nothing here shares code with the pipeline but the config's classes. Read `rows`, then `units`,
-then `examples`. `awkward` makes the logs on which the engines are compared with it.
+`rows`, `units` and `examples`, to be read in that order, take only the config from the pipeline.
+`awkward` makes the logs on which the engines are compared with them, and `built` compares.
 """
 
 import pytest

@@ -1,8 +1,10 @@
 import json
 from datetime import date, timedelta
+from pathlib import Path
 
 import pyarrow.compute as pc
 import pytest
+import yaml
 
 from ctxunits.pipelines.quality.checks import PHRASES
 from ctxunits.pipelines.quality.gate import Gate, miscounts
@@ -10,7 +12,7 @@ from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.pipelines.shards.manifest import DayCounts
 from ctxunits.pipelines.stages.days import day_start
 from ctxunits.schemas.config.base import HOUR
-from ctxunits.schemas.config.quality import Checks
+from ctxunits.schemas.config.quality import Checks, Floor
 from ctxunits.schemas.errors import ConfigError
 from tests.pipelines.quality.days import TODAY, make_config, make_day, make_units, week_before
 
@@ -189,3 +191,14 @@ def test_shards_must_hold_what_the_units_do():
     assert miscounts(day, DayCounts(requests=10, candidates=54)) == [
         "the shards hold 54 target items, but the units hold 60"
     ]
+
+
+def test_the_docs_give_each_default_and_an_example_that_runs():
+    page = (Path(__file__).parents[3] / "docs" / "quality.md").read_text(encoding="utf-8")
+    for check, limits in Checks():
+        sign = "<" if isinstance(limits, Floor) else ">"
+        cells = ["|" if limit is None else f"{sign} {limit:g} |" for _, limit in limits]
+        (row,) = (line for line in page.splitlines() if line.startswith(f"| `{check}` |"))
+        assert row.endswith(" ".join(["|", *cells]))
+    example = yaml.safe_load(page.split("```yaml\n")[1].split("```")[0])
+    assert failed(judge(make_day(), **example["quality"]), "warn") == {"expectations"}
