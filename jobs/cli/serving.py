@@ -38,7 +38,9 @@ def export(
 def score(
     model: Annotated[Path, Argument(help="A bundle, or a run's folder.")],
     out: Annotated[Path, Option(help="The Parquet file to write.")],
-    lake: Annotated[str | None, Option(help="The lake's folder or URL.")] = None,
+    lake: Annotated[
+        str | None, Option(help="The lake's folder or URL, or its pipeline.yaml.")
+    ] = None,
     requests: Annotated[
         Path | None, Option(help="Raw requests as JSON Lines. Without it, the lake's shards.")
     ] = None,
@@ -52,8 +54,11 @@ def score(
         raise ConfigError("--day: give it, or --from and --to, but not both")
     if requests is not None and (day or first or last):
         raise ConfigError("--requests: days choose among shards, and do not apply to it")
+    from ctxunits.jobs.config import load_config
     from ctxunits.jobs.serving import batches
 
+    if lake is not None and Path(lake).is_file():
+        lake = load_config(lake).output
     if requests is not None:
         rows = batches.score_requests(model, requests, out, lake, device=device)
     elif lake is not None:

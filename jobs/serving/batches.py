@@ -133,6 +133,8 @@ def _blame(file: Where, line: int) -> Iterator[None]:
 
 def _write(tables: Iterable[pa.Table], out: Path) -> int:
     """The file appears whole or not at all."""
+    if out.is_dir():
+        raise InputError(f"{out}: it is a folder; name the file to write")
     partial, rows = out.with_name(f".{out.name}.{os.getpid()}.partial"), 0
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -62,6 +62,9 @@ def export(
     The bundle is written only if it scores batches from the lake's last day as the network does.
     Of a model with two paths, `path` chooses one, or the mean of their logits.
     """
+    bundle = Path(run, "bundle.pt2") if out is None else Path(out)
+    if bundle.is_dir():
+        raise ConfigError(f"{bundle}: it is a folder; name the bundle's file")
     trained, pipeline = load_run(run, device, config)
     if path is not None:
         if not isinstance(trained.network, MutualPaths):
@@ -75,7 +78,6 @@ def export(
         max_units=trained.checkpoint.run.training.max_units,
         schema=trained.schema,
     )
-    bundle = Path(run, "bundle.pt2") if out is None else Path(out)
     samples = list(islice(loader, _SAMPLE_BATCHES))
     metadata = describe(pipeline, _rules(pipeline, trained))
     export_bundle(trained.network, trained.schema, samples, bundle, metadata)

@@ -91,8 +91,7 @@ def _xxh64(text: NDArray[np.uint8], start: np.uint64, end: np.uint64) -> np.uint
         at += np.uint64(1)
     state = (state ^ state >> np.uint64(33)) * _PRIME_2
     state = (state ^ state >> np.uint64(29)) * _PRIME_3
-    mixed: np.uint64 = state ^ state >> np.uint64(32)
-    return mixed
+    return state ^ state >> np.uint64(32)
 
 
 @njit
@@ -106,7 +105,8 @@ def _read(text: NDArray[np.uint8], at: np.uint64, size: int) -> np.uint64:
 
 @njit
 def _round(state: np.uint64, lane: np.uint64) -> np.uint64:
-    return _rotate(state + lane * _PRIME_2, 31) * _PRIME_1
+    rotated: np.uint64 = _rotate(state + lane * _PRIME_2, 31)
+    return rotated * _PRIME_1
 
 
 @njit

@@ -32,9 +32,7 @@ def assert_as_evaluated(scores, expected):
 
 
 def test_shards_are_scored_with_the_logs_own_ids(shop, expected, tmp_path):
-    scores = score(
-        shop, tmp_path / "s.parquet", "--lake", shop.config.output, "--day", "2026-03-03"
-    )
+    scores = score(shop, tmp_path / "s.parquet", "--lake", shop.config.file, "--day", "2026-03-03")
     assert sorted(scores.select("request_id", "item_id").rows()) == sorted(expected)
     assert_as_evaluated(scores, expected)
     logged = shop.logs["candidates"].select(pl.col("req", "uid").cast(str), "surface", "ts")
