@@ -84,7 +84,7 @@ def _entry(file: Path, comparison: Comparison, name: str, contender: Contender) 
         raise ConfigError(f"{where}.{first_problem(error)}") from None
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from None
-    first, last = (day and day.isoformat() for day in (contender.first, contender.last))
+    first, last = (day.isoformat() if day else None for day in (contender.first, contender.last))
     split = SplitRule(**config.splits.model_dump())
     return Entry(
         name, config.output, training, split, (first, last), config.model_dump(mode="json")

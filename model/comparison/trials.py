@@ -144,4 +144,4 @@ def _count_flops(lake: str, folder: Path) -> float:
                 network(batch)
     finally:
         backend.choose(run.training.kernels)
-    return counter.get_total_flops() / sum(len(batch.labels.exposed) for batch in batches)
+    return float(counter.get_total_flops() / sum(len(batch.labels.exposed) for batch in batches))

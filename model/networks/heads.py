@@ -78,7 +78,7 @@ class Heads(nn.Module):
 
         # A linear map of [mixture; position] is the sum of a map of each. The last product is
         # spelled out so that it stays in float32, since bf16 logits would tie in the AUC.
-        positions = self.position_embedding
+        positions: Tensor = self.position_embedding
         positions = positions if self.config.position_input else positions[:1].expand_as(positions)
         at_positions = F.silu(self.click_in(click)[:, None] + positions)
         clicks = (at_positions * self.click_out.weight).sum(2) + self.click_out.bias

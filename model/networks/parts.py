@@ -17,7 +17,7 @@ def side_by_side(tokens: Tensor) -> Tensor:
 
 def token_axis_first(rows: Tensor, tokens: int) -> Tensor:
     """[N, T * d] as [T, N, d]."""
-    return rows.unflatten(1, (tokens, rows.shape[1] // tokens)).transpose(0, 1)
+    return torch.unflatten(rows, 1, (tokens, rows.shape[1] // tokens)).transpose(0, 1)
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:

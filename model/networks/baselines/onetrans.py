@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ctxunits.model.kernels import segment_attention
 from ctxunits.model.kernels.attention import MAX_HEAD_SIZE
@@ -74,8 +75,7 @@ class Weights(nn.Module):
 
     def finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
         tokens = tokens + self.output(attended)
-        changes: Tensor = self.down(nn.functional.gelu(self.up(self.ffn_norm(tokens))))
-        return tokens + changes
+        return torch.add(tokens, self.down(F.gelu(self.up(self.ffn_norm(tokens)))))
 
 
 class Plan(NamedTuple):

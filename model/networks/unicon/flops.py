@@ -1,7 +1,7 @@
 """Counts the matrix-product FLOPs of UniCon's blocks, which are nearly all of its work."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ctxunits.model.networks.unicon.config import UniConConfig
 
@@ -17,8 +17,8 @@ def forward_flops(
     per_key = 4 * width * width
     per_query = 4 * width * width + 6 * width * config.experts * config.expert_size
 
-    def layer(queries: NDArray[np.float64], keys: NDArray[np.float64], pairs: float) -> float:
-        return float(per_query * queries.sum() + per_key * keys.sum() + 4 * width * pairs)
+    def layer(queries: NDArray[np.float64], keys: NDArray[np.float64], pairs: ArrayLike) -> float:
+        return float(per_query * queries.sum() + per_key * keys.sum() + 4 * width * np.sum(pairs))
 
     sizes = unit_sizes.astype(np.float64)
     target = sizes[example_offsets[1:] - 1]

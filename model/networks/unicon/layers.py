@@ -168,7 +168,8 @@ class InterLayer(Layer):
         """With neither scores nor noise all units tie, and the latest win."""
         if self.config.keep_by == "random" or (self.training and self.config.keep_by == "score"):
             uniform = torch.rand(units, device=device).clamp(1e-6, 1 - 1e-6)
-            return -(-uniform.log()).log() * self.config.gumbel_scale
+            scale = 1 if self.config.keep_by == "random" else self.config.gumbel_scale
+            return -(-uniform.log()).log() * scale
         return None
 
 

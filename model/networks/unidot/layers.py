@@ -4,6 +4,7 @@ Shapes: M mixing tokens, R retrieval tokens, T any tokens, S sequences, K channe
 P pairs of a candidate and a member, d width, w trunk width. An axis of tokens comes first.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -28,9 +29,8 @@ class Counts(NamedTuple):
 
 def gram(left: Tensor, right: Tensor) -> Tensor:
     """Every token of one set against every token of the other: [C, T * T']."""
-    return (
-        torch.bmm(left.transpose(0, 1), right.permute(1, 2, 0)).flatten(1) * left.shape[2] ** -0.5
-    )
+    dots = torch.bmm(left.transpose(0, 1), right.permute(1, 2, 0))
+    return dots.flatten(1) / math.sqrt(left.shape[2])
 
 
 class Pooling(nn.Module):

@@ -86,8 +86,7 @@ class CausalLayer(nn.Module):
 
     def finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
         tokens = tokens + self.output(attended.flatten(1))
-        changes: Tensor = self.ffn(self.ffn_norm(tokens))
-        return tokens + changes
+        return torch.add(tokens, self.ffn(self.ffn_norm(tokens)))
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

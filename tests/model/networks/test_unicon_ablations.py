@@ -45,7 +45,7 @@ def test_without_organization_each_item_carries_its_units_other_tokens():
 
 def test_random_pruning_keeps_other_units_each_time():
     network, batch = (
-        make_network("unicon", SCHEMA, keep_by="random").eval(),
+        make_network("unicon", SCHEMA, keep_by="random", gumbel_scale=0).eval(),
         random_batch([[2] * 30]),
     )
     assert not torch.equal(network(batch).click, network(batch).click)
