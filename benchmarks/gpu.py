@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -40,6 +40,7 @@ NETWORKS = {
     "training": ["ctxunits", "B: varlen, varlen", "B: flex 64, varlen"],
     "inference": ["ctxunits", "A"],
 }
+PATIENCE_SECONDS = 480
 SCALE_TESTS = "tests/model/kernels/test_scale.py"
 NETWORK_TESTS = "tests/model/networks/test_on_gpu.py"
 OTHER_TESTS = "tests/model/networks/test_unicon.py", "tests/model/loader/test_shard_loader.py"
@@ -117,24 +118,47 @@ def bandwidth() -> Job:
     yield attention.copy_bandwidth()
 
 
-def take_turn(name: str, start: Callable[[], Job], all_warm: Any, gpu: Any, results: Any) -> None:
-    def advance() -> None:
+def take_turn(name: str, start: Callable[[], Job], warm: Any, go: Any, gpu: Any, done: Any) -> None:
+    def advance(job: Job) -> Any:
         began = time.perf_counter()
-        try:
-            if (result := next(job, None)) is not None:
-                results[name] = result
-        except Exception:
-            results[name] = {"error": traceback.format_exc()}
+        result = next(job)
         print(f"{name}: {time.perf_counter() - began:.0f} s", file=sys.stderr, flush=True)
+        return result
 
-    job = start()
-    advance()
-    _free_memory()
-    all_warm.wait()
-    with gpu:
-        advance()
-        job.close()
+    try:
+        advance(job := start())
         _free_memory()
+        warm.release()
+        go.wait()
+        with gpu:
+            result = advance(job)
+            job.close()
+            _free_memory()
+    except Exception:
+        warm.release()
+        result = {"error": traceback.format_exc()}
+    done.put((name, result))
+
+
+def run_jobs(jobs: dict[str, Callable[[], Job]]) -> Iterator[tuple[str, Any]]:
+    """Each job's name and result, as it finishes."""
+    context = get_context("spawn")
+    warm, go, gpu, done = context.Semaphore(0), context.Event(), context.Lock(), context.Queue()
+    workers = [
+        context.Process(target=take_turn, args=(*job, warm, go, gpu, done)) for job in jobs.items()
+    ]
+    for worker in workers:
+        worker.start()
+    # The last one is the export, which by then only keeps one core busy with its C++.
+    for _ in workers[1:]:
+        warm.acquire(timeout=PATIENCE_SECONDS)
+    go.set()
+    try:
+        for _ in workers:
+            yield done.get(timeout=PATIENCE_SECONDS)
+    finally:
+        for worker in workers:
+            worker.kill()
 
 
 def _free_memory() -> None:
@@ -164,26 +188,17 @@ def main() -> None:
     }
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    began, context = time.perf_counter(), get_context("spawn")
-    with context.Manager() as manager:
-        shared = manager.Barrier(len(jobs), timeout=600), manager.Lock(), manager.dict()
-        workers = [context.Process(target=take_turn, args=(*job, *shared)) for job in jobs.items()]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        results = {name: shared[2].get(name) or {"error": "its process died"} for name in jobs}
-
-    setting = {
+    results = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "triton": triton.__version__,
-        "seconds": time.perf_counter() - began,
     }
-    arguments.json.write_text(json.dumps(setting | results, indent=1))
-    failed = {
-        name: r["error"] for name, r in results.items() if isinstance(r, dict) and "error" in r
-    }
+    began, failed = time.perf_counter(), {}
+    for name, result in run_jobs(jobs):
+        results |= {name: result, "seconds": time.perf_counter() - began}
+        arguments.json.write_text(json.dumps(results, indent=1))
+        if isinstance(result, dict) and "error" in result:
+            failed[name] = result["error"]
     if failed:
         sys.exit("\n".join(f"{name} failed:\n{error}" for name, error in failed.items()))
     for level in attention.CONTENDERS:

@@ -75,9 +75,10 @@ def _compile(
     program = torch.export.export(module, (arrays,), dynamic_shapes=(any_rows,), strict=False)
     options = {
         "aot_inductor.metadata": {METADATA_KEY: json.dumps(description)},
-        # Tuning would run the kernels on random offsets, which lead them out of bounds.
+        # That would try GPU kernels on made-up offsets, which lead them out of bounds. Without it
+        # they are tuned in a real pass over the traced batch.
+        "triton.autotune_at_compile_time": False,
         "triton.autotune_pointwise": False,
-        "triton.autotune_with_sample_inputs": True,
         "online_softmax": False,
     }
     torch._inductor.aoti_compile_and_package(
