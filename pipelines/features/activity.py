@@ -12,10 +12,10 @@ import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
-from ctxunits.pipelines.features.encoding import whole
 from ctxunits.pipelines.shards.derived import NO_LAST_UNIT
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.timelines import Timelines
+from ctxunits.pipelines.stages.nesting import whole
 from ctxunits.schemas.config.base import SECOND
 from ctxunits.schemas.config.features import Activity
 from ctxunits.schemas.features import MISSING_ID

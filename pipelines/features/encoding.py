@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ctxunits.pipelines.features.text import hash_tokens
 from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.stages.nesting import whole
 from ctxunits.schemas.config.features import Declared
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import Feature, Kind
@@ -42,11 +43,6 @@ def encode_features(table: pa.Table, features: Mapping[str, Declared]) -> pa.Tab
             columns[f"weights.{name}"] = _encode_weights(name, values, weights, feature.max_length)
         columns[f"feature.{name}"] = _encode(name, values, feature)
     return pa.table(columns)
-
-
-def whole(column: pa.ChunkedArray) -> pa.Array:
-    """A column as one array, with no copy if it is one already."""
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def fixed_lists(matrix: NDArray[np.float32]) -> pa.FixedSizeListArray:

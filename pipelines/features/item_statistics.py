@@ -16,8 +16,8 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ctxunits.pipelines.features.clock import period_starts
-from ctxunits.pipelines.features.encoding import whole
 from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.stages.nesting import whole
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY, HOUR
 from ctxunits.schemas.config.features import ItemStatistics
