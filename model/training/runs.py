@@ -38,9 +38,8 @@ def open_run(
     stopped = Checkpoint.latest(folder)
     if stopped is None:
         earlier = Checkpoint.best(start_from) if start_from else None
-        return _new_run(
-            lake, training, split_lake(lake, rule, days), asked, device, earlier
-        ), earlier
+        split = split_lake(lake, rule, days)
+        return _new_run(lake, training, split, asked, device, earlier), earlier
 
     run, advice = stopped.run, "train into another folder to change it"
     training = replace(training, max_tokens=training.max_tokens or run.training.max_tokens)

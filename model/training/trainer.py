@@ -142,6 +142,9 @@ class _Trainer:
 
     def close(self) -> None:
         self.monitor.close()
+        # If DDP outlived the process group, it would join gloo's threads while holding the GIL,
+        # which one of them may need, and the rank would hang.
+        del self.step
 
     def _run_epoch(self) -> None:
         training, progress = self.training, self.progress

@@ -9,14 +9,19 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from torch import nn
 
 from ctxunits.model.loader import ShardLoader
 from ctxunits.model.training import train
+from ctxunits.model.training.tables import place_network
 from tests.model.training.runs import assert_same_weights, quick
 
 ROOT = Path(__file__).parents[3]
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TORCHRUN += ["--local-addr=127.0.0.1"]
 ROUNDING = 1e-4
 RECIPE = {"reset_embeddings": True, "max_tokens": 3800}
 
@@ -36,6 +41,19 @@ with join_ranks("cpu") as ranks:
     train(lake, out + "/stopped", quick(**options, shard_embeddings=True, max_steps=2))
 """
 
+WATCHED_COMMAND = """
+import gc, torch
+from ctxunits.jobs.cli import main
+
+def leave(destroy=torch.distributed.destroy_process_group):
+    alive = [o for o in gc.get_objects() if type(o) is torch.nn.parallel.DistributedDataParallel]
+    print(f"left with {len(alive)} DDP modules")
+    destroy()
+
+torch.distributed.destroy_process_group = leave
+main()
+"""
+
 BARE_HOST = """
 import sys
 sys.modules.update(dict.fromkeys(["polars", "pyspark", "deltalake", "great_expectations"]))
@@ -44,13 +62,15 @@ main()
 """
 
 
+def write_config(config, folder, training):
+    written = yaml.safe_load(Path(config.file).read_text())
+    written |= {"output": config.output, "training": asdict(training)}
+    (folder / "pipeline.yaml").write_text(yaml.safe_dump(written))
+    return folder / "pipeline.yaml"
+
+
 def check_sharded_lookups(ranks):
     """Runs on each rank: a sharded bag with a padding row acts as a whole one does."""
-    import torch
-    from torch import nn
-
-    from ctxunits.model.training.tables import place_network
-
     torch.manual_seed(ranks.rank)
     ids, offsets = torch.randint(7, (12 * ranks.rank,)), torch.tensor([0, 5 * ranks.rank])
     found = []
@@ -73,8 +93,7 @@ def check_sharded_lookups(ranks):
 def runs(lake, tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
     (out / "two_ranks.py").write_text(TWO_RANKS)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [sys.executable, *torchrun, "--nproc-per-node=2", out / "two_ranks.py", lake, out]
+    command = [*TORCHRUN, out / "two_ranks.py", lake, out]
     subprocess.run(command, env=ENVIRONMENT, check=True, timeout=600)
     train(lake, out / "one", quick(accumulate=4, **RECIPE))
     return out
@@ -99,14 +118,20 @@ def test_a_run_of_two_ranks_resumes_on_one(lake, runs):
     assert_same_weights(runs / "stopped", runs / "one", ROUNDING)
 
 
+def test_the_command_under_torchrun_drops_ddp_before_it_leaves_the_group(config, tmp_path):
+    (tmp_path / "command.py").write_text(WATCHED_COMMAND)
+    file = write_config(config, tmp_path, quick(max_steps=1))
+    command = [*TORCHRUN, tmp_path / "command.py", "train", file, "--out", tmp_path / "run"]
+    printed = subprocess.check_output(command, env=ENVIRONMENT, text=True, timeout=600)
+    assert printed.count("left with 0 DDP modules") == 2
+    assert printed.count("Metrics:") == 1
+
+
 def test_a_killed_command_continues_to_the_same_weights_with_no_data_engine(
     config, unbroken, tmp_path
 ):
-    written = yaml.safe_load(Path(config.file).read_text())
-    written |= {"output": config.output, "training": asdict(quick(checkpoint_every=1))}
-    (tmp_path / "pipeline.yaml").write_text(yaml.safe_dump(written))
-    run = tmp_path / "run"
-    command = [sys.executable, "-c", BARE_HOST, "train", tmp_path / "pipeline.yaml", "--out", run]
+    file, run = write_config(config, tmp_path, quick(checkpoint_every=1)), tmp_path / "run"
+    command = [sys.executable, "-c", BARE_HOST, "train", file, "--out", run]
 
     with subprocess.Popen(command) as process:
         while not any(run.glob("checkpoints/*-step-*[3-9]")):
