@@ -21,7 +21,7 @@ _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
 @contextmanager
 def starting_up() -> Iterator[None]:
     """Import the job inside this. What the user has set in the environment stands."""
-    if "polars" in sys.modules:
+    if "numpy" in sys.modules:
         # The process is someone else's, and its allocators have read their settings.
         yield
         return
@@ -32,7 +32,7 @@ def starting_up() -> Iterator[None]:
         for name, number in _MALLOPT.items():
             mallopt(number, int(os.environ[name]))
     # Numba would import all of SciPy's linear algebra, only to learn whether it is there.
-    sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
+    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
     gc.disable()  # Collecting during the imports frees nothing.
     try:
         yield

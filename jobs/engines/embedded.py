@@ -23,7 +23,7 @@ _MOST_THREADS = 8
 class EmbeddedEngine:
     """Rows past `memory` bytes wait on the disk, in files that no crash can leave behind."""
 
-    def __init__(self, threads: int | None = None, memory: int = 3 * 2**29) -> None:
+    def __init__(self, threads: int | None = None, memory: int = 2**30) -> None:
         self.slots = threads or min(pl.thread_pool_size(), _MOST_THREADS)
         self.spare_memory = memory
         self._shelf = _Shelf(memory)

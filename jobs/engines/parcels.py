@@ -32,13 +32,16 @@ class _Runs:
     def of(cls, rows: pl.DataFrame, key: Key) -> Self:
         keys = keys_of(rows, key)
         is_start = run_starts(keys, ints(rows["time"]))
-        starts, within = np.flatnonzero(is_start), pl.Series(~is_start)
+        starts, continues = np.flatnonzero(is_start), pl.Series(~is_start[1:])
         order = np.argsort(keys[starts])
         starts, lengths = starts[order], np.diff(starts, append=len(rows))[order]
-        names = [column.name for column in rows if _repeats(column, within)]
-        shared = rows.select(names)[starts].with_columns(**{_KEY: keys[starts], _LENGTH: lengths})
-        own = rows.drop(names)
-        return cls(shared, own[ranges(starts, lengths)] if own.width else own.clear())
+        shared = [column for column in rows if _repeats(column, continues)]
+        own = rows.drop(column.name for column in shared)
+        added = [pl.Series(_KEY, keys[starts]), pl.Series(_LENGTH, lengths)]
+        return cls(
+            pl.DataFrame(shared)[starts].hstack(added),
+            own[ranges(starts, lengths)] if own.width else own.clear(),
+        )
 
     def split(self, buckets: int) -> dict[int, Self]:
         offsets = offsets_of(bucket_of(ints(self.shared[_KEY]), buckets), buckets)
@@ -101,12 +104,12 @@ def _expand(runs: Sequence[_Runs]) -> pl.DataFrame:
     return shared.drop(_KEY, _LENGTH)[rows].hstack(own.get_columns())
 
 
-def _repeats(column: pl.Series, within: pl.Series) -> bool:
+def _repeats(column: pl.Series, continues: pl.Series) -> bool:
     """Whether it changes only where a run starts. Floats can differ and be equal, as 0 and -0."""
     if column.dtype.is_float() or column.dtype == pl.List(pl.Float32):
         return False
     return not any(
-        (values.ne_missing(values.shift()) & within.head(len(values))).any()
+        (values.slice(1).ne_missing(values.head(-1)) & continues.head(len(values) - 1)).any()
         for values in (column.head(1000), column)
     )
 

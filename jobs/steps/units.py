@@ -62,7 +62,7 @@ def make_units(work: Workspace, plan: Plan) -> list[Bucket]:
         {day: files.get(day, []) for day in plan.stale if _is_comparable(work, plan, day)},
         survey.forgotten,
         buckets,
-        hold=rows.size <= work.engine.spare_memory,
+        room=work.engine.spare_memory // buckets,
     )
     return find_owners(rows, config, survey.logs_near(plan.stale), buckets).reduce(buckets, task)
 
@@ -109,7 +109,8 @@ class _UnitsTask:
     present: Mapping[date, Sequence[UnitsFile]]
     forgotten: frozenset[int]
     buckets: int
-    hold: bool
+    room: int
+    """The most bytes of units that a task keeps in memory for packing."""
 
     def __call__(self, bucket: int, rows: Rows) -> Bucket:
         config, days = self.origins.config, list(self.snapshots)
@@ -118,10 +119,11 @@ class _UnitsTask:
         )
         del rows
         result = Bucket(measure(made.units, config), made.ledger)
+        hold = made.units.nbytes <= self.room
         for day, units in _by_day(made.units).items():
             file = result.units[day] = write_units(self.lake, day, units)
             result.memory[day] = units.nbytes
-            if self.hold:
+            if hold:
                 result.held[file.path] = units
             present = self.present.get(day, ())
             hashes = hash_range(bucket, self.buckets)

@@ -55,13 +55,14 @@ class Scan:
         if "time" not in kept.columns:
             kept = kept.with_columns(time=pl.lit(None, pl.Int64))
         frames = (kept, mapped.rejected, mapped.filtered.to_frame("time"))
-        is_later = (pl.col("time") > self.as_of).fill_null(False)
-        later = pl.concat(frame.select("time").filter(is_later) for frame in frames)["time"]
+        times = pl.concat(frame["time"] for frame in frames)
+        later = times.filter(times > self.as_of)
         if len(later):
-            frames = cast(Any, tuple(frame.filter(~is_later) for frame in frames))
+            is_due = (pl.col("time") <= self.as_of).fill_null(True)
+            frames = cast(Any, tuple(frame.filter(is_due) for frame in frames))
+            times = pl.concat(frame["time"] for frame in frames)
         kept, rejected, filtered = frames
 
-        times = pl.concat(frame["time"] for frame in frames)
         days = self._days(pl.concat([kept["time"], rejected["time"]])).unique()
         counted = [
             (day, entry, rows)

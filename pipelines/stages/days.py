@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import polars as pl
 
-from ctxunits.pipelines.stages.grouping import ints
+from ctxunits.pipelines.stages.grouping import ints, run_starts
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR
 
@@ -37,7 +37,10 @@ def days_of(times: pl.Series, timezone: str) -> pl.Series:
     first, last = (day_of(cast(int, bound), timezone) for bound in (times.min(), times.max()))
     # A search among midnights is several times quicker than converting each time to the zone.
     midnights = [day_start(day, timezone) for day in days_between(first, last)]
-    days = np.searchsorted(midnights, ints(times), "right").astype(np.int32)
+    moments = ints(times)
+    starts = np.flatnonzero(run_starts(moments))
+    days = np.searchsorted(midnights, moments[starts], "right").astype(np.int32)
+    days = days.repeat(np.diff(starts, append=len(moments)))
     found = pl.Series("day", days + ((first - _EPOCH).days - 1))
     return (found.set(times.is_null(), None) if times.has_nulls() else found).cast(pl.Date)
 

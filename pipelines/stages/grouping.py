@@ -109,39 +109,34 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 @numba.njit(cache=True, nogil=True)
 def _group_ids(first: Ints, second: Ints) -> Ints:
     groups = np.empty(len(first), np.int64)
-    sample = np.empty(len(first), np.int64)
+    keys = np.empty((len(first), 2), np.int64)
     # The table grows with the groups, not the rows, so that it stays in the cache while it can.
     table = np.full(1024, -1, np.int32)
     count = 0
     for row in range(len(first)):
-        if row and first[row] == first[row - 1] and second[row] == second[row - 1]:
+        one, other = first[row], second[row]
+        if row and one == first[row - 1] and other == second[row - 1]:
             groups[row] = groups[row - 1]
             continue
-        if 2 * count >= len(table):
+        if 4 * count >= len(table):
             table = np.full(4 * len(table), -1, np.int32)
             for group in range(count):
-                slot = _slot(first[sample[group]], second[sample[group]], len(table))
-                while table[slot] >= 0:
-                    slot = (slot + 1) & (len(table) - 1)
-                table[slot] = group
-        slot = _slot(first[row], second[row], len(table))
-        while table[slot] >= 0:
-            known = sample[table[slot]]
-            if first[known] == first[row] and second[known] == second[row]:
-                break
-            slot = (slot + 1) & (len(table) - 1)
+                table[_slot(table, keys, keys[group, 0], keys[group, 1])] = group
+        slot = _slot(table, keys, one, other)
         if table[slot] < 0:
-            table[slot] = count
-            sample[count] = row
+            table[slot], keys[count, 0], keys[count, 1] = count, one, other
             count += 1
         groups[row] = table[slot]
     return groups
 
 
-@numba.njit(cache=True, nogil=True)
-def _slot(first: int, second: int, size: int) -> int:
-    mixed = (first * 0x2545F4914F6CDD1D + second) * 0x5851F42D4C957F2D
-    return (mixed >> 31) & (size - 1)
+@numba.njit(inline="always")
+def _slot(table: NDArray[np.int32], keys: Ints, one: int, other: int) -> int:
+    """Where in the table this pair's group is, or belongs."""
+    slot = ((one * 0x2545F4914F6CDD1D + other) * 0x5851F42D4C957F2D >> 31) & (len(table) - 1)
+    while table[slot] >= 0 and (keys[table[slot], 0] != one or keys[table[slot], 1] != other):
+        slot = (slot + 1) & (len(table) - 1)
+    return slot
 
 
 @numba.njit(cache=True, nogil=True)

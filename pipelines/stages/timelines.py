@@ -8,9 +8,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctxunits.pipelines.features import timeline_reach
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.stages.grouping import (
     Ints,
+    Mask,
     break_ties,
     group_ids,
     hashes,
@@ -24,6 +26,8 @@ from ctxunits.pipelines.stages.grouping import (
 from ctxunits.pipelines.stages.nesting import whole
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import ACTION, FEATURE, KNOWN, MASKED, WEIGHTS
+
+_FOREVER = 2**62
 
 
 def example_rules(config: Config) -> ExampleRules:
@@ -39,10 +43,8 @@ def example_rules(config: Config) -> ExampleRules:
 
 def timeline_order(units: pa.Table) -> Ints:
     """By user, then by when each unit became known, then by domain, request id and item id."""
-    keys = ints(units["user_hash"].to_numpy())
-    # The id settles it where two users share a hash.
-    users = group_ids(keys, hashes(pl.Series(units["user_id"])))
-    ranks, known = ranks_of(keys), ints(units["known"].to_numpy())
+    users, known = _users(units), ints(units["known"].to_numpy())
+    ranks = ranks_of(ints(units["user_hash"].to_numpy()))
     order = order_by(ranks, users, known).copy()
     starts = run_starts(users[order], known[order])
     tied = tied_places(starts)
@@ -51,6 +53,11 @@ def timeline_order(units: pa.Table) -> Ints:
         settled = break_ties(np.arange(len(tied)), starts[tied], pl.DataFrame(rivals), _ties(units))
         order[tied] = order[tied][settled]
     return order
+
+
+def _users(units: pa.Table) -> Ints:
+    """A number for each unit's user. The id settles it where two users share a hash."""
+    return group_ids(ints(units["user_hash"].to_numpy()), hashes(pl.Series(units["user_id"])))
 
 
 def _ties(units: pa.Table) -> list[pl.Expr]:
@@ -75,15 +82,12 @@ def same_units(first: pa.Table, second: pa.Table) -> bool:
 
 
 def make_timelines(units: pa.Table, days: Collection[date], config: Config) -> Timelines:
-    """The timelines of the users who have a target on one of these days."""
+    """The timelines of the users with a target on one of these days, as far as those need them."""
     on_days = pc.is_in(units["day"], pa.array(list(days), pa.date32()))
     is_target = pc.and_(on_days, units["target"]).to_numpy()
     order = timeline_order(units)
     if not is_target.all():
-        users = group_ids(ints(units["user_hash"].to_numpy()))
-        has_target = np.zeros(len(units), np.bool_)
-        has_target[users[is_target]] = True
-        order = order[has_target[users[order]]]
+        order = order[_in_reach(units, order, is_target[order], config)]
     is_target = is_target[order]
 
     shown, scored = (_lengths(units[name]) for name in ("items", "candidates"))
@@ -100,6 +104,21 @@ def make_timelines(units: pa.Table, days: Collection[date], config: Config) -> T
         .append_column("rows", pa.array(lengths.sum(axis=1)))
     )
     return Timelines(dotted(described), dotted(_rows(units, config).take(rows)))
+
+
+def _in_reach(units: pa.Table, order: Ints, is_target: Mask, config: Config) -> Mask:
+    """Which units of `order` are targets, or can be in one's history or in its activity counts."""
+    time, known = (units[name].to_numpy()[order] for name in ("time", "known"))
+    starts = np.flatnonzero(run_starts(_users(units)[order]))
+    lengths = np.diff(starts, append=len(order))
+    first = np.minimum.reduceat(np.where(is_target, time, _FOREVER), starts)
+    last = np.maximum.reduceat(np.where(is_target, time, -_FOREVER), starts)
+    earlier = np.add.reduceat(known < first.repeat(lengths), starts, dtype=np.int64)
+    # Past a domain's cap, a history goes on through any number of units.
+    most = len(order) if config.history.domain_caps else config.history.max_units
+    oldest = np.minimum(starts + np.maximum(earlier - most, 0), len(order) - 1)
+    since = known[oldest] - (timeline_reach(config) - config.history.lookback)
+    return is_target | ((since.repeat(lengths) <= known) & (known < last.repeat(lengths)))
 
 
 def _lengths(lists: pa.ChunkedArray) -> Ints:
