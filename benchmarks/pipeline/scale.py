@@ -1,0 +1,105 @@
+"""How the embedded engine's cost follows the size and the shape of the logs.
+
+python -m benchmarks.pipeline.scale [size] [shapes] [commands] [lookback] [storage]
+"""
+
+import shutil
+from collections.abc import Callable
+from datetime import timedelta
+
+from benchmarks.pipeline import shapes
+from benchmarks.pipeline.measure import (
+    HEADINGS,
+    ctxunits,
+    measure,
+    megabytes,
+    print_heading,
+    print_row,
+    size_of,
+)
+from benchmarks.pipeline.workloads import Bench, Workload, run_cases
+
+SHAPES: dict[str, Callable[[Bench], Workload]] = {
+    "Standard": lambda bench: bench.workload(),
+    "Derived features on": lambda bench: bench.workload("derived", 1, shapes.with_derived_features),
+    "CSV": lambda bench: bench.workload("csv", 1, shapes.as_csv),
+    "JSON Lines": lambda bench: bench.workload("json", 1, shapes.as_json_lines),
+    "Ids of 32 characters": lambda bench: bench.workload("ids", 1, shapes.with_long_ids),
+    "One user with 1% of rows": lambda bench: bench.workload("heavy", 1, shapes.with_heavy_user),
+    "Pools of 300": lambda bench: bench.workload("pools", 0.025, pool=300, log_candidates=True),
+    "100 features": lambda bench: bench.workload("wide", 0.1, shapes.with_100_features),
+    "A year of small days": lambda bench: bench.workload("year", 0.02, days=365),
+}
+
+
+def size(bench: Bench) -> None:
+    _backfills(
+        "Ten times the size",
+        {"Standard": bench.workload(), "Ten times": bench.workload("tenfold", 10)},
+    )
+
+
+def shape(bench: Bench) -> None:
+    _backfills("Shapes of logs", {name: make(bench) for name, make in SHAPES.items()})
+
+
+def commands(bench: Bench) -> None:
+    standard, year = bench.workload(), SHAPES["A year of small days"](bench)
+    for workload in (standard, year):
+        measure(workload.build())
+    timed = {
+        "`--help`": ctxunits("--help"),
+        "`dump --request`": ctxunits("dump", standard.config, "--request", 1000),
+        "`status`": ctxunits("status", standard.config),
+        "`status`, a year": ctxunits("status", year.config),
+        "`build` with nothing to do": standard.build(),
+        "`build` with nothing to do, a year": year.build(),
+    }
+    print_heading("Commands", "", *HEADINGS)
+    for name, command in timed.items():
+        print_row(name, *measure(command).cells())
+
+
+def lookback(bench: Bench) -> None:
+    workload = bench.workload("week", 1, shapes.with_week_of_history)
+    shutil.rmtree(workload.lake, ignore_errors=True)
+    print_heading("One more day, with a look-back of 7 days", "Day", *HEADINGS)
+    for number in (3, 10, 20, 30):
+        day = workload.days[number - 1]
+        measure(workload.build("--as-of", day, "--day", day - timedelta(1)))
+        usage = measure(workload.build("--as-of", day + timedelta(1), "--day", day))
+        print_row(number, *usage.cells())
+
+
+def storage(bench: Bench) -> None:
+    """Each day is built at 08:00 on the next, as a schedule would."""
+    workload = bench.workload()
+
+    def print_sizes(state: str) -> None:
+        folders = (workload.lake / "shards", workload.lake / "units", workload.lake)
+        print_row(state, *(megabytes(size_of(folder)) for folder in folders))
+
+    print_heading("Bytes in the lake", "After", "Shards, MB", "Units, MB", "All, MB")
+    workload.backfill()
+    print_sizes("One backfill")
+    shutil.rmtree(workload.lake)
+    for day in workload.days:
+        measure(workload.build("--day", day, "--refresh", "--as-of", f"{day + timedelta(1)}T08:00"))
+    print_sizes("30 daily builds")
+    measure(ctxunits("compact", workload.config))
+    measure(ctxunits("clean", workload.config, "--retention", 0))
+    print_sizes("`compact` and `clean`")
+
+
+def _backfills(title: str, workloads: dict[str, Workload]) -> None:
+    print_heading(title, "", "Requests", "Logs, MB", *HEADINGS, "Shards, MB", "Units, MB")
+    for name, workload in workloads.items():
+        requests = workload.simulation.days * workload.simulation.requests
+        logs, usage = megabytes(size_of(workload.folder / "logs")), workload.backfill()
+        sizes = (megabytes(size_of(workload.lake / folder)) for folder in ("shards", "units"))
+        print_row(name, f"{requests:,}", logs, *usage.cells(), *sizes)
+
+
+if __name__ == "__main__":
+    cases = {"size": size, "shapes": shape, "commands": commands, "lookback": lookback}
+    run_cases(__doc__, {**cases, "storage": storage})

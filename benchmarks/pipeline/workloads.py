@@ -1,0 +1,98 @@
+"""Simulated logs for the benchmarks, each made once in a folder and then used again."""
+
+import argparse
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import yaml
+
+from benchmarks.pipeline.measure import Command, Usage, ctxunits, measure
+from ctxunits.pipelines.simulator import WORKLOADS, Simulation, simulate
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: Path
+    simulation: Simulation
+
+    @property
+    def config(self) -> Path:
+        return self.folder / "pipeline.yaml"
+
+    @property
+    def lake(self) -> Path:
+        return self.folder / "lake"
+
+    @property
+    def days(self) -> list[date]:
+        return [self.simulation.start + timedelta(day) for day in range(self.simulation.days)]
+
+    @contextmanager
+    def editing_config(self) -> Iterator[dict[str, Any]]:
+        config = yaml.safe_load(self.config.read_text())
+        yield config
+        self.config.write_text(yaml.safe_dump(config, sort_keys=False))
+
+    def build(self, *options: object) -> Command:
+        return ctxunits("build", self.config, *options)
+
+    def backfill(self, *options: object) -> Usage:
+        shutil.rmtree(self.lake, ignore_errors=True)
+        return measure(self.build(*options))
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    scale: float
+
+    def workload(
+        self,
+        name: str = "standard",
+        times: float = 1,
+        alter: Callable[[Workload], None] | None = None,
+        **changes: Any,
+    ) -> Workload:
+        """The standard one with these changes, and with `times` its requests and users.
+
+        Its features are the four logged ones, which are all that the peers make.
+        """
+        simulation, times = replace(WORKLOADS["standard"], **changes), times * self.scale
+        requests, users = (round(n * times) for n in (simulation.requests, simulation.users))
+        simulation = replace(simulation, requests=requests, users=users)
+        workload = Workload(self.folder / f"{name}-{self.scale:g}", simulation)
+        if not (ready := workload.folder / "ready").exists():
+            shutil.rmtree(workload.folder, ignore_errors=True)
+            simulate(workload.folder, simulation)
+            shutil.rmtree(workload.folder / "truth")
+            with workload.editing_config() as config:
+                config["features"]["derived"] = False
+            if alter:
+                alter(workload)
+            ready.touch()
+        return workload
+
+
+def run_cases(description: str | None, cases: Mapping[str, Callable[[Bench], None]]) -> None:
+    """The command line of a benchmark."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(cases)}")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies requests and users")
+    parser.add_argument("--folder", type=Path, help="keeps the logs for the next run")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - cases.keys():
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    with TemporaryDirectory() as temporary:
+        bench = Bench((arguments.folder or Path(temporary)).absolute(), arguments.scale)
+        # The first build after an install compiles the kernels.
+        Bench(bench.folder, 1).workload("warm-up", 0.02, days=2).backfill()
+        for name in arguments.cases or cases:
+            cases[name](bench)
