@@ -118,7 +118,7 @@ def train(
 @commands.command()
 def evaluate(
     config: ConfigFile,
-    run: Annotated[Path, Option(help="A run's folder, for its best checkpoint, or a checkpoint.")],
+    run: Annotated[Path, Argument(help="A run's folder, or that of one of its checkpoints.")],
     day: Annotated[datetime | None, Option(formats=DAY, help="The one day to use.")] = None,
     first: FirstDay = None,
     last: LastDay = None,

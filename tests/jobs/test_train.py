@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 from ctxunits.jobs.build import build
 from ctxunits.jobs.cli import app, main
 from ctxunits.jobs.config import load_config, parse_config
-from ctxunits.jobs.train import retrain
+from ctxunits.jobs.init import init
+from ctxunits.jobs.train import retrain, train
 from ctxunits.model.training import evaluate
 from ctxunits.pipelines.simulator import Simulation, simulate
 
@@ -61,9 +62,9 @@ def test_the_commands_train_and_evaluate(tmp_path):
     assert metrics["seed"] == 3
     assert f"{metrics['valid']['auc']:.4f}" in trained
     assert parse_config(json.loads((run / "pipeline.json").read_text())).sources == config.sources
-    test = json.loads(command("evaluate", config.file, "--run", run, "--json"))
+    test = json.loads(command("evaluate", config.file, run, "--json"))
     assert test["gauc"] == metrics["test"]["gauc"]
-    assert "domain search" in command("evaluate", config.file, "--run", run, "--day", "2026-03-01")
+    assert "domain search" in command("evaluate", config.file, run, "--day", "2026-03-01")
 
 
 @pytest.mark.parametrize(
@@ -84,3 +85,20 @@ def test_a_wrong_request_is_one_line_and_exit_2(tmp_path, monkeypatch, capsys, t
         main()
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(
+    ("preset", "logs", "metric", "item_click_rate"),
+    [
+        ("metarank", "ranklens/events.jsonl.gz", "gauc", 0.749),
+        ("kuairand", "kuairand", "auc", 0.669),
+    ],
+)
+def test_a_short_run_beats_the_item_click_rate(
+    data, tmp_path, preset, logs, metric, item_click_rate
+):
+    init([str(data / logs)], preset, tmp_path / "pipeline.yaml")
+    config = load_config(tmp_path / "pipeline.yaml")
+    build(config)
+    assert train(config, tmp_path / "run", max_steps=140)["test"][metric] > item_click_rate
