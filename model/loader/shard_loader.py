@@ -12,9 +12,11 @@ import torch.distributed as distributed
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ctxunits.model.loader.passes import MOST_WORKERS, Passes, Start
 from ctxunits.model.loader.plan import EpochPlan, Order
 from ctxunits.model.loader.stream import stream_batches
 from ctxunits.model.loader.transfer import BufferedBatch
+from ctxunits.pipelines.shards.archive import checksum
 from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.snapshot import Days, Snapshot, choose_days
 from ctxunits.schemas.batch import Batch
@@ -25,7 +27,7 @@ Time = int | datetime | None
 
 
 class ShardLoader(IterableDataset[Batch[Tensor]]):
-    """Iterating it gives this rank's batches of one epoch, and then moves on to the next epoch.
+    """Each pass over it gives this rank's batches of a new epoch.
 
     Each example comes once an epoch, and every rank takes the same number of steps, so a rank's
     last batch may be empty. It reads the data versions that were published when it was made.
@@ -94,14 +96,16 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         self._device = None if device is None else torch.device(device)
         self._pin = pin_memory or (self._device is not None and self._device.type == "cuda")
 
-        self.epoch = 0
-        self._resuming = False
-        """Whether the next pass continues from a loaded state. Any other starts the epoch anew."""
-        self._start = 0
+        self._plan: EpochPlan | None = None
+        self._passes = Passes(Start(0, 0, self._data_hash()))
         self._position = 0
         """How many of the epoch's batches all ranks together have been given."""
-        self._plan: EpochPlan | None = None
-        self._in_workers = torch.zeros((), dtype=torch.bool).share_memory_()
+        self._own_pass = 0
+        """The last pass that this process ran. Any later one is its workers'."""
+
+    @property
+    def epoch(self) -> int:
+        return self._passes.current.epoch
 
     @property
     def schema(self) -> FeatureSchema:
@@ -114,28 +118,37 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
 
     def __len__(self) -> int:
         """The steps of this epoch, on every rank. It differs a little from epoch to epoch."""
-        return -(-len(self._current_plan()) // self._ranks()[1])
+        return -(-len(self._plan_of(self.epoch)) // self._ranks()[1])
 
     def __iter__(self) -> Iterator[Batch[Tensor]]:
-        rank, ranks = self._ranks()
         worker = get_worker_info()
         worker_id, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        self._in_workers.fill_(worker is not None)
-        plan = self._current_plan()
-        self._position = self._start = self._start if self._resuming else 0
-        self._resuming = False
+        # Not left to the first batch: a worker must count a pass that is given up before its turn.
+        start = self._passes.begin(worker_id, _within("num_workers", workers, 1, MOST_WORKERS))
+        self._position, self._own_pass = start.position, self._passes.count
+        return self._batches(start, worker_id, workers)
+
+    def _batches(self, start: Start, worker: int, workers: int) -> Iterator[Batch[Tensor]]:
+        if start.data != self._data_hash():
+            raise ConfigError(
+                "load_state_dict: persistent workers still hold other versions of the data than "
+                "the state's, so load it before the DataLoader's first pass"
+            )
+        rank, ranks = self._ranks()
+        plan = self._plan_of(start.epoch)
         # A DataLoader asks its workers in turn, so worker w makes steps w, w + W, and so on.
-        steps = range(self._start + worker_id * ranks, len(plan), workers * ranks)
+        steps = range(start.position + worker * ranks, len(plan), workers * ranks)
         positions = (step + rank for step in steps)
         for batch in stream_batches(self.snapshot, plan, positions, self._stage, self._threads):
             self._position = min(self._position + workers * ranks, len(plan))
             yield batch.to(self._device) if isinstance(batch, BufferedBatch) else batch
-        self.set_epoch(plan.epoch + 1)
+        if get_worker_info() is None:
+            self.set_epoch(start.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts that epoch. Naming the current one keeps the place that a state has loaded."""
-        if epoch != self.epoch:
-            self.epoch, self._start, self._position = epoch, 0, 0
+        """The next pass is that epoch. Naming a loaded state's own epoch keeps its place."""
+        if epoch != self.epoch or self._passes.under_way:
+            self._aim(epoch, 0)
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         """The place after the last batch given, as plain JSON. It is the same on every rank.
@@ -143,16 +156,19 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         Behind a DataLoader with workers this object sees no batch, so pass the `steps` that the
         loop has taken in the current pass.
         """
-        position = self._position
+        start, position = self._passes.current, self._position
+        in_workers = self._passes.under_way and self._passes.count > self._own_pass
         if steps is not None:
-            position = min(self._start + steps * self._ranks()[1], len(self._current_plan()))
-        elif self._in_workers and get_worker_info() is None:
+            position = min(
+                start.position + steps * self._ranks()[1], len(self._plan_of(start.epoch))
+            )
+        elif in_workers and get_worker_info() is None:
             raise ConfigError(
                 "state_dict: DataLoader workers iterate copies of the loader, so pass `steps`, "
                 "the number of batches that the loop has taken in this pass"
             )
         return {
-            "epoch": self.epoch,
+            "epoch": start.epoch,
             "position": position,
             "versions": dict(self.versions),
             "order": self._described_order(),
@@ -174,10 +190,17 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
                 )
         if snapshot is not self.snapshot:
             self.snapshot, self._plan = snapshot, None
-        self.epoch = state["epoch"]
-        self._start = self._position = state["position"]
-        self._resuming = True
-        self._in_workers.fill_(False)
+        if get_worker_info():
+            # Each worker is being given a state of its own, which the others must not see.
+            self._passes = Passes(self._passes.current)
+        self._aim(state["epoch"], state["position"])
+
+    def _aim(self, epoch: int, position: int) -> None:
+        self._passes.aim(Start(epoch, position, self._data_hash()))
+        self._position = position
+
+    def _data_hash(self) -> int:
+        return int(checksum(json.dumps(self.versions).encode()), 16) >> 1
 
     def _stage(self, batch: Batch[Array]) -> BufferedBatch | Batch[Tensor]:
         # A worker's batch goes through shared memory, which costs a file for each buffer.
@@ -185,9 +208,9 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
             return BufferedBatch(batch, pin=self._pin)
         return batch.map(torch.from_numpy)
 
-    def _current_plan(self) -> EpochPlan:
-        if self._plan is None or self._plan.epoch != self.epoch:
-            self._plan = EpochPlan(self.snapshot, self._order, self.epoch)
+    def _plan_of(self, epoch: int) -> EpochPlan:
+        if self._plan is None or self._plan.epoch != epoch:
+            self._plan = EpochPlan(self.snapshot, self._order, epoch)
         return self._plan
 
     def _described_order(self) -> dict[str, Any]:

@@ -89,6 +89,7 @@ def test_the_order_follows_the_seed_and_epoch_and_nothing_else(lake):
     assert ids(open_loader(lake, seed=1)) not in (first, second)
     loader.set_epoch(1)
     assert ids(islice(loader, 3)) == second[:3]
+    loader.set_epoch(1)
     assert ids(loader) == second
     unshuffled = open_loader(lake, shuffle=False)
     assert ids(unshuffled) == ids(unshuffled)
@@ -211,6 +212,40 @@ def test_dataloader_workers_give_the_same_batches_and_resume_when_some_are_done(
     assert ids(workers) == ids(open_loader(lake, loader.state_dict(0) | {"epoch": 1}))
 
 
+def epoch_ids(lake, epoch):
+    loader = open_loader(lake)
+    loader.set_epoch(epoch)
+    return ids(loader)
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_each_pass_is_a_new_epoch_unless_one_is_named(lake, workers, persistent):
+    epochs = [epoch_ids(lake, epoch) for epoch in range(3)]
+    loader = open_loader(lake)
+    passes = DataLoader(loader, None, num_workers=workers, persistent_workers=persistent)
+    # Left where one worker has finished and the other has not.
+    assert ids(islice(passes, len(epochs[0]) - 4)) == epochs[0][:-4]
+    assert ids(islice(passes, 3)) == epochs[1][:3]
+    state = loader.state_dict(steps=3)
+    loader.set_epoch(0)
+    assert ids(islice(passes, 1)) == epochs[0][:1]
+    loader.load_state_dict(state)
+    assert ids(passes) == epochs[1][3:]
+    assert ids(passes) == epochs[2]
+
+
+def test_persistent_workers_refuse_a_state_of_other_data(tmp_path):
+    publish(tmp_path, TIMELINES)
+    state = open_loader(tmp_path).state_dict()
+    publish(tmp_path, TIMELINES)
+    loader = open_loader(tmp_path)
+    passes = DataLoader(loader, None, num_workers=1, persistent_workers=True)
+    next(iter(passes))
+    loader.load_state_dict(state)
+    with pytest.raises(ConfigError, match="persistent workers still hold other versions"):
+        list(passes)
+
+
 def test_a_run_keeps_its_versions_until_they_are_removed(tmp_path):
     old = publish(tmp_path, TIMELINES)
     expected, loader = ids(open_loader(tmp_path)), open_loader(tmp_path)
@@ -219,6 +254,7 @@ def test_a_run_keeps_its_versions_until_they_are_removed(tmp_path):
     publish(tmp_path, to_timelines(make_units(1, days=4)))
     assert taken + ids(open_loader(tmp_path, state)) == expected
     assert ids(open_loader(tmp_path, versions=loader.versions)) == expected
+    loader.set_epoch(0)
     assert ids(loader) == expected
     ShardStore(tmp_path).remove_set(old.name)
     with pytest.raises(InputError, match=rf"{old.name}.*gone.*forget"):

@@ -1,0 +1,53 @@
+"""Where each pass over a loader begins, agreed between the loader and its DataLoader workers."""
+
+from typing import NamedTuple
+
+import torch
+
+MOST_WORKERS = 1024
+
+
+class Start(NamedTuple):
+    epoch: int
+    position: int
+    data: int
+    """A hash of the data versions that the position is counted in."""
+
+
+class Passes:
+    """The first pass after `aim` begins there, and each later one at the top of the next epoch.
+
+    Workers iterate copies of the loader, and persistent ones keep theirs, so this is in shared
+    memory. It needs no lock: a pass adds one to every counter, and each worker to its own share.
+    """
+
+    def __init__(self, start: Start) -> None:
+        self._begun = torch.zeros(MOST_WORKERS, dtype=torch.int64).share_memory_()
+        self._aim = torch.tensor([0, *start]).share_memory_()
+
+    def aim(self, start: Start) -> None:
+        self._aim[:] = torch.tensor([self.count, *start])
+
+    def begin(self, worker: int, workers: int) -> Start:
+        number = int(self._begun[worker])
+        self._begun[worker::workers] += 1
+        return self._start_of(number)
+
+    @property
+    def count(self) -> int:
+        return int(self._begun.max())
+
+    @property
+    def under_way(self) -> bool:
+        """Whether a pass has begun since `aim`."""
+        return self.count > int(self._aim[0])
+
+    @property
+    def current(self) -> Start:
+        """Of the pass that began last, or that is aimed at."""
+        return self._start_of(self.count - 1)
+
+    def _start_of(self, number: int) -> Start:
+        aimed, epoch, position, data = self._aim.tolist()
+        later = max(number - aimed, 0)
+        return Start(epoch + later, 0 if later else position, data)
