@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := schemas pipelines model jobs dags
 
-.PHONY: install demo test lint gpu
+.PHONY: install demo test lint wheel gpu
 
 install: .venv/installed
 
@@ -23,6 +23,13 @@ lint: install build/linked
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=build/linked $(BIN)/lint-imports --no-logo
+
+# Installs a built wheel into an empty environment, and runs the demo away from the checkout.
+wheel: install
+	rm -rf build/wheel && $(BIN)/uv build --quiet --out-dir build/wheel
+	$(BIN)/uv venv --quiet --python $(BIN)/python build/wheel/venv
+	$(BIN)/uv pip install --quiet --python build/wheel/venv/bin/python build/wheel/*.whl
+	cd build/wheel && venv/bin/ctxunits demo demo
 
 # For a GPU host with its own torch, on which nothing is installed.
 gpu: build/linked

@@ -60,8 +60,9 @@ def measure(name: str, level: str, examples: int, candidates: int) -> dict[str, 
     return {"ms": ms, "peak_gb": peak / 1e9, "gb_per_second": traffic}
 
 
-def copy_bandwidth() -> float:
-    """GB a second, read and written. A kernel does it, since the copy engine is slower."""
+def copy_bandwidth() -> dict[str, float]:
+    """GB a second, read and written, by a plain copy and by a pointwise kernel."""
     source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.nbytes / replay_ms(lambda: torch.neg(source, out=target)) / 1e6
+    ways = {"copy": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
+    return {name: 2 * source.nbytes / replay_ms(run) / 1e6 for name, run in ways.items()}

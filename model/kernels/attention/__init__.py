@@ -57,4 +57,7 @@ def segment_attention(
         return exportable_attention(
             queries, keys_values, query_offsets, key_offsets, key_bias, window, short
         )
-    return bucketed_attention(queries, keys_values, query_offsets, key_offsets, key_bias, window)
+    outputs: Tensor = bucketed_attention(
+        queries, keys_values, query_offsets, key_offsets, key_bias, window
+    )
+    return outputs
