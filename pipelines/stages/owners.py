@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.stages.days import total_window
-from ctxunits.pipelines.stages.grouping import group_ids, hashes, ints, mix
+from ctxunits.pipelines.stages.grouping import Mask, group_ids, hashes, ints, mix
 from ctxunits.pipelines.stages.matching import shown_rows
 from ctxunits.pipelines.stages.rows import Rows, set_aside, stack, with_user_hash
 from ctxunits.pipelines.stages.search import Matches, Tier, search
@@ -69,7 +69,7 @@ def _complete(rows: Rows, source: int, config: Config) -> Rows:
     is_first[least_of(requests, np.arange(len(requests)), groups, context)] = True
     repeats, requests = requests.filter(~is_first), requests.filter(is_first)
 
-    found = _find_requests(requests, rows.listed, config)
+    found, is_late = _find_requests(requests, rows.listed, config)
     match = _matched(requests, found).select("user_id", "time", "domain", *context)
     listed = rows.listed.with_columns(
         pl.coalesce(column.name, column) if column.name in rows.listed.columns else column
@@ -79,7 +79,8 @@ def _complete(rows: Rows, source: int, config: Config) -> Rows:
     is_used[found.row[(found.row >= 0) & ~listed["candidate"].to_numpy()]] = True
     return rows.rejecting(
         set_aside(repeats, Reason.DUPLICATE),
-        set_aside(requests.filter(~is_used), Reason.NOTHING_SHOWN),
+        set_aside(requests.filter(~is_used & is_late), Reason.OUTSIDE_WINDOW),
+        set_aside(requests.filter(~is_used & ~is_late), Reason.NOTHING_SHOWN),
         set_aside(rows.listed.filter(found.several_users), Reason.AMBIGUOUS),
         listed=with_user_hash(listed.filter(~found.several_users)),
         requests=stack(
@@ -88,8 +89,14 @@ def _complete(rows: Rows, source: int, config: Config) -> Rows:
     )
 
 
-def _find_requests(requests: pl.DataFrame, listed: pl.DataFrame, config: Config) -> Matches:
-    """Each row's request. Where either has no time, the ids alone decide."""
+def _find_requests(
+    requests: pl.DataFrame, listed: pl.DataFrame, config: Config
+) -> tuple[Matches, Mask]:
+    """Each row's request, and which requests were stamped too late for a row of theirs.
+
+    A request gives nothing to a row before it, or the row would stand in a history with what was
+    logged only later. Where either has no time, the first request of the id is taken.
+    """
     no_item = pl.lit(None, pl.String)
     requests, listed = (frame.with_columns(item_id=no_item) for frame in (requests, listed))
     found = Matches(
@@ -97,16 +104,19 @@ def _find_requests(requests: pl.DataFrame, listed: pl.DataFrame, config: Config)
     )
     timed = listed["time"].is_not_null().to_numpy() & (not requests["time"].has_nulls())
     named = listed["request_id"].is_not_null().to_numpy()
-    for which, window in ((named & timed, config.units.max_span), (named & ~timed, 2 * _FOREVER)):
-        some = search(
-            requests.with_columns(pl.col("time").fill_null(0)),
-            listed.filter(which).with_columns(pl.col("time").fill_null(_FOREVER)),
-            by_request=True,
-            window=window,
-            early=config.matching.early_action,
-        )
-        found.row[which], found.several_users[which] = some.row, some.several_users
-    return found
+    span, stamped = config.units.max_span, requests.with_columns(pl.col("time").fill_null(0))
+    for which, time, early in (
+        (named & timed, pl.col("time"), config.matching.early_action),
+        (named & ~timed, pl.lit(-1, pl.Int64), _FOREVER),
+    ):
+        seekers = listed.filter(which).with_columns(time=time)
+        some = search(stamped, seekers, by_request=True, window=span, early=early)
+        found.tier[which], found.row[which] = some.tier, some.row
+        found.several_users[which] = some.several_users
+    too_early, is_late = timed & (found.tier == Tier.EARLY), np.zeros(len(requests), np.bool_)
+    is_late[found.row[too_early]] = True
+    found.row[too_early], found.several_users[too_early] = -1, False
+    return found, is_late
 
 
 def _shown(listed: pl.DataFrame, config: Config) -> pl.DataFrame:

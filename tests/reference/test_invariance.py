@@ -68,8 +68,6 @@ def test_order_buckets_and_daily_builds_change_nothing(seed, tmp_path):
 @pytest.mark.parametrize("seed", [7])
 def test_deleting_the_future_changes_no_input(seed, tmp_path):
     case = fuller_case(seed)
-    # A request's own row may be stamped a little after its exposures, and still describes them.
-    del case.config["sources"]["asked"], case.config["features"]["context"]["query"]
     whole = lake_of(case, tmp_path / "whole", order=0)
     times, at_the_edge = sorted({int(batch.times[0]) for batch in whole.values()}), 0
 

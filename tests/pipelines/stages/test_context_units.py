@@ -113,6 +113,22 @@ def test_a_source_of_requests_gives_user_time_and_context():
     assert (ledger["asked", "nothing shown"], ledger["shown", "no time"]) == (1, 1)
 
 
+@pytest.mark.parametrize(("header", "taken"), [("r u t query", None), ("r u - query", "tea")])
+def test_a_request_stamped_after_its_rows_gives_them_nothing(header, taken):
+    asked = source("requests", header, ("r", "u", 8, "tea"))
+    shown = source("exposures", "r i t", ("r", "a", 7))
+    features = {"context": {"query": "text"}}
+    [unit], ledger = make({"asked": asked, "shown": shown}, features=features)
+    assert (unit["user_id"], unit["feature_query"]) == (taken and "u", taken)
+    assert ledger["asked", "kept" if taken else "outside window"] == 1
+
+
+def test_a_row_with_no_time_takes_the_first_of_a_repeated_request():
+    asked = source("requests", "r u t", ("r", "u", 9), ("r", "u", 7))
+    [unit], _ = make({"asked": asked, "shown": source("exposures", "r i", ("r", "a"))})
+    assert unit["time"] - NOON == 7
+
+
 @pytest.mark.parametrize(("stated", "delay"), [({}, 30 * MINUTE), ({"label_delay": "2m"}, 120_000)])
 def test_a_rows_label_and_outcome_are_known_together(stated, delay):
     rows = [("r", "u", "a", 0, 1, 40.0), ("r", "u", "b", 0, 0, 2.0)]
