@@ -205,10 +205,8 @@ def _add_features(
             scope = "item" if exploded or other.holder else "context"
         else:
             scope = "context" if source.role == "requests" or _is_shared(other, request) else "item"
-        doubt = guesses.doubt_about(other, beside_exposure=source.role == "exposures")
-        source.features.append(
-            DraftFeature(name, scope, guesses.guess_kind(other, exploded), doubt)
-        )
+        kind = guesses.guess_kind(other, exploded)
+        source.features.append(DraftFeature(name, scope, kind, guesses.doubt_about(other)))
         if name != other.name:
             source.columns[name] = other.name
 

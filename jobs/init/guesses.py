@@ -40,8 +40,8 @@ _ACTIONS = {
 }
 _OUTCOMES = re.compile(
     r"dwell|watch|playtime|readtime|stay|scroll|viewed|longview|seen|visible|revenue|rated|label|"
-    r"^next|score|relevan|page(no|num|number)?$|offset|pos(ition)?$|rank$|"
-    + "|".join(_ACTIONS.values())
+    r"^next|score|relevan|page(no|num|number)?$|offset|pos(ition)?$|rank$|shown|expos|impress|"
+    r"^c[tv]r|c[tv]r$|views|sold|" + "|".join(_ACTIONS.values())
 )
 _CODES = re.compile(r"(id|type|code|category|brand|zip|tab|group|class|gender|device)s?$")
 _PROSE = re.compile(r"query|title|keyword|search|description|headline|text|^q$")
@@ -91,10 +91,10 @@ def guess_kind(field: Field, exploded: bool = False) -> str:
     return "text" if _PROSE.search(name) else "categorical"
 
 
-def doubt_about(field: Field, beside_exposure: bool) -> str | None:
+def doubt_about(field: Field) -> str | None:
     """Why a field should not be a feature until someone has looked at it."""
     name = last_name(field)
-    if beside_exposure and _OUTCOMES.search(name):
+    if _OUTCOMES.search(name):
         return "may result from showing the item, or reveal its position"
     if _PRIVATE.search(name):
         return "seems to identify a row, a visit or a person"

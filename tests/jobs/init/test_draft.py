@@ -80,6 +80,18 @@ def test_three_csv_files(draft, tmp_path):
     jsonschema.validate(yaml.safe_load(text), schema)
 
 
+def test_an_outcome_is_no_feature_in_any_source(draft):
+    config = draft(
+        {
+            "shown.csv": "req,sku,ts\nr,a,1615629600\n",
+            "candidates.csv": "req,sku,ts,was_shown,clicked,price\nr,a,1615629600,1,1,2.5\n",
+            "queries.csv": "req,ts,query,num_clicks\nr,1615629600,tea,1\n",
+            "products.csv": "sku,brand,ctr,units_sold\na,acme,0.5,7\n",
+        }
+    )
+    assert set(config.features.declared) == {"price", "query", "brand"}
+
+
 def test_a_log_that_still_grows_is_not_complete(draft):
     clicks = f"request_id,sku,ts\nr1,a,{int(time.time())}\n"
     assert not draft({"search.csv": SHOWN, "clicks.csv": clicks}).sources["clicks"].complete
