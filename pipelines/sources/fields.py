@@ -99,6 +99,8 @@ class Fields:
                 if values.is_text(parent) and path[:-1] not in self._layout.exploded:
                     parent = resolved[path[:-1]] = self._decode(parent, path[:-1])
                 column = _member(parent, path[-1], self._layout.pairs.get(path[:-1]))
+            if column is not None:
+                column = column.alias("")  # Polars takes a name such as `*` for a pattern.
             delimiter = self._layout.delimiters.get(path)
             if column is not None and delimiter and not values.is_list(column):
                 pieces = values.to_text(column).str.split(delimiter)
@@ -167,12 +169,17 @@ class Fields:
         self.faults = [Fault(f.rows.gather(index), f.reason, f.detail) for f in self.faults]
 
 
+def _field(structs: pl.Series, name: str) -> pl.Series:
+    numbered = structs.struct.rename_fields([str(at) for at in range(len(structs.struct.fields))])
+    return numbered.struct.field(str(structs.struct.fields.index(name)))
+
+
 def _member(parent: pl.Series, name: str, pairs: Pairs | None) -> pl.Series | None:
     if isinstance(parent.dtype, pl.Map):
         parent, pairs = parent.map.entries(), Pairs(name="key")
     if isinstance(parent.dtype, pl.Struct):
         found = find_name(name, parent.struct.fields)
-        return None if found is None else parent.struct.field(found)
+        return None if found is None else _field(parent, found)
     if not isinstance(parent.dtype, pl.List) or not isinstance(parent.dtype.inner, pl.Struct):
         return None
     members, entry = [field.name for field in parent.dtype.inner.fields], pl.element().struct
@@ -180,7 +187,7 @@ def _member(parent: pl.Series, name: str, pairs: Pairs | None) -> pl.Series | No
         pairs = Pairs(name="key")  # A map, as Spark hands it over.
     if pairs is None:
         found = find_name(name, members)
-        return None if found is None else parent.list.eval(entry.field(found))
+        return None if found is None else values.each_entry(parent, lambda e: _field(e, found))
     if not {pairs.name, pairs.value} <= set(members):
         return None
     named = parent.list.filter(entry.field(pairs.name).cast(pl.String) == name)

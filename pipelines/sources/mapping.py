@@ -18,7 +18,8 @@ from ctxunits.pipelines.sources.fields import Fault
 from ctxunits.pipelines.sources.files import day_of
 from ctxunits.pipelines.sources.logged_features import read_features
 from ctxunits.pipelines.sources.times import Clock
-from ctxunits.schemas.config import Config
+from ctxunits.schemas.config import Config, Source
+from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import LABEL, REJECTED, Reason
 
@@ -33,7 +34,7 @@ _NESTED = r"""^\[["'\d{].*\]$|^\{".*:.*\}$"""
 def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
     source, fields = entries.layout.source, entries.fields
     zone = source.timezone or config.timezone
-    clock = Clock(zone, source.time_format, source.time_unit, dates_end=source.is_table)
+    clock = Clock(zone, source.time_format, source.time_unit, _time_of_day(config, source))
     absent = entries.absent()
     entries.require_columns(absent)
     read = fields.height + len(entries.batch.bad_lines)
@@ -59,6 +60,17 @@ def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
     listed = pl.concat([_NONE_REJECTED, *rejected], how="diagonal")
     listed = listed.with_columns(source=pl.lit(name), file=pl.lit(entries.file))
     return Mapped(read, rows, listed, filtered)
+
+
+def _time_of_day(config: Config, source: Source) -> int:
+    """When a row that is dated only by day counts. At the day's start, the day would foresee it."""
+    if source.is_table:
+        return DAY
+    if source.role == "actions" and not source.unmatched_domain:
+        # From a day's start, a shorter window reaches only exposures that are dated alike.
+        actions = [source.action] if source.action else config.actions
+        return DAY - 1 if all(config.actions[name].window >= DAY for name in actions) else 0
+    return DAY - 1 if source.role in ("actions", "events") else 0
 
 
 def _list_order(entries: Entries) -> pl.Series | None:
@@ -124,7 +136,7 @@ def _times(entries: Entries, clock: Clock) -> Columns:
         columns["time"] = entries.read("columns.time", clock.read, Reason.NO_TIME)
     if "label_time" in source.columns:
         # Logs write 0 where nothing happened, and a bare date could be any time of that day.
-        stated = entries.read("columns.label_time", replace(clock, dates_end=True).read_or_zero)
+        stated = entries.read("columns.label_time", replace(clock, time_of_day=DAY).read_or_zero)
         columns["outcome_time"] = values.null_where(stated, stated == 0)
     elif source.label_delay is not None and "time" in columns:
         columns["outcome_time"] = columns["time"] + source.label_delay

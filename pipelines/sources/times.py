@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from ctxunits.pipelines.sources.values import AmbiguousError, is_text, null_where, to_text
-from ctxunits.schemas.config.base import DAY, HOUR
+from ctxunits.schemas.config.base import HOUR
 from ctxunits.schemas.config.sources import TimeUnit
 
 _PER_SECOND: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -31,8 +31,8 @@ class Clock:
     zone: str
     format: str | None = None
     unit: TimeUnit | None = None
-    dates_end: bool = False
-    """Whether a date with no time of day stands for the midnight after it, not the one before."""
+    time_of_day: int = 0
+    """The milliseconds after midnight that a bare date stands for."""
 
     def read(self, values: pl.Series, strict: bool = True) -> pl.Series:
         """Null where a value is no time. If `strict`, one that a key would settle is an error."""
@@ -57,7 +57,7 @@ class Clock:
 
     def _of_stamps(self, stamps: pl.Series) -> pl.Series:
         if stamps.dtype == pl.Date:
-            stamps = (stamps.dt.epoch("ms") + DAY * self.dates_end).cast(pl.Datetime("ms"))
+            stamps = (stamps.dt.epoch("ms") + self.time_of_day).cast(pl.Datetime("ms"))
         if self.zone == "UTC" or getattr(stamps.dtype, "time_zone", None):
             return stamps.dt.epoch("ms")
         times = self._of_local(stamps)

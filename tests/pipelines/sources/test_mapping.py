@@ -388,3 +388,40 @@ def test_a_json_field_at_another_depth_is_missing_but_a_null_one_is_not(write):
     with pytest.raises(InputError, match="has no column id"):
         read(path, columns={**COLUMNS, "user_id": "id"})
     assert read(path, columns={**COLUMNS, "user_id": "guest"})["user_id"] == [None]
+
+
+@pytest.mark.parametrize("file", FORMATS)
+@pytest.mark.parametrize("name", ["*", "^a.*$", "^b$"])
+def test_a_name_that_looks_like_a_pattern_is_a_name(write, file, name):
+    path = write(file, [{**ROW, name: " x "}])
+    columns = COLUMNS | {"item_id": name, "brand": f'UPPER("{name}")'}
+    result = read(path, items(brand="categorical"), columns=columns)
+    assert (result["item_id"], result["feature_brand"]) == (["x"], ["X"])
+
+
+@pytest.mark.parametrize("file", NESTED)
+@pytest.mark.parametrize("name", ["*", "^b$"])
+def test_so_is_that_of_a_member(write, file, name):
+    entry = {"other": "o", name: "x"}
+    path = write(file, [{**ROW, "one": entry, "many": [entry]}])
+    columns = COLUMNS | {"item_id": f'one."{name}"', "tags": f'many."{name}"'}
+    result = read(path, items(tags="ids"), columns=columns)
+    assert (result["item_id"], result["feature_tags"]) == (["x"], [["x"]])
+
+
+@pytest.mark.parametrize(
+    ("keys", "at_end"),
+    [
+        ({"role": "events"}, True),
+        ({"role": "actions", "action": "order"}, True),
+        ({"role": "actions", "action": "click", "unmatched_domain": "clicks"}, True),
+        ({"role": "actions", "action": "click"}, False),
+        ({"role": "exposures"}, False),
+    ],
+)
+def test_behaviour_dated_only_by_day_is_hidden_from_that_day(write, keys, at_end):
+    path = write("log.csv", [{**ROW, "ts": "2026-03-01"}])
+    actions = {"actions": {"click": {}, "order": {"window": "7d"}}}
+    columns = {"user_id": "uid", "item_id": "sku", "time": "ts"}
+    [time] = read(path, actions, columns=columns, **keys)["time"]
+    assert time == (T + 14 * 3_600_000 - 1 if at_end else T - 10 * 3_600_000)

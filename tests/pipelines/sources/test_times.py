@@ -89,5 +89,5 @@ def test_clock_changes_lose_no_row():
 
 def test_the_end_of_a_short_day():
     day = pl.Series([date(2026, 3, 29)])
-    start, end = (Clock("Europe/Berlin", dates_end=end).read(day)[0] for end in (False, True))
+    start, end = (Clock("Europe/Berlin", time_of_day=at).read(day)[0] for at in (0, 24 * HOUR))
     assert end - start == 23 * HOUR
