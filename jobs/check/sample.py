@@ -8,7 +8,7 @@ from functools import partial
 
 import polars as pl
 
-from ctxunits.jobs.engines.parcels import Parcel, unpack
+from ctxunits.jobs.engines.parcels import Parcel, deal, unpack
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.survey import watermarks_of
 from ctxunits.pipelines.sources import SourceReader, find_files
@@ -93,8 +93,8 @@ def build_sample(
         rows = assign_owners(rate_own_matches(rows, config), config)
     one_in = max(1, -(-len(rows.listed) // size))
     # With a few heavy users, a range of the hash may be empty, so the middle one by size is taken.
-    shares = Parcel.of(rows).split("user", one_in).values()
-    buckets = sorted((unpack([share]) for share in shares), key=len) or [rows]
+    shares = deal([Parcel.of(rows)], "user", one_in)
+    buckets = sorted((unpack([share]) for _, share in shares), key=len) or [rows]
     buckets = [bucket for bucket in buckets if len(bucket.listed)] or buckets
     origins = Origins(config, [""], [None])
     made = make_context_units(

@@ -49,6 +49,9 @@ class Engine(Protocol):
 
 
 def choose_buckets(size: int, engine: Engine) -> int:
-    """Enough to bound each task's memory, and to fill whole rounds of the engine's slots."""
-    rounds = math.ceil(size / _BUCKET_BYTES / engine.slots)
-    return max(1, min(rounds * engine.slots, size // _WORTH_A_TASK))
+    """Enough to bound each task's memory, and to fill the engine's slots.
+
+    It is a power of two, so the buckets of one run never straddle the files of another.
+    """
+    wanted = max(1, size / _BUCKET_BYTES, min(engine.slots, size // _WORTH_A_TASK))
+    return 1 << math.ceil(math.log2(wanted))

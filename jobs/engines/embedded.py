@@ -11,7 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from ctxunits.jobs.engines.base import Dataset, Item, Result
-from ctxunits.jobs.engines.parcels import Parcel, unpack
+from ctxunits.jobs.engines.parcels import Parcel, deal, unpack
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
 from ctxunits.pipelines.stages.rows import Key, Rows
@@ -58,6 +58,10 @@ class _Piece:
     size: int
     held: Parcel | tuple[int, int] | None
     """The parcel, or its place and length in the spill file."""
+
+    @property
+    def is_spilled(self) -> bool:
+        return isinstance(self.held, tuple)
 
 
 class _Shelf:
@@ -123,14 +127,17 @@ class _Pieces:
     ) -> list[Result]:
         shares: list[list[_Piece]] = [[] for _ in range(buckets)]
 
-        def split(piece: _Piece) -> None:
+        def split(pieces: list[_Piece]) -> None:
             # A share in memory keeps its whole piece alive, so either all spill or none does.
-            spill = not isinstance(piece.held, Parcel)
-            for bucket, share in self.shelf.take(piece).split(key, buckets).items():
+            spill = any(piece.is_spilled for piece in pieces)
+            for bucket, share in deal(map(self.shelf.take, pieces), key, buckets):
                 shares[bucket].append(self.shelf.put(share, spill=spill))
 
         def run(bucket: int) -> Result:
             return task(bucket, unpack(map(self.shelf.take, shares[bucket])))
 
-        self.engine.map(split, self.pieces)
+        slots = self.engine.slots
+        for is_spilled in (False, True):
+            pieces = [piece for piece in self.pieces if piece.is_spilled == is_spilled]
+            self.engine.map(split, [pieces[slot::slots] for slot in range(slots)])
         return self.engine.map(run, [bucket for bucket in range(buckets) if shares[bucket]])

@@ -7,9 +7,9 @@ once, those leave about a third of the bytes, and only one row of each list need
 import io
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -20,88 +20,116 @@ from ctxunits.pipelines.stages.rows import Key, Rows, bucket_of, keys_of, size_o
 
 _KEY, _LENGTH = "run key", "run length"
 
+_SHARE_BYTES = 2**19
+"""Handling a share takes about a millisecond whatever its size, as half a megabyte does."""
+_MOST_MERGED_BYTES = 2**27
+
 
 @dataclass(frozen=True)
 class _Runs:
     """Runs of rows with one key and time. `shared` has a row for each, and `own` has the rest."""
 
+    part: str
     shared: pl.DataFrame
     own: pl.DataFrame
 
     @classmethod
-    def of(cls, rows: pl.DataFrame, key: Key) -> Self:
+    def of(cls, part: str, rows: pl.DataFrame, key: Key) -> Self:
         keys = keys_of(rows, key)
         is_start = run_starts(keys, ints(rows["time"]))
         starts, continues = np.flatnonzero(is_start), pl.Series(~is_start[1:])
-        order = np.argsort(keys[starts])
-        starts, lengths = starts[order], np.diff(starts, append=len(rows))[order]
-        shared = [column for column in rows if _repeats(column, continues)]
-        own = rows.drop(column.name for column in shared)
+        shared = pl.DataFrame([column for column in rows if _repeats(column, continues)])
+        lengths = np.diff(starts, append=len(rows))
         added = [pl.Series(_KEY, keys[starts]), pl.Series(_LENGTH, lengths)]
-        return cls(
-            pl.DataFrame(shared)[starts].hstack(added),
-            own[ranges(starts, lengths)] if own.width else own.clear(),
-        )
+        return cls(part, shared[starts].hstack(added), rows.drop(shared.columns))
 
-    def split(self, buckets: int) -> dict[int, Self]:
+    def in_order(self) -> Self:
+        order, lengths = np.argsort(ints(self.shared[_KEY])), ints(self.shared[_LENGTH])
+        rows = ranges((lengths.cumsum() - lengths)[order], lengths[order])
+        own = self.own[rows] if self.own.width else pl.DataFrame()
+        return replace(self, shared=self.shared[order], own=own)
+
+    def split(self, buckets: int) -> Iterator[tuple[int, Self]]:
         offsets = offsets_of(bucket_of(ints(self.shared[_KEY]), buckets), buckets)
-        row_offsets = np.append(0, ints(self.shared[_LENGTH]).cumsum())[offsets]
-        bounds = zip(pairwise(offsets.tolist()), pairwise(row_offsets.tolist()), strict=True)
-        return {
-            bucket: type(self)(self.shared[start:stop], self.own[slice(*rows)])
-            for bucket, ((start, stop), rows) in enumerate(bounds)
-            if start < stop
-        }
+        rows = np.append(0, ints(self.shared[_LENGTH]).cumsum())[offsets]
+        for bucket in np.flatnonzero(np.diff(offsets)).tolist():
+            shared, own = (slice(*ends[bucket : bucket + 2].tolist()) for ends in (offsets, rows))
+            yield bucket, type(self)(self.part, self.shared[shared], self.own[own])
+
+    def expand(self) -> pl.DataFrame:
+        rows = np.repeat(np.arange(len(self.shared), dtype=np.uint32), ints(self.shared[_LENGTH]))
+        return self.shared.drop(_KEY, _LENGTH)[rows].hstack(self.own.get_columns())
 
 
 @dataclass(frozen=True)
 class Parcel:
     key: Key
-    parts: dict[str, _Runs]
+    runs: list[_Runs]
 
     @classmethod
     def of(cls, rows: Rows, key: Key = "user") -> Self:
-        return cls(key, {name: _Runs.of(f, key) for name, f in rows.parts.items() if len(f)})
+        parts = (_Runs.of(part, frame, key) for part, frame in rows.parts.items() if len(frame))
+        return cls(key, [runs.in_order() for runs in parts])
 
-    @property
+    @cached_property
     def size(self) -> int:
-        return sum(size_of(runs.shared) + size_of(runs.own) for runs in self.parts.values())
-
-    def split(self, key: Key, buckets: int) -> dict[int, Self]:
-        """The share of each bucket that has one. By the parcel's own key, nothing is copied."""
-        parcel = self if key == self.key else self.of(unpack([self]), key)
-        shares: dict[int, dict[str, _Runs]] = defaultdict(dict)
-        for name, runs in parcel.parts.items():
-            for bucket, share in runs.split(buckets).items():
-                shares[bucket][name] = share
-        return {bucket: type(self)(key, parts) for bucket, parts in shares.items()}
+        return sum(size_of(runs.shared) + size_of(runs.own) for runs in self.runs)
 
     def encode(self) -> bytes:
         """As compressed Arrow, to be spilled or shuffled."""
-        parts = {name: (_encode(r.shared), _encode(r.own)) for name, r in self.parts.items()}
-        return pickle.dumps((self.key, parts))
+        encoded = [(runs.part, _encode(runs.shared), _encode(runs.own)) for runs in self.runs]
+        return pickle.dumps((self.key, encoded))
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        key, parts = pickle.loads(data)
-        return cls(key, {name: _Runs(*map(pl.read_ipc_stream, of)) for name, of in parts.items()})
+        key, encoded = pickle.loads(data)
+        return cls(key, [_Runs(part, *map(pl.read_ipc_stream, pair)) for part, *pair in encoded])
+
+
+def deal(parcels: Iterable[Parcel], key: Key, buckets: int) -> Iterator[tuple[int, Parcel]]:
+    """Shares of the parcels, each with its bucket. Parcels that are too small are merged first."""
+    keyed = (
+        parcel if parcel.key == key else Parcel.of(unpack([parcel]), key) for parcel in parcels
+    )
+    for group in _gathered(keyed, min(buckets * _SHARE_BYTES, _MOST_MERGED_BYTES)):
+        merged = group[0].runs if len(group) == 1 else map(_Runs.in_order, _joined(group))
+        shares: dict[int, list[_Runs]] = defaultdict(list)
+        for bucket, share in (share for runs in merged for share in runs.split(buckets)):
+            shares[bucket].append(share)
+        yield from ((bucket, Parcel(key, runs)) for bucket, runs in shares.items())
 
 
 def unpack(parcels: Iterable[Parcel]) -> Rows:
     """The rows of all these parcels, in no set order."""
-    alike: dict[str, dict[tuple[str, ...], list[_Runs]]] = defaultdict(lambda: defaultdict(list))
+    frames: dict[str, list[pl.DataFrame]] = defaultdict(list)
+    for runs in _joined(parcels):
+        frames[runs.part].append(runs.expand())
+    return Rows(**{part: stack(of_part).rechunk() for part, of_part in frames.items()})
+
+
+def _gathered(parcels: Iterable[Parcel], enough: int) -> Iterator[list[Parcel]]:
+    group, size = [], 0
     for parcel in parcels:
-        for name, runs in parcel.parts.items():
-            alike[name][(*runs.shared.columns, _KEY, *runs.own.columns)].append(runs)
-    frames = {name: stack(list(map(_expand, of.values()))) for name, of in alike.items()}
-    return Rows(**{name: frame.rechunk() for name, frame in frames.items()})
+        if parcel.size >= enough:
+            yield [parcel]
+            continue
+        group.append(parcel)
+        size += parcel.size
+        if size >= enough:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
-def _expand(runs: Sequence[_Runs]) -> pl.DataFrame:
-    shared = pl.concat([one.shared for one in runs], rechunk=True)
-    rows = np.repeat(np.arange(len(shared), dtype=np.uint32), ints(shared[_LENGTH]))
-    own = pl.concat([one.own for one in runs], rechunk=True)
-    return shared.drop(_KEY, _LENGTH)[rows].hstack(own.get_columns())
+def _joined(parcels: Iterable[Parcel]) -> Iterator[_Runs]:
+    """The runs that have the same columns, end to end."""
+    alike: dict[tuple[str, ...], list[_Runs]] = defaultdict(list)
+    for runs in (runs for parcel in parcels for runs in parcel.runs):
+        alike[runs.part, *runs.shared.columns, *runs.own.columns].append(runs)
+    for (part, *_), same in alike.items():
+        shared = pl.concat([runs.shared for runs in same], rechunk=True)
+        yield _Runs(part, shared, pl.concat([runs.own for runs in same], rechunk=True))
 
 
 def _repeats(column: pl.Series, continues: pl.Series) -> bool:

@@ -18,7 +18,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
 from ctxunits.jobs.engines.base import Dataset, Item, Result
-from ctxunits.jobs.engines.parcels import Parcel, unpack
+from ctxunits.jobs.engines.parcels import Parcel, deal, unpack
 from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
@@ -152,9 +152,8 @@ class Shuffled:
         """A partition for each bucket."""
 
         def split(batches: Batches) -> Parcels:
-            for _, payload in _unpacked(batches):
-                shares = Parcel.decode(payload).split(key, buckets)
-                yield from ((bucket, share.encode()) for bucket, share in shares.items())
+            parcels = (Parcel.decode(payload) for _, payload in _unpacked(batches))
+            return ((bucket, share.encode()) for bucket, share in deal(parcels, key, buckets))
 
         shares = _map(self.parcels, split, to_driver=False)
         return shares.repartitionById(buckets, shares.bucket)

@@ -23,6 +23,8 @@ SETTINGS = {
 }
 """Set while the engine runs, and put back afterwards on a session that is not its own."""
 
+_LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+"""For a JVM that only passes parcels on, optimising its code costs more than it gains."""
 _ONE_THREAD = ("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
@@ -32,6 +34,7 @@ def session_builder(master: str | None = None, *, delta: bool = False) -> SparkS
     builder = SparkSession.Builder().appName("ctxunits")
     for name, value in (dict.fromkeys(_ONE_THREAD, "1") | ALLOCATORS).items():
         builder.config(f"spark.executorEnv.{name}", value)
+    builder.config("spark.shuffle.compress", "false")  # Parcels are compressed already.
     if master:
         builder.master(master)
     if is_submitted:
@@ -40,6 +43,8 @@ def session_builder(master: str | None = None, *, delta: bool = False) -> SparkS
         # Else Spark's workers would run whichever Python comes first on the path.
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         builder.config("spark.ui.enabled", "false")
+        if not delta:
+            builder.config("spark.driver.extraJavaOptions", _LIGHT_JVM)
     builder.config("spark.ui.showConsoleProgress", "false").config("spark.log.level", "ERROR")
     if delta:
         from delta import configure_spark_with_delta_pip

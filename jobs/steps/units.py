@@ -13,7 +13,7 @@ import pyarrow as pa
 from ctxunits.jobs.engines.base import Dataset, choose_buckets
 from ctxunits.jobs.steps.plan import Plan
 from ctxunits.jobs.steps.workspace import Workspace
-from ctxunits.pipelines.features import count_items
+from ctxunits.pipelines.features import count_items, counts_schema
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.records import Snapshot
@@ -30,6 +30,9 @@ from ctxunits.pipelines.stages.rows import Rows, hash_range
 from ctxunits.pipelines.stages.timelines import same_units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import REJECTED
+
+_FEW_BUCKETS = 2
+_COUNTS_AT_ONCE = 64
 
 
 @dataclass
@@ -64,7 +67,28 @@ def make_units(work: Workspace, plan: Plan) -> list[Bucket]:
         buckets,
         room=work.engine.spare_memory // buckets,
     )
-    return find_owners(rows, config, survey.logs_near(plan.stale), buckets).reduce(buckets, task)
+    made = find_owners(rows, config, survey.logs_near(plan.stale), buckets).reduce(buckets, task)
+    _merge_counts(work, made)
+    return made
+
+
+def _merge_counts(work: Workspace, buckets: list[Bucket]) -> None:
+    """Every bucket counts the same popular items, and every process that packs reads all counts."""
+    days = sorted(set().union(*(bucket.counts for bucket in buckets)))
+    if len(buckets) <= _FEW_BUCKETS or not days:
+        return
+    parts = [[b.counts.pop(day) for b in buckets if day in b.counts] for day in days]
+    task = partial(_sum_counts, work.lake, counts_schema(work.config.action_names))
+    buckets[0].counts = dict(zip(days, work.engine.map(task, parts), strict=True))
+    work.lake.remove(path for paths in parts for path in paths)
+
+
+def _sum_counts(lake: Lake, schema: pa.Schema, paths: list[str]) -> str:
+    sums = pl.DataFrame(schema.empty_table())
+    for start in range(0, len(paths), _COUNTS_AT_ONCE):
+        more = pl.DataFrame(lake.read_parquet(paths[start : start + _COUNTS_AT_ONCE], schema))
+        sums = pl.concat([sums, more]).group_by("day", "item", "period").sum()
+    return lake.write_parquet(f"counts/{sums['day'][0]}", sums.to_arrow().cast(schema))[0]
 
 
 def find_owners(rows: Dataset, config: Config, files: Iterable[FileFacts], buckets: int) -> Dataset:

@@ -23,7 +23,7 @@ FOLDER = "units"
 ALL_HASHES = (-(2**63), 2**63 - 1)
 
 _VERSION_PROPERTY = "ctxunits.formatVersion"
-_ROW_GROUP_UNITS = 16_384
+_ROW_GROUP_UNITS = 8_192
 """Small enough that a bucket reads little more than its own share of a day's file."""
 
 
