@@ -48,6 +48,11 @@ def read_delimited(path: str, options: Csv, pick: Pick, line_length: int) -> Ite
         ) from None
 
 
+def require_distinct(path: str, columns: list[str]) -> None:
+    if repeated := [name for name, count in collections.Counter(columns).items() if count > 1]:
+        raise InputError(f"{path}: the header has the column {repeated[0]} twice")
+
+
 def _find_header(path: str, options: Csv, pick: Pick) -> _Header | None:
     with open_file(path) as stream:
         head = codecs.getincrementaldecoder(options.encoding)().decode(stream.read(_HEAD_BYTES))
@@ -97,8 +102,7 @@ def _dialect(separator: str, options: Csv) -> dict[str, Any]:
 def _read_rows(
     path: str, options: Csv, header: _Header, wanted: list[str], line_length: int
 ) -> Iterator[RawBatch]:
-    if repeated := [name for name, count in collections.Counter(wanted).items() if count > 1]:
-        raise InputError(f"{path}: the header has the column {repeated[0]} twice")
+    require_distinct(path, wanted)
     numbered = [str(index) for index in range(len(header.names))]
     uneven: collections.deque[str] = collections.deque()
 

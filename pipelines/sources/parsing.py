@@ -3,10 +3,11 @@
 from collections.abc import Generator, Iterator
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.delimited import Pick, read_delimited
+from ctxunits.pipelines.sources.delimited import Pick, read_delimited, require_distinct
 from ctxunits.pipelines.sources.files import SourceFile, open_file
 from ctxunits.pipelines.sources.json_lines import read_json_lines
 from ctxunits.pipelines.sources.layout import Layout
@@ -44,12 +45,17 @@ def _batches(file: SourceFile, layout: Layout, values: int) -> Iterator[RawBatch
 
 def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:
     with open_file(path) as stream:
-        parquet = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us", buffer_size=2**20)
+        # A file that was compressed whole cannot be read from its footer.
+        source = stream if stream.seekable() else pa.BufferReader(stream.read())
+        parquet = pq.ParquetFile(source, coerce_int96_timestamp_unit="us", buffer_size=2**20)
         header = tuple(parquet.schema_arrow.names)
         columns = pick(list(header))
+        require_distinct(path, columns)
         stored, metadata = 0, parquet.metadata
         if metadata.num_rows == 0 or not columns:
-            yield RawBatch(pl.DataFrame(parquet.schema_arrow.empty_table()), header=header)
+            yield RawBatch(
+                _to_frame(parquet.schema_arrow.empty_table().select(columns)), header=header
+            )
             return
         leaves = [parquet.schema.column(index) for index in range(metadata.num_columns)]
         prefixes = tuple(f"{name}." for name in columns)
@@ -61,10 +67,37 @@ def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:
         instants = [x.path for x in leaves if x.physical_type == "INT96" and x.path in columns]
         rows = max(1, values * metadata.num_rows // max(stored, 1))
         for batch in parquet.iter_batches(rows, columns=columns, use_threads=False):
-            frame = pl.DataFrame(batch)
+            frame = _to_frame(batch)
             if instants:
                 frame = frame.with_columns(pl.col(instants).dt.replace_time_zone("UTC"))
             yield RawBatch(frame, header=header)
+
+
+def _to_frame(batch: pa.RecordBatch | pa.Table) -> pl.DataFrame:
+    """With a UUID as its usual text, so that it joins with the same id in a text file."""
+    schema = pa.schema(map(_for_polars, batch.schema))
+    frame = pl.DataFrame(batch if schema == batch.schema else batch.cast(schema))
+    for name in (field.name for field in batch.schema if field.type == pa.uuid()):
+        digits = pl.selectors.by_name(name).as_expr().bin.encode("hex")
+        frame = frame.with_columns(digits.str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-"))
+    return frame
+
+
+def _for_polars(field: pa.Field) -> pa.Field:
+    """Polars lacks some of Arrow's types, and knows no zone such as +05:30."""
+    kind = field.type
+    if isinstance(kind, pa.BaseExtensionType):
+        kind = kind.storage_type
+    elif pa.types.is_timestamp(kind) and kind.tz and "/" not in kind.tz:
+        kind = pa.timestamp(kind.unit, "UTC")
+    elif pa.types.is_decimal256(kind):
+        kind = pa.decimal128(38, min(kind.scale, 18))
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(map(_for_polars, kind))
+    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        listed = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        kind = listed(_for_polars(kind.value_field))
+    return field.with_type(kind)
 
 
 def read_delta(file: SourceFile, pick: Pick, values: int) -> Iterator[RawBatch]:

@@ -96,6 +96,8 @@ def to_number(values: pl.Series, decimal: str | None = None) -> pl.Series:
     """Int64 where the column holds only whole numbers, so that they stay exact, else Float64."""
     if values.dtype.is_nested():
         raise TypeError(f"it holds {values.dtype}, where one number is needed")
+    if isinstance(values.dtype, pl.Duration):
+        return values.dt.total_seconds(fractional=True)
     if not is_text(values):
         exact = values.dtype.is_integer() or values.dtype == pl.Boolean
         whole = values.cast(pl.Int64, strict=False) if exact else None

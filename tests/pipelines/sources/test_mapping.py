@@ -425,3 +425,38 @@ def test_behaviour_dated_only_by_day_is_hidden_from_that_day(write, keys, at_end
     columns = {"user_id": "uid", "item_id": "sku", "time": "ts"}
     [time] = read(path, actions, columns=columns, **keys)["time"]
     assert time == (T + 14 * 3_600_000 - 1 if at_end else T - 10 * 3_600_000)
+
+
+UUID = "f81d4fae-7dec-11d0-a765-00a0c91e6bf6"
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"ts": pa.array([T], pa.timestamp("ms", "+05:30"))},
+        {"req": pa.array([bytes.fromhex(UUID.replace("-", ""))], pa.uuid())},
+        {"uid": pa.array([Decimal(7)], pa.decimal256(76, 38))},
+        {"hits": pa.array(['[{"id": "a"}]'], pa.json_())},
+        {"hits": pa.array([[{"id": "a", "at": pa.scalar(T, pa.timestamp("ms", "Z"))}]])},
+        {"length": pa.array([1500], pa.duration("ms"))},
+        {"length": pa.array([1_500_000_000], pa.duration("ns"))},
+    ],
+)
+def test_parquet_types_of_other_writers(tmp_path, stored):
+    plain = {"req": [UUID], "uid": [7], "ts": [T], "hits": [[{"id": "a"}]], "length": [1.5]}
+    pq.write_table(pa.table(plain | stored), path := tmp_path / "log.parquet")
+    columns = COLUMNS | {"item_id": "hits.id"}
+    result = read(path, items(length="numeric"), explode="hits", columns=columns)
+    assert result.rows.rows() == [(UUID, "7", "a", T, 1, 1.5)]
+
+
+def test_a_parquet_file_that_was_compressed_whole(write):
+    packed = write("log.parquet.gz", write("log.parquet", [ROW]).read_bytes())
+    assert read(packed)["item_id"] == ["a"]
+
+
+def test_a_parquet_column_that_stands_twice_is_named(tmp_path):
+    table = pa.Table.from_pylist([ROW]).append_column("sku", [["b"]])
+    pq.write_table(table, path := tmp_path / "log.parquet")
+    with pytest.raises(InputError, match="the column sku twice"):
+        read(path)
