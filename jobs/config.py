@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 
+_URL_WITH_SECRET = re.compile(r"://[^/:]*:(?!\d+/)[^@]*@|https?://.*\?.*=")
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 
 
@@ -66,6 +68,13 @@ def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml"
         config = Config.model_validate(written)
     except ValidationError as error:
         raise ConfigError(f"{file}: {first_problem(error)}") from None
+    addresses = {f"sources.{name}.path": source.path for name, source in config.sources.items()}
+    for key, paths in {"output": (config.output,), **addresses}.items():
+        if any(map(_URL_WITH_SECRET.search, paths)):
+            raise ConfigError(
+                f"{file}: {key}: a URL may hold no password or signature, since records, reports "
+                "and messages repeat it; give credentials through the environment"
+            )
     folder = Path(file).absolute().parent
     sources = {
         name: source.model_copy(update={"path": tuple(_locate(p, folder) for p in source.path)})
