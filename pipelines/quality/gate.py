@@ -1,7 +1,9 @@
 """The gate: suites made from the config, validated by Great Expectations, read into a verdict."""
 
+from calendar import SATURDAY
 from collections.abc import Callable, Iterator, Mapping
-from datetime import date
+from dataclasses import replace
+from datetime import date, timedelta
 from math import nan
 from typing import Any
 
@@ -64,6 +66,8 @@ class Gate:
             (finding for outcome in failed for finding in self._findings(outcome, values)),
             key=lambda f: (f.severity != "block", order.index(f.check), f.message),
         )
+        if today.day.weekday() >= SATURDAY and today.day - timedelta(7) not in earlier:
+            findings = list(map(_on_first_weekend, findings))
         return Verdict(today.day, tuple(findings), values, results, override)
 
     def _validate(self, name: str, table: Any, suite: list[Json]) -> Json:
@@ -134,6 +138,14 @@ def miscounts(metrics: DayMetrics, packed: DayCounts) -> list[str]:
         for what, (in_shards, in_units) in pairs.items()
         if in_shards != in_units
     ]
+
+
+def _on_first_weekend(finding: Finding) -> Finding:
+    """No number tells a quiet weekend from lost logs until there is another to compare it with."""
+    if finding.severity != "block" or finding.check not in ("volume", "domain_volume"):
+        return finding
+    advice = "; no weekend is known yet, so if they are this quiet, override this one"
+    return replace(finding, message=finding.message + advice)
 
 
 def _metrics_table(values: Values) -> dict[str, list[Any]]:

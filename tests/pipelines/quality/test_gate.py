@@ -123,6 +123,13 @@ def test_a_quiet_weekday_is_usual_from_its_second_week(week):
     assert not judge(make_day(requests=1200), week | {week_ago: make_day(week_ago, 1250)}).stopped
 
 
+def test_a_quiet_first_weekend_is_stopped_with_advice(week):
+    saturday = make_day(date(2026, 3, 7), 1200)
+    assert "no weekend is known yet" in judge(saturday, week).cause
+    last_saturday = date(2026, 2, 28)
+    assert "weekend" not in judge(saturday, week | {last_saturday: make_day(last_saturday)}).cause
+
+
 def test_days_outside_the_baseline_change_no_verdict(week):
     others = [TODAY + timedelta(days=n) for n in (-9, -8, 0, 1)]
     crowded = week | {day: make_day(day, 20_000) for day in others}
