@@ -52,7 +52,8 @@ def daily_dag(pipeline: Pipeline) -> DAG:
             run = schedule.plan_run(config, day, pipeline.start, override)
             outcome = schedule.build_until(config, run, "units")
         for other, cause in outcome["stopped"].items():
-            if other != run["day"] and other in outcome["built"]:
+            # A day that is being caught up on is listed by every run, and is news only when built.
+            if other != run["day"] and (other in outcome["built"] or other not in run["days"]):
                 pipeline.tell(context, date.fromisoformat(other), f"{other} was stopped: {cause}")
         return run
 

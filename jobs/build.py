@@ -7,7 +7,7 @@ from datetime import date, datetime
 from typing import Any, Literal
 
 from ctxunits.jobs.engines import Engine
-from ctxunits.jobs.report import write_reports
+from ctxunits.jobs.report import write_missing_pages
 from ctxunits.jobs.steps.judge import commit_units
 from ctxunits.jobs.steps.pack import pack_days, publish_days
 from ctxunits.jobs.steps.plan import (
@@ -20,6 +20,7 @@ from ctxunits.jobs.steps.plan import (
 )
 from ctxunits.jobs.steps.units import make_units
 from ctxunits.jobs.steps.workspace import Workspace, open_workspace
+from ctxunits.pipelines.lake.records import discard_pages
 from ctxunits.pipelines.lake.staleness import Staleness, history_days
 from ctxunits.pipelines.shards.manifest import Pointer
 from ctxunits.pipelines.stages.days import describe_days
@@ -74,10 +75,11 @@ def build(
 ) -> BuildResult:
     """Builds and publishes these days, or all that have rows, and does nothing that is up to date.
 
-    Rows after `as_of` are ignored. `override` is a reason to publish despite the gate. `rebuild`
-    builds the days even if they are frozen or up to date. `refresh` also publishes any recent day
-    that has gone stale. `same_meaning` vouches for a source's changed mapping. `until` stops after
-    an earlier step, for a scheduler that shows each one.
+    Published days before them that have gone stale are published anew, and with `refresh` so are
+    those after them. Rows after `as_of` are ignored. `override` is a reason to publish despite the
+    gate. `rebuild` builds the days even if they are frozen or up to date. `same_meaning` vouches
+    for a source's changed mapping. `until` stops after an earlier step, for a scheduler that shows
+    each one.
     """
     asked = None if days is None else frozenset(days)
     request = Request(asked, milliseconds(as_of, config), override, rebuild, refresh, same_meaning)
@@ -88,14 +90,14 @@ def build(
         plan = plan_build(work, request)
         require_rows(plan)
         _report("building the units of", plan.stale)
-        commit_units(work, plan, make_units(work, plan))
+        judged = commit_units(work, plan, make_units(work, plan))
 
         outdated = _outdated(work, plan) if until != "units" else []
         _report("packing", outdated)
         pointers = pack_days(work, outdated)
-        published = publish_days(work, pointers) if until == "publish" else []
-        _write_reports(config, {*plan.stale, *outdated})
-        result = _result(work, plan, published, pointers if until == "pack" else [])
+        published = _publish(work, pointers if until == "publish" else [])
+        staged = pointers if until == "pack" else []
+        result = _result(work, plan, {*judged, *outdated}, published, staged)
     if result.stopped:
         raise StoppedDays(result)
     return result
@@ -104,8 +106,13 @@ def build(
 def publish(config: Config, staged: Iterable[dict[str, Any]]) -> list[date]:
     """Publishes what `build(..., until="pack")` left in its result's `staged`."""
     with open_workspace(config) as work:
-        published = publish_days(work, [Pointer(**pointer) for pointer in staged])
-        _write_reports(config, set(published))
+        return _publish(work, [Pointer(**pointer) for pointer in staged])
+
+
+def _publish(work: Workspace, pointers: list[Pointer]) -> list[date]:
+    discard_pages(work.lake, (pointer.day for pointer in pointers))
+    published = publish_days(work, pointers)
+    write_missing_pages(work.config, work.records)
     return published
 
 
@@ -132,36 +139,34 @@ def _preview(work: Workspace, plan: Plan) -> BuildResult:
         may_have_targets = day in plan.stale or work.records.latest[day].targets
         if may_have_targets and any(other in plan.stale for other in reach):
             outdated.add(day)
-    stopped = {day: why for day, why in _stopped(work, plan).items() if day not in plan.stale}
+    stopped = {day: why for day, why in _stopped(work, plan, ()).items() if day not in plan.stale}
     outdated -= stopped.keys()
-    unchanged = [day for day in plan.wanted if day not in outdated and day not in stopped]
+    unchanged = [day for day in plan.asked if day not in outdated and day not in stopped]
     return BuildResult(plan.stale, sorted(outdated), unchanged, stopped)
 
 
 def _result(
-    work: Workspace, plan: Plan, published: list[date], staged: list[Pointer]
+    work: Workspace, plan: Plan, judged: set[date], published: list[date], staged: list[Pointer]
 ) -> BuildResult:
-    stopped = _stopped(work, plan)
+    stopped = _stopped(work, plan, judged)
     done = {*published, *stopped, *(date.fromisoformat(pointer.day) for pointer in staged)}
-    unchanged = [d for d in plan.wanted if d not in done and work.records.served[d].targets]
+    unchanged = [d for d in plan.asked if d not in done and work.records.served[d].targets]
     return BuildResult(plan.stale, published, unchanged, stopped, list(map(asdict, staged)))
 
 
-def _stopped(work: Workspace, plan: Plan) -> dict[date, str]:
-    """A day with no request is at fault only if it was asked for, or if no day has one."""
-    latest, asked = work.records.latest, plan.request.days
-    records = [latest[day] for day in plan.wanted if day in latest and (not asked or day in asked)]
-    must_have_requests = asked is not None or not any(record.targets for record in records)
+def _stopped(work: Workspace, plan: Plan, judged: Iterable[date]) -> dict[date, str]:
+    """A day with no request is at fault only if it was asked for, or if no day has one.
+
+    A published day that was not asked for counts only in a build that has just judged it.
+    """
+    told = {*plan.asked, *judged}
+    records = work.records.of_days(day for day in plan.wanted if day in told).values()
+    must_have_requests = plan.request.days is not None or not any(r.targets for r in records)
     return {
         record.day: record.verdict.cause or "it has no request to make an example of"
         for record in records
         if record.day in work.records.stopped or (must_have_requests and not record.targets)
     }
-
-
-def _write_reports(config: Config, days: set[date]) -> None:
-    if days:
-        write_reports(config, sorted(days))
 
 
 def _report(doing: str, days: Iterable[date]) -> None:

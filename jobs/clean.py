@@ -1,12 +1,12 @@
 """`clean`: removes the files that nothing has named for the retention time."""
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from ctxunits.jobs.steps.workspace import Workspace, open_workspace
+from ctxunits.pipelines.lake.files import HALF_WRITTEN, UNIQUE_NAME
 from ctxunits.pipelines.lake.inventory import read_inventory
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR
@@ -14,9 +14,6 @@ from ctxunits.schemas.config.base import HOUR
 Listing = dict[str, tuple[int, datetime]]
 
 _NAMED_BY_RECORDS = ("counts/", "rejected/", "snapshots/")
-# The lake's folder may hold a user's own files too, so only names that a build gives are touched.
-_UNIQUE_NAME = re.compile(r"/[0-9a-f]{32}\.parquet$")
-_HALF_WRITTEN = re.compile(r"(^|/)\.[0-9a-f]{32}\.partial$")
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ def _unnamed_files(work: Workspace, files: Listing) -> set[str]:
     return {
         path
         for path in files.keys() - named
-        if (path.startswith(_NAMED_BY_RECORDS) and _UNIQUE_NAME.search(path))
-        or _HALF_WRITTEN.search(path)
+        if (path.startswith(_NAMED_BY_RECORDS) and UNIQUE_NAME.search(path))
+        or HALF_WRITTEN.search(path)
         or (path.startswith("shards/") and path.endswith(".tar") and path.split("/")[1] in served)
     }

@@ -5,6 +5,7 @@ from collections import defaultdict
 from datetime import date
 
 from ctxunits.jobs.engines import Engine
+from ctxunits.jobs.report import write_missing_pages
 from ctxunits.jobs.steps.pack import pack_days, publish_days
 from ctxunits.jobs.steps.workspace import Workspace, open_workspace
 from ctxunits.pipelines.lake.fingerprints import meaning
@@ -12,6 +13,7 @@ from ctxunits.pipelines.lake.staleness import history_days, provenance
 from ctxunits.pipelines.shards.manifest import Pointer
 from ctxunits.pipelines.stages.days import describe_days
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import QualityError
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ def compact(
     """
     with open_workspace(config, engine, master, writing=not dry_run) as work:
         months: dict[date, dict[date, str]] = defaultdict(dict)
-        for day, pointer in _repeatable(work).items():
+        for day, pointer in repeatable_days(work).items():
             months[day.replace(day=1)][day] = pointer.shard_set
         split = [list(sets) for sets in months.values() if len(set(sets.values())) > 1]
         if dry_run:
@@ -38,10 +40,14 @@ def compact(
         for days in split:
             _log.info("packing %s", describe_days(days))
             moved += publish_days(work, pack_days(work, days))
+        write_missing_pages(config, work.records)
+        if faulty := sorted({day for days in split for day in days}.difference(moved)):
+            cause = work.records.stopped[faulty[0]].verdict.cause
+            raise QualityError(f"{describe_days(faulty)} could not be merged: {cause}")
         return moved
 
 
-def _repeatable(work: Workspace) -> dict[date, Pointer]:
+def repeatable_days(work: Workspace) -> dict[date, Pointer]:
     """The published days that would get the very same examples if they were packed now."""
     config, served, files = work.config, work.records.served, work.table.files()
     now = meaning(config)

@@ -1,6 +1,7 @@
 """`forget`: erases users from everything in the lake, and keeps later builds from reading them."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
@@ -8,9 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from ctxunits.jobs.compact import repeatable_days
 from ctxunits.jobs.engines import Engine
-from ctxunits.jobs.report import write_reports
+from ctxunits.jobs.report import write_missing_pages
+from ctxunits.jobs.steps.pack import pack_days, publish_days
 from ctxunits.jobs.steps.workspace import Workspace, open_workspace
+from ctxunits.pipelines.features import counts_reach
 from ctxunits.pipelines.lake.erasure import (
     ErasedFile,
     erase_from_rows,
@@ -19,13 +23,23 @@ from ctxunits.pipelines.lake.erasure import (
     shard_holds,
     units_hold,
 )
-from ctxunits.pipelines.lake.records import DayRecord, read_forgotten, read_ledger, write_forgotten
+from ctxunits.pipelines.lake.files import HALF_WRITTEN, UNIQUE_NAME
+from ctxunits.pipelines.lake.records import (
+    DayRecord,
+    discard_pages,
+    read_forgotten,
+    read_ledger,
+    write_forgotten,
+)
 from ctxunits.pipelines.quality.day import summarize
 from ctxunits.pipelines.quality.metrics import METRICS
 from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.pipelines.shards.store import new_set_name
+from ctxunits.pipelines.stages.days import day_end, day_of, days_between
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError, InputError
+
+_UNFINISHED = "forgetting.json"
 
 
 @dataclass(frozen=True)
@@ -45,8 +59,8 @@ def forget(
 ) -> Forgotten:
     """It needs no logs. If it is interrupted, run it again with the same users.
 
-    Old versions of the table go, and so does every shard set that held one of the users, which
-    stops any training run that is reading it.
+    Old versions of the table go, and so does every shard set that held or counted one of the users,
+    which stops any training run that is reading it.
     """
     ids = frozenset(user.strip() for user in users)
     if not ids or "" in ids:
@@ -54,10 +68,14 @@ def forget(
     with open_workspace(config, engine, master) as work:
         lake = work.lake
         write_forgotten(lake, read_forgotten(lake) | set(map(hash_id, ids)))
-        units = _erase_units(work, ids)
-        days = _erase_shards(work, ids)
+        discard_pages(lake, work.records.latest)
+        days = _days_of(work, ids)
+        counting = _note_counting_days(work, days)
+        units = _erase_units(work, ids, days)
+        moved = sorted({*_count_again(work, counting), *_erase_shards(work, ids)})
         others = [path for folder in ("rejected", "snapshots") for path in lake.find(folder)]
-        work.engine.map(partial(erase_from_rows, lake, ids), others)
+        tables = list(filter(UNIQUE_NAME.search, others))
+        work.engine.map(partial(erase_from_rows, lake, ids), tables)
         for stopped, records in ((False, work.records.served), (True, work.records.stopped)):
             for record in list(records.values()):
                 if (blanked := _without_names(record, ids)) != record:
@@ -65,24 +83,39 @@ def forget(
         work.table.vacuum(0)
         if work.table.version < 0:  # A first build died before its commit.
             lake.remove(lake.find("units"))
-        for folder in ("units", "records", "stopped", "reports"):
-            lake.remove(path for path in lake.find(folder) if path.endswith(".partial"))
-        if work.records.latest:
-            write_reports(config, work.records.latest)
-    return Forgotten(units, days)
+        counts = {path for record in work.records.served.values() for path in record.counts}
+        lake.remove(filter(UNIQUE_NAME.search, lake.find("counts").keys() - counts))
+        lake.remove([*filter(HALF_WRITTEN.search, lake.find()), _UNFINISHED])
+        write_missing_pages(config, work.records)
+    return Forgotten(units, moved)
 
 
-def _erase_units(work: Workspace, ids: frozenset[str]) -> int:
-    """A day keeps its version: no other user's unit changes, so nothing goes stale."""
-    config, lake, served = work.config, work.lake, work.records.served
-    schema, files, hashes = work.table.schema, work.table.files(), list(map(hash_id, ids))
-    erase = partial(erase_from_units, lake, config, schema, ids)
+def _days_of(work: Workspace, ids: frozenset[str]) -> set[date]:
+    """The days on which the table has units of the users."""
+    lake, served = work.lake, work.records.served
+    files, hashes = work.table.files(), list(map(hash_id, ids))
     near = [f for day in files for f in files[day] if any(f.overlaps((h, h)) for h in hashes)]
     holds = work.engine.map(partial(units_hold, lake, ids), near)
     # A run that died after its commit left records that still name the old files.
-    days = {file.day for file, held in zip(near, holds, strict=True) if held} | {
+    return {file.day for file, held in zip(near, holds, strict=True) if held} | {
         day for day in served if {*served[day].units} != {f.path for f in files.get(day, ())}
     }
+
+
+def _note_counting_days(work: Workspace, days: set[date]) -> set[str]:
+    """The days whose item statistics count these. Only this note tells once the units are gone."""
+    counting = set((work.lake.read_json(_UNFINISHED) or {}).get("days", ()))
+    zone, reach = work.config.timezone, counts_reach(work.config)
+    for day in days if reach else ():
+        counting.update(map(str, days_between(day, day_of(day_end(day, zone) + reach, zone))))
+    work.lake.write_json(_UNFINISHED, {"days": sorted(counting)})
+    return counting
+
+
+def _erase_units(work: Workspace, ids: frozenset[str], days: set[date]) -> int:
+    """A day keeps its version: no other user's unit changes, so nothing goes stale."""
+    served, schema, files = work.records.served, work.table.schema, work.table.files()
+    erase = partial(erase_from_units, work.lake, work.config, schema, ids)
     tasks = [file for day in sorted(days) for file in files.get(day, ())]
     erased: dict[date, list[ErasedFile]] = {day: [] for day in days}
     for file, result in zip(tasks, work.engine.map(erase, tasks), strict=True):
@@ -102,6 +135,23 @@ def _erase_units(work: Workspace, ids: frozenset[str]) -> int:
     return sum(file.units for file in tasks) - sum(f.units for day in days for f in kept[day])
 
 
+def _count_again(work: Workspace, counting: set[str]) -> list[date]:
+    """Packs anew the sets that have any of these days, as far as nothing else would change."""
+    store, sets = work.lake.store, set()
+    for name in store.set_names():
+        with suppress(InputError):  # `_erase_shards` deals with a set that has no manifest.
+            if any(not counting.isdisjoint(shard.days) for shard in store.manifest(name).shards):
+                sets.add(name)
+    days = [day for day, pointer in repeatable_days(work).items() if pointer.shard_set in sets]
+    emptied = [day for day in days if not work.records.served[day].targets]
+    moved = publish_days(work, pack_days(work, [day for day in days if day not in emptied]))
+    for day in emptied:
+        store.unpublish(day.isoformat())
+    for name in sets - {pointer.shard_set for pointer in store.pointers().values()}:
+        store.remove_set(name)
+    return moved + emptied
+
+
 def _erase_shards(work: Workspace, ids: frozenset[str]) -> list[date]:
     store, moved = work.lake.store, []
     pointers = store.pointers().values()
@@ -118,9 +168,7 @@ def _erase_shards(work: Workspace, ids: frozenset[str]) -> list[date]:
         if not any(holds):
             listed = {shard.path for shard in manifest.shards}
             files = work.lake.find(f"shards/{name}")
-            work.lake.remove(
-                p for p in files if p.endswith((".tar", ".partial")) and p not in listed
-            )
+            work.lake.remove(p for p in files if p.endswith(".tar") and p not in listed)
             continue
         if served:
             erased = replace(manifest, name=new_set_name())
@@ -151,8 +199,8 @@ def _without_names(record: DayRecord, ids: frozenset[str]) -> DayRecord:
         if isinstance(value, dict):
             return {k: unquoted(v) for k, v in value.items() if "partial_unexpected" not in k}
         if isinstance(value, list):
-            return [unquoted(v) for v in value if not (isinstance(v, str) and v in ids)]
-        return value
+            return list(map(unquoted, value))
+        return None if isinstance(value, str) and value in ids else value
 
     changes = {
         "measured": record.measured | {"metrics": metrics},

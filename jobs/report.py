@@ -1,7 +1,7 @@
 """`report`: the quality pages of a lake's days, from the records that its builds left."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from datetime import date
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.records import DayRecord, Records
+from ctxunits.pipelines.lake.records import DayRecord, Records, page_path
 from ctxunits.pipelines.quality.report.pages import JudgedDay, day_page, index_page
 from ctxunits.pipelines.shards.index import day_number
 from ctxunits.pipelines.shards.snapshot import Snapshot
@@ -23,32 +23,33 @@ _ROWS_PER_REASON = 3
 
 def report(config: Config, day: date | None = None) -> str:
     """Writes the pages of one day or of all, and returns where to start reading."""
-    built = Records.load(Lake(config.output)).latest
+    records = Records.load(Lake(config.output))
+    built = records.latest
     if not built:
         raise InputError(f"{config.output}: no day is built; run `ctxunits build` first")
     if day and day not in built:
         raise InputError(f"{config.output}: {day} is not built; see `ctxunits status`")
-    index = write_reports(config, [day] if day else built)
-    return Lake(config.output).url(_page(day)) if day else index
+    _write_pages(config, records, [day] if day else built)
+    return records.lake.url(page_path(day or "index"))
 
 
-def write_reports(config: Config, days: Iterable[date]) -> str:
-    """Writes the pages of those days that were built, and the index, whose address it returns."""
-    lake = Lake(config.output)
-    records = Records.load(lake).latest
-    judged = {day: JudgedDay(record.metrics, record.verdict) for day, record in records.items()}
-    wanted = sorted(records.keys() & set(days))
-    histories = _history_lengths(lake, [day for day in wanted if not judged[day].verdict.stopped])
-    for day in wanted:
-        rejected = _sample_rejected(lake, records[day])
+def write_missing_pages(config: Config, records: Records) -> None:
+    """Whatever changes a day discards its page, so this brings the report up to date."""
+    pages = records.lake.find("reports")
+    if days := [day for day in records.latest if page_path(day) not in pages]:
+        _write_pages(config, records, days)
+
+
+def _write_pages(config: Config, records: Records, days: Collection[date]) -> None:
+    lake, latest = records.lake, records.latest
+    judged = {day: JudgedDay(record.metrics, record.verdict) for day, record in latest.items()}
+    # The index comes first, since only a missing page shows that the work is unfinished.
+    lake.store.write(page_path("index"), index_page(list(judged.values()), config).encode())
+    histories = _history_lengths(lake, [day for day in days if not judged[day].verdict.stopped])
+    for day in days:
+        rejected = _sample_rejected(lake, latest[day])
         page = day_page(judged[day], config, histories.get(day, []), rejected)
-        lake.store.write(_page(day), page.encode())
-    lake.store.write(_page("index"), index_page(list(judged.values()), config).encode())
-    return lake.url(_page("index"))
-
-
-def _page(name: date | str) -> str:
-    return f"reports/{name}.html"
+        lake.store.write(page_path(day), page.encode())
 
 
 def _history_lengths(lake: Lake, days: Collection[date]) -> dict[date, list[int]]:

@@ -79,6 +79,8 @@ def _state(
         return "frozen", f"kept as it is, though {change}" if change else "past lake.freeze_after"
     if behind := [earlier for earlier in history_days(config, day) if earlier in stale]:
         return "stale", f"its history may change with {describe_days(behind)}"
+    if why := staleness.verdict(day, is_published=True):
+        return "stale", why
     if record.open_labels:
         return "immature", f"{record.open_labels:,} labels wait for their windows to close"
     verdict = record.verdict

@@ -43,7 +43,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would be done
 @commands.command()
 def build(
     config: ConfigFile,
-    day: Annotated[date | None, _day_option("--day", "Only this day.")] = None,
+    day: Annotated[date | None, _day_option("--day", "This day.")] = None,
     first: Annotated[date | None, _day_option("--from", "The first day of a range.")] = None,
     last: Annotated[date | None, _day_option("--to", "The last day of a range.")] = None,
     engine: Engine = EngineName.LOCAL,
@@ -56,7 +56,7 @@ def build(
         bool, typer.Option("--rebuild", help="Build the days even if frozen or up to date.")
     ] = False,
     refresh: Annotated[
-        bool, typer.Option("--refresh", help="Also publish recent days that have gone stale.")
+        bool, typer.Option("--refresh", help="Also publish later days that have gone stale.")
     ] = False,
     same_meaning: Annotated[
         bool, typer.Option("--same-meaning", help="A source's new mapping means what its old did.")

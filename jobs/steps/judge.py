@@ -13,7 +13,7 @@ from ctxunits.jobs.steps.plan import Plan
 from ctxunits.jobs.steps.units import Bucket, choose_snapshots
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.lake.records import DayRecord
-from ctxunits.pipelines.lake.staleness import baseline_days
+from ctxunits.pipelines.lake.staleness import Staleness, baseline_days
 from ctxunits.pipelines.lake.units_table import ALL_HASHES, UnitsFile, read_units
 from ctxunits.pipelines.quality.day import DayMetrics, summarize
 from ctxunits.pipelines.quality.gate import Gate
@@ -26,16 +26,41 @@ from ctxunits.schemas.tables import LEDGER
 _log = logging.getLogger(__name__)
 
 
-def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> None:
-    """A stopped day keeps the units that it had.
+def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> list[date]:
+    """Returns the days that were judged. A stopped day keeps the version that it had.
 
     The table is committed before the records are written. If the job dies in between, the two
     disagree, which makes those days stale.
     """
-    if not plan.stale:
+    published = set(map(date.fromisoformat, work.lake.store.published_days()))
+    staleness = Staleness(plan.survey, work.records, {})
+    for day in (published & work.records.stopped.keys()) - plan.stale.keys():
+        # No build can mend it any more, so it would fail every one.
+        if staleness.is_frozen(day) and staleness.expired_logs(day):
+            work.records.serve(work.records.served[day])
+    built = _judge_days(work, plan, buckets) if plan.stale else {}
+    _commit(work, plan, built, buckets, published)
+    again = {
+        day: _judge_again(work, plan, day)
+        for day in sorted(plan.history)
+        if staleness.verdict(day, is_published=day in published)
+    }
+    _commit(work, plan, again, [], published)
+    for bucket in buckets:
+        work.held.update(bucket.held)
+    return [*built, *again]
+
+
+def _commit(
+    work: Workspace,
+    plan: Plan,
+    judged: dict[date, DayRecord],
+    buckets: list[Bucket],
+    published: set[date],
+) -> None:
+    if not judged:
         return
-    present, judged = work.table.files(), _judge_days(work, plan, buckets)
-    served, meaning = work.records.served, plan.survey.meaning
+    present, served, meaning = work.table.files(), work.records.served, plan.survey.meaning
     # What a day held under another meaning cannot stay beside the others, whatever replaces it.
     obsolete = {
         day for day in judged.keys() & served.keys() if served[day].inputs.conflicts(meaning)
@@ -44,6 +69,12 @@ def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> None:
         day
         for day, record in judged.items()
         if _may_replace(record, None if day in obsolete else served.get(day))
+    }
+    # Nor can units that the gate has now stopped stay as history, unless they are being served.
+    obsolete |= {
+        day
+        for day in judged.keys() & served.keys() - passed - published
+        if judged[day].version == served[day].version
     }
     changed: dict[date, list[UnitsFile]] = {day: [] for day in obsolete}
     changed |= {
@@ -62,13 +93,11 @@ def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> None:
             work.records.serve(record)
             continue
         _log.warning("%s is stopped: %s", day, record.verdict.cause)
-        work.records.rewrite(record.model_copy(update={"units": ()}), stopped=True)
+        work.records.rewrite(record.model_copy(update={"units": (), "counts": ()}), stopped=True)
         if day in obsolete:
             work.records.withdraw(day)
     unused = (file for day in judged if not changed.get(day) for file in _files(buckets, day))
     work.lake.remove(file.path for file in unused)
-    for bucket in buckets:
-        work.held.update(bucket.held)
 
 
 def _may_replace(record: DayRecord, served: DayRecord | None) -> bool:
@@ -111,6 +140,15 @@ def _judge_days(work: Workspace, plan: Plan, buckets: list[Bucket]) -> dict[date
             judged=verdict.to_json(),
         )
     return {day: latest[day] for day in plan.stale}
+
+
+def _judge_again(work: Workspace, plan: Plan, day: date) -> DayRecord:
+    """Its baseline has changed and its units have not, so it needs no logs."""
+    record, files = work.records.served[day], work.table.files().get(day, [])
+    earlier = work.records.of_days(baseline_days(work.config, day))
+    verdict = _verdict(work, plan, Gate(work.config), record.metrics, earlier, files)
+    baseline = {other: found.version for other, found in earlier.items()}
+    return record.model_copy(update={"baseline": baseline, "judged": verdict.to_json()})
 
 
 def _verdict(

@@ -37,10 +37,16 @@ class Plan:
     survey: Survey
     wanted: list[date]
     """The days that are to be published."""
+    history: set[date]
+    """Those, and the days whose units can reach their examples."""
     stale: dict[date, str]
     """The days whose units must be built, each with the reason."""
     rows: Dataset | None
     """The rows that those days depend on."""
+
+    @property
+    def asked(self) -> list[date]:
+        return self.wanted if self.request.days is None else sorted(self.request.days)
 
 
 def plan_build(work: Workspace, request: Request) -> Plan:
@@ -55,11 +61,11 @@ def plan_build(work: Workspace, request: Request) -> Plan:
     while unread := _worth_reading(work, survey, request, days):
         rows = _read(work, survey, unread, rows)
         read |= {scan.number for scan in unread}
-    wanted, stale = _choose_days(work, survey, request, days)
+    wanted, history, stale = _choose_days(work, survey, request, days)
     near = (survey.scans[facts.key] for facts in survey.logs_near(stale))
     rows = _read(work, survey, [scan for scan in near if scan.number not in read], rows)
     survey.save()
-    return Plan(request, survey, wanted, stale, rows)
+    return Plan(request, survey, wanted, history, stale, rows)
 
 
 def preview_build(work: Workspace, request: Request) -> Plan:
@@ -98,16 +104,20 @@ def _under_new_mapping(work: Workspace, survey: Survey) -> list[DayRecord]:
 
 
 def _named_days(work: Workspace, request: Request) -> set[date] | None:
+    """With the recent published days, or a build of each day in turn would mature no label."""
     if request.days is None:
         return None
-    if not request.refresh:
-        return set(request.days)
-    published = map(date.fromisoformat, work.lake.store.published_days())
-    oldest = max(request.days, default=date.max) - timedelta(
-        milliseconds=work.config.lake.freeze_after
-    )
     today = day_of(request.as_of, work.config.timezone)
-    return {*request.days, *(day for day in published if oldest <= day <= today)}
+    newest = max(request.days, default=today)
+    oldest = newest - timedelta(milliseconds=work.config.lake.freeze_after)
+    last = today if request.refresh else newest
+    recent = (str(day) for day in work.records.served if oldest <= day <= last)
+    # An earlier as-of time takes back only the days that were named.
+    return set(request.days) | {
+        date.fromisoformat(day)
+        for day, pointer in work.lake.store.pointers(recent).items()
+        if pointer.build["as_of"] <= request.as_of
+    }
 
 
 def _span(work: Workspace, days: Collection[date] | None) -> tuple[date, date] | None:
@@ -166,7 +176,7 @@ def _guess(survey: Survey, scan: Scan) -> list[FileFacts]:
 
 def _choose_days(
     work: Workspace, survey: Survey, request: Request, named: set[date] | None
-) -> tuple[list[date], dict[date, str]]:
+) -> tuple[list[date], set[date], dict[date, str]]:
     config, staleness = work.config, Staleness(survey, work.records, work.table.files())
     today = day_of(request.as_of, config.timezone)
     wanted = {day for day in staleness.days if day <= today} if named is None else named
@@ -186,7 +196,7 @@ def _choose_days(
             why = "asked to override the gate"
         if why:
             stale[day] = why
-    return sorted(wanted), stale
+    return sorted(wanted), history, stale
 
 
 def require_rows(plan: Plan) -> None:

@@ -75,9 +75,6 @@ def erase_from_shard(
 
 def erase_from_rows(lake: Lake, users: frozenset[str], path: str) -> None:
     """Rewrites a file of rejected rows or a snapshot under its own name."""
-    if not path.endswith(".parquet"):
-        lake.remove([path])
-        return
     with lake.open_parquet(path) as parquet:
         if "user_id" not in parquet.schema_arrow.names:
             return

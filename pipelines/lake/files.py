@@ -7,11 +7,13 @@ rejected/, counts/      rows set aside, and item statistics, by day
 snapshots/              item and user tables as they were read
 inventory.json          which times each log file holds
 forgotten.json          the hashes of forgotten users
+forgetting.json         the days whose item statistics an unfinished `forget` must count again
 
 Data files are immutable and uniquely named. Writing the JSON file that names them makes them count.
 """
 
 import json
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +28,10 @@ import pyarrow.parquet as pq
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import FORMAT_VERSION
+
+# The lake's folder may hold a user's own files too, so only names that a build gives are touched.
+UNIQUE_NAME = re.compile(r"/[0-9a-f]{32}\.parquet$")
+HALF_WRITTEN = re.compile(r"(^|/)\.[0-9a-f]{32}\.partial$")
 
 
 class Lake:

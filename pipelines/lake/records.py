@@ -119,7 +119,12 @@ class Records:
     @property
     def latest(self) -> dict[date, DayRecord]:
         """The last attempt at each day, stopped or not, in order of day."""
-        return dict(sorted((self.served | self.stopped).items()))
+        return self.of_days(sorted(self.served | self.stopped))
+
+    def of_days(self, days: Iterable[date]) -> dict[date, DayRecord]:
+        """The last attempt at each of these days that has had one."""
+        found = {day: self.stopped.get(day) or self.served.get(day) for day in days}
+        return {day: record for day, record in found.items() if record}
 
     def serve(self, record: DayRecord) -> None:
         self.rewrite(record, stopped=False)
@@ -132,8 +137,18 @@ class Records:
 
     def rewrite(self, record: DayRecord, *, stopped: bool) -> None:
         folder, held = (_STOPPED, self.stopped) if stopped else (_SERVED, self.served)
+        discard_pages(self.lake, [record.day])
         self.lake.write_json(f"{folder}/{record.day}.json", record.model_dump(mode="json"))
         held[record.day] = record
+
+
+def page_path(name: date | str) -> str:
+    return f"reports/{name}.html"
+
+
+def discard_pages(lake: Lake, days: Iterable[date | str]) -> None:
+    """Call it before the days change. A job that dies then leaves pages missing, and none wrong."""
+    lake.remove(map(page_path, days))
 
 
 def read_rejected(lake: Lake, record: DayRecord) -> pa.Table:

@@ -17,6 +17,7 @@ from ctxunits.schemas.config.base import DAY, HOUR
 from ctxunits.schemas.errors import ConfigError
 
 _SAME_MEANING = "; if only the layout of the logs changed, say so with --same-meaning"
+_NEW_BASELINE = "the days that the gate compares it with have changed"
 
 
 def is_of_source(key: str) -> bool:
@@ -78,17 +79,30 @@ class Staleness:
             return "not built yet"
         is_frozen = self.is_frozen(day)
         is_torn = not stopped and {f.path for f in self._files.get(day, ())} != {*record.units}
-        if is_torn and not (is_frozen and self.expired_logs(day)):
+        if is_frozen and self.expired_logs(day):
+            return None
+        if is_torn:
             return "the units table differs from the day's record"
+        if stopped and stopped.verdict.feeds_history and stopped.targets:
+            return "its shards failed their check"
         if is_frozen:
             return None
         if change := self.changed_inputs(record):
             return change
-        if stopped and stopped.verdict.feeds_history and stopped.targets:
-            return "its shards failed their check"
-        if not for_baseline and not self._has_baseline(record, exactly=stopped is not None):
-            return "the days that the gate compares it with have changed"
+        if stopped and not for_baseline and not self._has_baseline(stopped):
+            return _NEW_BASELINE
         return None
+
+    def verdict(self, day: date, *, is_published: bool) -> str | None:
+        """Why a day that passed must be judged again, from the metrics that it has, if it must."""
+        record = self._records.served.get(day)
+        if record is None or day in self._records.stopped:
+            return None
+        if self.is_frozen(day) and (is_published or self.expired_logs(day)):
+            return None
+        earlier = self._records.of_days(baseline_days(self._config, day))
+        is_same = record.baseline == {other: found.version for other, found in earlier.items()}
+        return None if is_same else _NEW_BASELINE
 
     def examples(self, day: date, pointer: Pointer | None) -> str | None:
         """Why the day must be packed from its present units, if it must."""
@@ -133,11 +147,9 @@ class Staleness:
     def _newest(self) -> date:
         return max(self.days)
 
-    def _has_baseline(self, record: DayRecord, *, exactly: bool) -> bool:
+    def _has_baseline(self, record: DayRecord) -> bool:
         days = [day for day in baseline_days(self._config, record.day) if day in self.days]
-        if not exactly:
-            return set(days) <= record.baseline.keys()
-        latest = self._records.latest
+        latest = self._records.of_days(days)
         return all(
             day in latest
             and latest[day].version == record.baseline.get(day)

@@ -6,6 +6,7 @@ import sys
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import yaml
 
@@ -111,6 +112,18 @@ class Shop:
     def lake_files(self):
         lake = Path(self.config.output)
         return {path: path.stat().st_mtime_ns for path in lake.rglob("*") if path.is_file()}
+
+
+def derived_inputs(snapshot):
+    """Each example's derived features, which `dump` does not show."""
+    found = {}
+    for block in snapshot.blocks():
+        gatherer = snapshot.gatherer(block)
+        for index in range(len(gatherer.batch())):
+            batch = gatherer.batch(np.array([index]))
+            derived = batch.units.features["user_activity"], batch.items.features["item_statistics"]
+            found[batch.example_ids[0]] = [values.tobytes() for values in derived]
+    return found
 
 
 def command(*arguments, before=""):

@@ -81,7 +81,7 @@ def test_a_late_click_rebuilds_its_day_and_the_histories_after_it(shop):
     assert shop.examples() == shop.afresh()
 
 
-def test_naming_a_day_moves_only_its_pointer_unless_asked_to_refresh(shop):
+def test_naming_a_day_leaves_later_days_unless_asked_to_refresh(shop):
     shop.trade(1, 2, 3).build()
     sets = shop.sets()
     shop.click_jam(2)
@@ -89,6 +89,60 @@ def test_naming_a_day_moves_only_its_pointer_unless_asked_to_refresh(shop):
     assert [day for day in sets if shop.sets()[day] != sets[day]] == [march(2)]
     assert states(shop) == ["published", "published", "stale"]
     assert shop.build([march(2)], refresh=True).published == [march(3)]
+
+
+def test_building_each_day_in_turn_matures_the_days_before(shop):
+    shop.settings["actions"]["click"]["window"] = "1d"
+    for day in (1, 2, 3):
+        result = shop.trade(day).build([march(day)], as_of=at(day + 1, 1))
+    assert (result.published, result.unchanged) == (days(2, 3), [])
+    assert shop.examples() == shop.afresh(as_of=at(4, 1))
+    assert shop.build([march(3)], as_of=at(3, 11)).published == []
+    assert shop.build([march(2)], as_of=at(2, 9, 59), dry_run=True).published == [march(2)]
+
+
+def test_an_earlier_day_that_late_logs_break_is_told_of_once(shop):
+    shop.settings["quality"] = {"expectations": [PRICE_LIMIT]}
+    shop.trade(1).build()
+    overprice(shop.trade(2), 1)
+    with pytest.raises(StoppedDays, match="2026-03-01 was stopped") as stopped:
+        shop.build([march(2)])
+    assert stopped.value.result.published == [march(2)]
+    assert shop.build([march(2)]).unchanged == [march(2)]
+
+
+def crowd(shop, day):
+    row = {"uid": "ed", "sku": "tea", "ts": at(day, 12), "pos": 1, "price": 3, "shelf": "top"}
+    shop.write("shown", day, [{"req": f"more{n}"} | row for n in range(20)], append=True)
+
+
+def test_a_day_is_judged_again_when_late_logs_change_what_is_usual(shop):
+    shop.settings["quality"] = {"min_requests": 4}
+    shop.trade(1, 5).build()
+    crowd(shop, 1)
+    with pytest.raises(StoppedDays, match="2026-03-05 was stopped: requests are 17%") as stopped:
+        shop.build()
+    assert march(5) not in stopped.value.result.built
+    assert "requests are 17%" in (shop.folder / "lake/reports/2026-03-05.html").read_text()
+    with pytest.raises(StoppedDays, match="2026-03-05 was stopped: requests are 17%"):
+        shop.afresh()
+    shop.trade(1).build()
+    assert states(shop) == ["published", *3 * ["missing"], "published"]
+
+
+@pytest.mark.parametrize("freeze_after", ["30d", "1d"])
+def test_a_day_built_only_for_comparison_is_judged_in_full_before_it_is_used(shop, freeze_after):
+    shop.settings |= {
+        "quality": {"min_requests": 4, "baseline_days": 1},
+        "history": {"lookback": "1h"},
+        "lake": {"freeze_after": freeze_after},
+    }
+    shop.settings["features"]["derived"] = False
+    crowd(shop.trade(1, 2, 3, 4), 1)
+    assert list(shop.build([march(4)]).built) == days(2, 4)
+    with pytest.raises(StoppedDays, match="2026-03-02 was stopped: requests are 17%"):
+        shop.build()
+    assert march(2) not in {*shop.sets(), *units(shop)["day"]}
 
 
 def test_a_click_that_is_filed_under_a_much_later_day_still_counts(shop):
@@ -176,6 +230,8 @@ def test_a_day_whose_log_vanishes_keeps_its_units_and_examples(shop):
     with pytest.raises(StoppedDays):
         shop.build()
     assert (len(units(shop)), shop.examples()) == (8, examples)
+    shop.settings["lake"] = {"freeze_after": 0}
+    assert (shop.build().unchanged, states(shop)[0]) == (days(1, 2), "frozen")
 
 
 def test_a_stopped_day_feeds_no_history_until_it_is_overridden(shop):
@@ -209,12 +265,13 @@ def test_a_stopped_day_leaves_the_earlier_version_served(shop):
 
 
 def test_a_damaged_shard_is_not_published_and_is_packed_again(shop, monkeypatch):
+    shop.settings["lake"] = {"freeze_after": 0}
     with monkeypatch.context() as patch:
         patch.setattr("ctxunits.jobs.steps.pack.verify_shard", lambda *_: ["a byte is wrong"])
         with pytest.raises(StoppedDays, match="a byte is wrong"):
-            shop.trade(1).build()
+            shop.trade(1, 2).build()
     assert shop.sets() == {}
-    assert shop.build().published == [march(1)]
+    assert shop.build().published == days(1, 2)
 
 
 def test_an_added_feature_is_missing_from_older_shards(shop):
@@ -335,6 +392,16 @@ def test_a_missing_column_is_one_line_and_publishes_nothing(shop):
     assert done.returncode == 2
     assert "pipeline.yaml: sources.shown.columns.position" in line
     assert shop.sets() == {}
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://key:hun/ter2@bucket/lake", "https://127.0.0.1/a.csv?signature=hun/ter2"]
+)
+def test_a_url_with_a_secret_is_refused_and_not_repeated(shop, url):
+    shop.settings["sources"]["shown"]["path"] = url
+    with pytest.raises(ConfigError, match=r"sources\.shown\.path: a URL may hold no") as refused:
+        _ = shop.config
+    assert "ter2" not in str(refused.value)
 
 
 def test_logs_with_no_day_are_an_error(shop):

@@ -12,12 +12,14 @@ import pytest
 
 from ctxunits.jobs.clean import clean
 from ctxunits.jobs.forget import forget
+from ctxunits.jobs.report import report
 from ctxunits.pipelines.lake.erasure import shard_holds
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.lock import lock
+from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.schemas.errors import ConfigError, InputError
-from tests.jobs.shop import Shop, command, days, march
+from tests.jobs.shop import Shop, command, days, derived_inputs, march
 
 KILLED = -signal.SIGKILL
 
@@ -45,15 +47,19 @@ def requests_in_table(shop):
     return sorted(pl.read_delta(f"{shop.config.output}/units")["request_id"])
 
 
+def pages(shop):
+    return {path.name: path.read_text() for path in Path(shop.config.output).glob("reports/*.html")}
+
+
 def test_a_build_that_dies_at_any_write_leaves_whole_days_and_the_next_recovers(tmp_path):
     shop = Shop(tmp_path).trade(1)
     shop.build()
     old = shop.examples()
     shop.trade(2).click_jam(1)
     new = shop.afresh()
-    kills = [("kill", write) for write in (1, 2, 5, 6, 7, 8, 9, 10, 11, 12, 13)]
+    kills = [("kill", write) for write in (1, 2, 5, 6, 7, 8, 9, 10, 11, 12, 13, 15)]
     outcomes = suffer(shop, [*kills, *(("fill", write) for write in (1, 5, 7, 11))], "build")
-    assert [status for _, status in outcomes] == 11 * [KILLED] + 4 * [1]
+    assert [status for _, status in outcomes] == len(kills) * [KILLED] + 4 * [1]
 
     seen = []
     for copy, _ in outcomes:
@@ -65,6 +71,9 @@ def test_a_build_that_dies_at_any_write_leaves_whole_days_and_the_next_recovers(
         clean(copy.config, 0)
         assert (copy.examples(), len(requests_in_table(copy))) == (new, 8)
         assert copy.build().built == {}
+        left = pages(copy)
+        report(copy.config)
+        assert left == pages(copy)
         assert not [path for path in copy.lake_files() if path.suffix == ".partial"]
     assert set(seen) == {0, 1, 2}
 
@@ -72,7 +81,7 @@ def test_a_build_that_dies_at_any_write_leaves_whole_days_and_the_next_recovers(
 def test_forget_that_is_killed_finishes_when_it_is_run_again(tmp_path):
     shop = Shop(tmp_path).trade(1, 2)
     shop.build()
-    kills = [("kill", write) for write in (3, 6, 8, 11)]
+    kills = [("kill", write) for write in (3, 7, 9, 12)]
     for copy, status in suffer(shop, kills, "forget", "--user", "ann"):
         assert status == KILLED
         forget(copy.config, ["ann"])
@@ -80,7 +89,9 @@ def test_forget_that_is_killed_finishes_when_it_is_run_again(tmp_path):
         store = ShardStore(copy.config.output)
         shards = [shard for name in store.set_names() for shard in store.manifest(name).shards]
         assert not any(shard_holds(store, {"ann"}, shard) for shard in shards)
+        erased = derived_inputs(Snapshot.open(copy.config.output))
         assert copy.build(rebuild=True).published == days(1, 2)
+        assert derived_inputs(Snapshot.open(copy.config.output)) == erased
         assert len(requests_in_table(copy)) == 6
 
 

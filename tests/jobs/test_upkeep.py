@@ -5,7 +5,6 @@ import shutil
 import time
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
@@ -16,8 +15,8 @@ from ctxunits.jobs.forget import forget
 from ctxunits.jobs.status import status
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.config.base import DAY
-from ctxunits.schemas.errors import InputError
-from tests.jobs.shop import Shop, at, days, march, run
+from ctxunits.schemas.errors import InputError, QualityError
+from tests.jobs.shop import Shop, at, days, derived_inputs, march, run
 
 
 @pytest.fixture
@@ -33,18 +32,6 @@ def stored_units(snapshot):
     return sum(len(snapshot.timelines(block).units) for block in snapshot.blocks())
 
 
-def inputs(snapshot):
-    """Each example's derived features, which `dump` does not show."""
-    found = {}
-    for block in snapshot.blocks():
-        gatherer = snapshot.gatherer(block)
-        for index in range(len(gatherer.batch())):
-            batch = gatherer.batch(np.array([index]))
-            derived = batch.units.features["user_activity"], batch.items.features["item_statistics"]
-            found[batch.example_ids[0]] = [values.tobytes() for values in derived]
-    return found
-
-
 def test_compact_stores_each_timeline_once_with_the_same_examples(daily):
     examples, before = daily.examples(), Snapshot.open(daily.config.output)
     shutil.move(daily.folder / "shown", daily.folder / "expired")
@@ -53,7 +40,7 @@ def test_compact_stores_each_timeline_once_with_the_same_examples(daily):
     assert compact(daily.config) == days(1, 4)
     after = Snapshot.open(daily.config.output)
     assert (stored_units(before), stored_units(after)) == (4 * (1 + 2 + 3 + 4), 4 * 4)
-    assert (daily.examples(), inputs(after)) == (examples, inputs(before))
+    assert (daily.examples(), derived_inputs(after)) == (examples, derived_inputs(before))
     assert compact(daily.config) == []
     shutil.move(daily.folder / "expired", daily.folder / "shown")
     assert daily.build().published == []
@@ -65,6 +52,34 @@ def test_compact_leaves_the_days_whose_examples_would_change(daily):
     examples = daily.examples()
     assert compact(daily.config) == days(1, 3)
     assert daily.examples() == examples
+
+
+def test_compact_tells_of_a_faulty_shard_and_moves_nothing(daily, monkeypatch):
+    sets = daily.sets()
+    monkeypatch.setattr("ctxunits.jobs.steps.pack.verify_shard", lambda *_: ["a byte is wrong"])
+    with pytest.raises(QualityError, match="could not be merged: a byte is wrong"):
+        compact(daily.config)
+    assert daily.sets() == sets
+
+
+def test_forget_takes_a_user_out_of_the_statistics_of_sets_that_never_held_them(tmp_path):
+    shop = Shop(tmp_path).trade(1)
+    row = {"req": "e", "uid": "ed", "sku": "tea", "ts": at(1, 9), "pos": 1, "price": 3}
+    shop.write("shown", 1, [row | {"shelf": "top"}], append=True)
+    shop.build()
+    shop.trade(2).build()
+    own = Path(shop.config.output, "snapshots", "notes.txt")
+    own.parent.mkdir()
+    own.write_text("not the lake's")
+    counted = derived_inputs(Snapshot.open(shop.config.output))
+    assert forget(shop.config, ["ed"]).days == days(1, 2)
+    erased = derived_inputs(Snapshot.open(shop.config.output))
+    shop.trade(1).afresh()
+    [never_there] = tmp_path.glob("afresh*/")
+    assert erased == derived_inputs(Snapshot.open(never_there))
+    assert not erased.items() <= counted.items()
+    assert len(list(Path(shop.config.output).glob("shards/*"))) == 1
+    assert own.exists()
 
 
 def test_a_reader_keeps_its_version_until_the_retention_after_it_was_replaced(daily):
