@@ -68,6 +68,9 @@ def test_order_buckets_and_daily_builds_change_nothing(seed, tmp_path):
 @pytest.mark.parametrize("seed", [7])
 def test_deleting_the_future_changes_no_input(seed, tmp_path):
     case = fuller_case(seed)
+    # A row with no time cannot be cut off with its request, so a reused id leaves it ambiguous.
+    for name in ("shown", "scored"):
+        case.records[name] = [row for row in case.records[name] if row["ts"] is not None]
     whole = lake_of(case, tmp_path / "whole", order=0)
     times, at_the_edge = sorted({int(batch.times[0]) for batch in whole.values()}), 0
 
