@@ -1,4 +1,4 @@
-"""The last step of the gather: derived features that cost less to compute than to store.
+"""The gather's derived features, which cost less to compute than to store.
 
 A tally is a number of items shown and then the count of each action on them. Shards hold tallies
 as whole numbers; in a batch each is followed by its actions' rates, NaN if nothing was shown. An
@@ -7,17 +7,14 @@ event shows nothing, and counts only as its action. Shapes are as in `schemas.ba
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numba import njit
-from numpy.typing import NDArray
 
+from ctxunits.pipelines.shards.runs import Array, allocate
 from ctxunits.schemas.batch import Batch, Lists
 from ctxunits.schemas.derived import ACTIVITY, HISTORY_COUNTS_PREFIX, ITEM_STATISTICS
 from ctxunits.schemas.features import MISSING_ID, Feature, FeatureSchema
-
-Array = NDArray[Any]
 
 NO_LAST_UNIT = -1
 """Stored in place of the seconds since a user's last unit, if no window holds one."""
@@ -37,41 +34,33 @@ def stored_schema(schema: FeatureSchema) -> FeatureSchema:
     return replace(schema, features=tuple(map(stored, kept)))
 
 
-def complete(batch: Batch[Array], schema: FeatureSchema, events: Array) -> Batch[Array]:
-    """Adds what `stored_schema` leaves out, in place. `events` is bool [U].
+def with_rates(tallies: Array, actions: int) -> Array:
+    """Rows of stored tallies, as a batch holds them."""
+    rows, stored = tallies.shape
+    width = stored + stored // (1 + actions) * actions
+    features = allocate(rows * width, np.float32).reshape(rows, width)
+    _add_rates(tallies, actions, features)
+    return features
 
-    It reads only the batch's inputs, in which the future is hidden already.
+
+def count_history(batch: Batch[Array], name: str, shown: Array, actions: int) -> Array:
+    """The feature of that name: for each candidate, the history's items that share its value.
+
+    A list sums over its ids. `shown` is bool [I], and false for the items of events. It reads only
+    the batch's inputs, in which the future is hidden already.
     """
-    actions = len(schema.actions)
-    for feature in schema.features:
-        values: dict[str, Any] = (batch.items if feature.scope == "item" else batch.units).features
-        if feature.name in (ACTIVITY, ITEM_STATISTICS):
-            tallies = values[feature.name]
-        elif feature.name.startswith(HISTORY_COUNTS_PREFIX):
-            counted = values[feature.name.removeprefix(HISTORY_COUNTS_PREFIX)]
-            tallies = _tally_history(batch, counted, events, actions)
-        else:
-            continue
-        values[feature.name] = np.empty((len(tallies), feature.width), np.float32)
-        _add_rates(tallies, actions, values[feature.name])
-    return batch
-
-
-def _tally_history(
-    batch: Batch[Array], counted: Array | Lists[Array], events: Array, actions: int
-) -> Array:
-    """[C, 1 + A]: the history's items that share a candidate's value. A list sums over its ids."""
+    counted = batch.items.features[name.removeprefix(HISTORY_COUNTS_PREFIX)]
     tallies = np.zeros((batch.labels.offsets[-1], 1 + actions), np.float32)
     _tally(
         counted.values if isinstance(counted, Lists) else counted,
         counted.offsets if isinstance(counted, Lists) else None,
         batch.items.feedback,
-        events,
+        shown,
         batch.example_offsets,
         batch.units.item_offsets,
         tallies,
     )
-    return tallies
+    return with_rates(tallies, actions)
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
@@ -99,7 +88,7 @@ def _tally(
     values: Array,
     value_offsets: Array | None,
     feedback: Array,
-    events: Array,
+    shown: Array,
     example_offsets: Array,
     item_offsets: Array,
     tallies: Array,
@@ -110,7 +99,8 @@ def _tally(
         first, end = item_offsets[stop - 1], item_offsets[stop]
         most = max(most, _start(value_offsets, end) - _start(value_offsets, first))
     slots = np.empty(_mask(most) + 1, np.int32)
-    sums = np.empty((most, tallies.shape[1]), np.float32)
+    sums = np.empty((most, tallies.shape[1]), np.int32)
+    hits = np.empty(len(values) + 1, np.uint32)
     candidate = 0
     for example in range(len(example_offsets) - 1):
         unit, target = example_offsets[example], example_offsets[example + 1] - 1
@@ -124,23 +114,23 @@ def _tally(
             if value != MISSING_ID:
                 slots[_slot(slots, mask, wanted, value)] = place
 
-        item = item_offsets[unit]
+        # Whether a look-up hits cannot be predicted, so hits are first listed with no branch.
+        item, found = item_offsets[unit], np.uint64(0)
         for place in range(np.uint64(_start(value_offsets, item)), np.uint64(base)):
-            if slots[np.uint64(values[place] & mask)] < 0:
-                continue
-            owner = slots[_slot(slots, mask, wanted, values[place])]
+            hits[found] = place
+            found += np.uint64(slots[np.uint64(values[place] & mask)] >= 0)
+        for hit in hits[:found]:
+            owner = slots[_slot(slots, mask, wanted, values[hit])]
             if owner < 0:
                 continue
             if value_offsets is None:
-                item = np.int32(place)
+                item = np.int32(hit)
             else:
-                while value_offsets[item + 1] <= place:
+                while value_offsets[item + 1] <= hit:
                     item += 1
-            while item_offsets[unit + 1] <= item:
-                unit += 1
-            sums[owner, 0] += not events[unit]
-            for action in range(sums.shape[1] - 1):
-                sums[owner, 1 + action] += feedback[item] >> action & 1
+            marks = feedback[np.uint32(item)] << 1 | shown[np.uint32(item)]
+            for column in range(np.uint64(sums.shape[1])):
+                sums[np.uint32(owner), column] += marks >> np.int64(column) & 1
 
         for item in range(first, end):
             for value in values[_start(value_offsets, item) : _start(value_offsets, item + 1)]:

@@ -9,13 +9,14 @@ import numpy as np
 from numba import njit
 
 from ctxunits.pipelines.shards.columns import NEVER, Coded, Values, decode, take_runs
-from ctxunits.pipelines.shards.derived import complete, stored_schema
+from ctxunits.pipelines.shards.derived import count_history, stored_schema, with_rates
 from ctxunits.pipelines.shards.examples import NOT_SHOWN, find_examples
 from ctxunits.pipelines.shards.history import UnitArrays
 from ctxunits.pipelines.shards.runs import AHEAD, Array, Runs, copy_runs, prefetch
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.shards.visibility import ItemArrays, Selection
 from ctxunits.schemas.batch import UNKNOWN_POSITION, Batch, Items, Labels, Units
+from ctxunits.schemas.derived import ACTIVITY, HISTORY_COUNTS_PREFIX, ITEM_STATISTICS
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, FeatureSchema
 
 
@@ -43,6 +44,10 @@ class Gatherer:
             for feature in stored.features
             if feature.scope != "item"
         }
+        if isinstance(activity := self._unit_features.get(ACTIVITY), Coded):
+            # Once here, since a unit enters many histories.
+            tallies = np.asarray(decode(activity.table, activity.codes))
+            self._unit_features[ACTIVITY] = with_rates(tallies, len(schema.actions))
         self._item_features = {
             feature.name: items.ids if feature == ITEM_ID else items.columns.feature(feature)
             for feature in stored.of("item")
@@ -61,7 +66,10 @@ class Gatherer:
             for feature in stored.of("item")
             if feature.outcome
         }
-        self._events = units.columns.numbers("event", np.bool_)
+        self._counts = [f.name for f in schema.features if f.name.startswith(HISTORY_COUNTS_PREFIX)]
+        if self._counts:
+            shown = np.repeat(~units.columns.numbers("event", np.bool_), units.rows)
+            self._shown = shown if items.order is None else shown[items.order]
         self._delays = items.columns.numbers("delay", np.float32, np.nan)
         # The arrays above are copies, so the tables can go.
         del units.columns, items.columns
@@ -95,7 +103,11 @@ class Gatherer:
             items=Items(positions, selection.feedback, self._take_items(selection, times)),
             labels=self._labels(targets, offsets, copy_runs(self.examples.shown_rows, candidates)),
         )
-        return complete(batch, self.schema, copy_runs(self._events, selection.units))
+        if self._counts:
+            shown, actions = copy_runs(self._shown, selection.items), len(self.schema.actions)
+            for name in self._counts:
+                batch.items.features[name] = count_history(batch, name, shown, actions)
+        return batch
 
     def select(self, indices: Array) -> Selection:
         """Which units and rows those examples are made of."""
@@ -128,6 +140,9 @@ class Gatherer:
         features = {name: take_runs(column, runs) for name, column in self._item_features.items()}
         for name, column in self._candidate_features.items():
             features[name] = decode(column.table, column.codes[selection.candidate_rows])
+        if ITEM_STATISTICS in features:
+            tallies = np.asarray(features[ITEM_STATISTICS])
+            features[ITEM_STATISTICS] = with_rates(tallies, len(self.schema.actions))
         if self._outcomes:
             sizes = np.diff(selection.item_offsets[selection.example_offsets])
             item_times = np.repeat(times, sizes)

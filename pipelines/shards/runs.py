@@ -68,6 +68,11 @@ def allocate(count: int, dtype: DTypeLike) -> Array:
 
 
 def copy_runs(values: Array, runs: Runs) -> Array:
+    """Of a matrix it takes ranges of rows, but no single rows."""
+    if values.ndim == 2:
+        width = values.shape[1]
+        cells = Runs(runs.total * width, *(part * width for part in runs[1:4]))
+        return copy_runs(values.ravel(), cells).reshape(-1, width)
     copied = allocate(runs.total, values.dtype)
     _copy_runs(values, copied, *runs[1:])
     return copied
