@@ -3,7 +3,14 @@
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    WithJsonSchema,
+    model_validator,
+)
 
 SECOND = 1000
 MINUTE = 60 * SECOND
@@ -15,12 +22,19 @@ _PART = r"(\d+) ?(ms|s|m|h|d|w) ?"
 _LONGEST = 36_500 * DAY
 
 
+def blank_is_empty(written: object) -> object:
+    """YAML gives null for a block that is empty, or whose lines are all comments."""
+    return {} if written is None else written
+
+
 class Section(BaseModel):
     """A block of a config. It cannot change, and an unknown key in it is an error."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
     )
+
+    _blank = model_validator(mode="before")(blank_is_empty)
 
 
 def parse_duration(written: object) -> int:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ctxunits.schemas.config.base import DAY, HOUR, SECOND, Duration, Section
+from ctxunits.schemas.config.base import DAY, HOUR, SECOND, Duration, Section, blank_is_empty
+from ctxunits.schemas.config.sources import Names
 from ctxunits.schemas.derived import (
     ACTIVITY,
     HISTORY_COUNTS_PREFIX,
@@ -63,9 +64,10 @@ def _long_form(written: Any) -> Any:
     return {"kind": written} if isinstance(written, str) else written
 
 
-Group = dict[
+_ByName = dict[
     str, Annotated[Declared, BeforeValidator(_long_form, json_schema_input_type=Declared | Kind)]
 ]
+Group = Annotated[_ByName, BeforeValidator(blank_is_empty, json_schema_input_type=_ByName | None)]
 
 
 class Activity(Section):
@@ -73,7 +75,7 @@ class Activity(Section):
 
     windows: tuple[Duration, ...] = Field(default=(HOUR, DAY, 28 * DAY), min_length=1, max_length=8)
     """Counts and rates are taken over each of these spans."""
-    domains: tuple[str, ...] = ()
+    domains: Names = ()
     """Domains counted by name, besides all domains together and the unit's own."""
 
 

@@ -3,6 +3,7 @@
 from pydantic import Field, PositiveInt
 
 from ctxunits.schemas.config.base import DAY, HOUR, MINUTE, SECOND, Duration, Section
+from ctxunits.schemas.config.sources import Name, Names
 
 
 class Action(Section):
@@ -39,7 +40,7 @@ class History(Section):
     """The newest this many units are kept."""
     lookback: Duration = 365 * DAY
     """Units known longer than this before the target are left out."""
-    domain_caps: dict[str, PositiveInt] = Field(default={})
+    domain_caps: dict[Name, PositiveInt] = Field(default={})
     """At most this many units of a named domain."""
 
 
@@ -50,7 +51,7 @@ class Targets(Section):
     """A longer pause between a target's rows starts a page, which is its own example."""
     max_items: PositiveInt = 300
     """A page with more items is dealt into several examples."""
-    history_only: tuple[str, ...] = ()
+    history_only: Names = ()
     """Domains whose units enter history and are never targets."""
 
 

@@ -60,7 +60,7 @@ Text = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | flo
 """Text, which YAML may have taken for a number."""
 Name = Annotated[Text, Field(min_length=1)]
 Names = Annotated[
-    tuple[Name, ...], BeforeValidator(_as_list, json_schema_input_type=str | list[str])
+    tuple[Name, ...], BeforeValidator(_as_list, json_schema_input_type=Name | list[Name])
 ]
 """One name, or a list of them."""
 
@@ -78,6 +78,13 @@ class Csv(Section):
     """The decimal mark. It is needed only where a number such as 1,234 could be read two ways."""
     encoding: str = "utf-8"
     """The text encoding, by its Python name, such as cp1252 or utf-16."""
+
+    @field_validator("separator", "quote")
+    @classmethod
+    def _is_ascii(cls, mark: str | None) -> str | None:
+        if mark is not None and (not mark.isascii() or mark in "\0\r\n"):
+            raise ValueError(f"{mark!r} cannot serve; it must be an ASCII character within a line")
+        return mark
 
     @field_validator("encoding")
     @classmethod

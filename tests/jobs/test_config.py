@@ -48,6 +48,16 @@ def test_yaml_does_not_reinterpret_names_and_ids(load):
     assert (config.sources["shown"].domain, config.sources["shown"].complete) == ("no", True)
 
 
+def test_a_block_may_be_left_empty(load):
+    blank = "actions:\n  click:\nhistory:\nfeatures:\n  item:\n    # dwell: numeric\n"
+    assert load(BASE + blank).model_dump() == load(BASE).model_dump()
+
+
+def test_a_domain_may_be_a_number_and_stand_alone(load):
+    config = load(BASE + "targets: {history_only: 4}\nhistory: {domain_caps: {1: 8}}\n")
+    assert (config.targets.history_only, config.history.domain_caps) == (("4",), {"1": 8})
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -61,6 +71,7 @@ def test_yaml_does_not_reinterpret_names_and_ids(load):
         (BASE + "    labels: {buy: b}", "sources.shown.labels.buy: declare buy under actions"),
         (BASE + "    action: click", "sources.shown.action: a source of exposures cannot"),
         (BASE + "    csv: {encoding: latin-99}", "sources.shown.csv.encoding: 'latin-99' is no"),
+        (BASE + "    csv: {separator: §}", "sources.shown.csv.separator: '§' cannot serve"),
         (BASE + "actions: {click: {window: 30}}", "actions.click.window: '30' is not a duration"),
         (BASE + "actions: {buy: {after: cart}}", "actions.buy.after: cart is not declared"),
         (BASE + f"actions: { {f'a{n}': {} for n in range(16)} }", "actions: at most 15"),
