@@ -46,6 +46,7 @@ class Findings:
     aucs: dict[tuple[str, str], float]
     """By feature and label: the AUC of that feature alone."""
     empty_features: tuple[str, ...]
+    domains: frozenset[str]
 
     @property
     def warnings(self) -> list[str]:
@@ -82,6 +83,7 @@ def check(config: Config, sample_rows: int = 300_000) -> Findings:
         _heads(shown, candidates, config),
         _aucs(shown, candidates, config),
         tuple(name for name in config.features.declared if _is_empty(FEATURE + name, frames)),
+        frozenset(units["domain"].unique()),
     )
 
 
@@ -184,6 +186,15 @@ def _warnings(found: Findings) -> Iterator[str]:
             yield f"only the start of {name} was read, so its join rate may seem too low."
         if misplaced := found.ledger[name].get(MISPLACED):
             yield f"{misplaced:,} rows of {name} have another position than their exposure."
+    for name in found.config.sources_of("requests"):
+        if late := found.ledger[name].get(Reason.OUTSIDE_WINDOW):
+            yield (
+                f"{late:,} rows of {name} are stamped after what they showed, and so give it no "
+                "user or context. Map the time at which a request began."
+            )
+    named = {*found.config.targets.history_only, *found.config.history.domain_caps}
+    for domain in sorted(named - found.domains):
+        yield f"the config names the domain {domain}, which no unit of the sample has."
     for name in found.empty_features:
         yield f"the feature {name} has no value in any unit of the sample."
     main = found.config.action_names[0]

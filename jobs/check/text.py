@@ -1,5 +1,6 @@
 """The findings of `check`, as text for a terminal."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,9 +57,9 @@ def _unit(found: Findings) -> Iterator[str]:
     shown, candidates = len(unit["items"]), len(unit["candidates"])
     yield f"  {_count(shown, 'shown item')}, {_count(candidates, 'candidate')}"
     items = pl.DataFrame(unit["items"][:_ITEMS_SHOWN], infer_schema_length=None)
-    acted = {action: pl.col(ACTION + action).is_not_null() for action in found.config.actions}
+    acted = pl.selectors.by_name([ACTION + action for action in found.config.actions]).is_not_null()
     features = pl.selectors.starts_with(FEATURE)
-    yield from _table(items.select("position", "item_id", "time", features, **acted), zone)
+    yield from _table(items.select("position", "item_id", "time", features, acted), zone)
 
 
 def _outcomes(found: Findings) -> Iterator[str]:
@@ -98,7 +99,7 @@ def _table(rows: pl.DataFrame, zone: str, width: int = 110) -> Iterator[str]:
     times = pl.selectors.by_name("time", "outcome_time", "available_time", require_all=False)
     bands: list[list[str]] = []
     for column in rows.with_columns(_clock(times.as_expr(), zone)) if len(rows) else ():
-        cells = [column.name.removeprefix(FEATURE), *map(_cell, column.to_list())]
+        cells = [re.sub(f"^({FEATURE}|{ACTION})", "", column.name), *map(_cell, column.to_list())]
         longest = max(map(len, cells))
         if not bands or len(bands[-1][0]) + longest > width:
             bands.append(["  "] * len(cells))

@@ -58,6 +58,17 @@ def test_a_feature_that_knows_the_label_is_flagged_unless_it_is_an_outcome(logs)
     assert check(config_of(logs, {"dwell": {"kind": "numeric", "outcome": True}})).warnings == []
 
 
+def test_late_requests_and_a_misspelt_domain_are_flagged(logs):
+    written = config_of(logs).model_dump(mode="json")
+    columns = {"request_id": "req", "time": "ts + 20"}
+    written["sources"]["asked"] = {"role": "requests", "path": "shown.parquet", "columns": columns}
+    written["targets"]["history_only"] = "fed"
+    written["actions"]["time"] = {}
+    text = describe(check(parse_config(written, logs / "pipeline.yaml")))
+    assert "1,000 rows of asked are stamped after" in text
+    assert "the domain fed, which no unit" in text
+
+
 def test_ids_that_do_not_join_are_flagged(logs):
     found = check(config_of(logs, item_id="'sku-' || sku"))
     assert found.join_rates == {"clicks": 0}
