@@ -48,6 +48,11 @@ class DraftSource:
         declared = [self.keys["action"]] if self.role == "actions" else []
         return [*declared, *self.keys.get("labels", ())]
 
+    @property
+    def shows_lists(self) -> bool:
+        marks = {"request_id", "position", "explode", "labels"} & {*self.columns, *self.keys}
+        return bool(marks or _SHOWN.search(fold(self.name)))
+
 
 def draft_sources(files: list[SourceFile]) -> list[DraftSource]:
     groups: dict[str, list[SourceFile]] = defaultdict(list)
@@ -61,6 +66,11 @@ def draft_sources(files: list[SourceFile]) -> list[DraftSource]:
             while name in sources:
                 name += "_"
             sources[name] = _draft(name, path, where, fields_of(rows))
+    shown = [source for source in sources.values() if source.role == "exposures"]
+    if any(source.shows_lists for source in shown):
+        # Beside a log of lists, one such as reviews would only add targets that nobody clicks.
+        for source in shown:
+            source.role = "exposures" if source.shows_lists else "events"
     return sorted(sources.values(), key=lambda source: list(ROLE_COLUMNS).index(source.role))
 
 
@@ -100,7 +110,8 @@ def _kinds_of(name: str, records: list[Record]) -> Iterator[tuple[str, str | Non
             if isinstance(kind := record.get(column), str):
                 kinds[kind].append({key: record[key] for key in record if key != column})
         known = [k for k in kinds if _SHOWN.search(fold(k)) or guesses.guess_action(k)]
-        if known and 1 < len(kinds) <= 30:
+        fewest = 2 if fold(column) in ("type", "kind") else 1  # These may describe an item.
+        if known and fewest <= len(kinds) <= 30:
             quoted = column if column.isidentifier() else '"{}"'.format(column.replace('"', '""'))
             for kind in (*known, *(k for k in kinds if fold(k) in ("item", "user"))):
                 yield kind, "{} = '{}'".format(quoted, kind.replace("'", "''")), kinds[kind]
@@ -139,11 +150,7 @@ def _draft(name: str, path: str, where: str | None, fields: dict[str, Field]) ->
     lists = _lists_beside(mapped.get("item_id"), fields)
     rest = [other for other in fields.values() if other not in found.values()]
     if source.role == "exposures":
-        labels = {
-            action: other
-            for other in reversed(rest)
-            if (action := guesses.guess_action(guesses.last_name(other))) and guesses.is_flag(other)
-        }
+        labels = {action: one for one in reversed(rest) if (action := guesses.guess_label(one))}
         rest = [other for other in rest if other not in labels.values()]
         source.keys["labels"] = {action: label.name for action, label in reversed(labels.items())}
     if source.role != "actions":

@@ -28,6 +28,7 @@ _NAMES = {
         r"\w*(timestamp|timems|tsms|epoch(ms)?)|(created|shown|clicked|ordered|updated|served)at|when",
         r"(?!\w*(play|watch|read|dwell|stay|view|run|load|response))\w+time",
         "date|day|dt",
+        r"\w+(?<!candi)(?<!up)date",
     ),
     "position": ("position|pos|rank|slot|ordinal", r"\w*(position|rank)s?"),
     "domain": ("domain|surface|scene|scenario|placement",),
@@ -41,7 +42,8 @@ _ACTIONS = {
 _OUTCOMES = re.compile(
     r"dwell|watch|playtime|readtime|stay|scroll|viewed|longview|seen|visible|revenue|rated|label|"
     r"^next|score|relevan|page(no|num|number)?$|offset|pos(ition)?$|rank$|shown|expos|impress|"
-    r"^c[tv]r|c[tv]r$|views|sold|" + "|".join(_ACTIONS.values())
+    r"^c[tv]r|c[tv]r$|views|sold|rating|^(y|target)$|^action|^event(type|name)?$|"
+    + "|".join(_ACTIONS.values())
 )
 _CODES = re.compile(r"(id|type|code|category|brand|zip|tab|group|class|gender|device)s?$")
 _PROSE = re.compile(r"query|title|keyword|search|description|headline|text|^q$")
@@ -73,6 +75,13 @@ def guess_action(name: str) -> str | None:
     return next(
         (action for action, words in _ACTIONS.items() if re.search(words, fold(name))), None
     )
+
+
+def guess_label(field: Field) -> str | None:
+    """The action that a column beside an exposure seems to record."""
+    name = last_name(field)
+    action = "click" if name in ("label", "y", "target") else guess_action(name)
+    return action if action and is_flag(field) else None
 
 
 def is_flag(field: Field) -> bool:

@@ -92,6 +92,31 @@ def test_an_outcome_is_no_feature_in_any_source(draft):
     assert set(config.features.declared) == {"price", "query", "brand"}
 
 
+def test_a_shops_other_logs_are_not_taken_for_lists(draft):
+    config = draft(
+        {
+            "search.csv": SHOWN,
+            "feedback.csv": "req,sku,ts,action\nr1,a,1615629605,click\n",
+            "reviews.csv": "uid,sku,ts\nann,a,1615629900\n",
+            "orders.csv": "uid,sku,order_date\nann,a,2021-03-13\n",
+        }
+    )
+    verify_columns(config)
+    roles = {name: source.role for name, source in config.sources.items()}
+    assert roles == {
+        "search": "exposures",
+        "click": "actions",
+        "orders": "actions",
+        "reviews": "events",
+    }
+
+
+@pytest.mark.parametrize("name", ["label", "y", "Target"])
+def test_a_plain_label_is_taken_for_the_click(draft, name):
+    config = draft({"train.csv": f"req,sku,ts,{name},rating\nr,a,1615629600,1,4\n"})
+    assert (config.sources["train"].labels, config.features.declared) == ({"click": name}, {})
+
+
 def test_a_log_that_still_grows_is_not_complete(draft):
     clicks = f"request_id,sku,ts\nr1,a,{int(time.time())}\n"
     assert not draft({"search.csv": SHOWN, "clicks.csv": clicks}).sources["clicks"].complete
