@@ -85,8 +85,8 @@ def _commit(
 
     work.confirm_lock()
     emptied = (day for day in obsolete if day not in passed or not judged[day].targets)
-    for published in work.lake.store.pointers(map(str, emptied)):
-        work.lake.store.unpublish(published)
+    for served_day in work.lake.store.pointers(map(str, emptied)):
+        work.lake.store.unpublish(served_day)
     work.table.replace_days(changed, table_schema(work.config))
     for day, record in judged.items():
         if day in passed:
