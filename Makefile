@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/ctxunits demo
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 lint: install build/linked
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -75,15 +76,16 @@ def _compile(
     program = torch.export.export(module, (arrays,), dynamic_shapes=(any_rows,), strict=False)
     options = {
         "aot_inductor.metadata": {METADATA_KEY: json.dumps(description)},
-        # That would try GPU kernels on made-up offsets, which lead them out of bounds. Without it
-        # they are tuned in a real pass over the traced batch.
+        # Tuning at compile time feeds GPU kernels made-up offsets, which lead them out of bounds.
+        # Without it they are tuned in a real pass over the traced batch.
         "triton.autotune_at_compile_time": False,
         "triton.autotune_pointwise": False,
         "online_softmax": False,
     }
-    torch._inductor.aoti_compile_and_package(
-        program, package_path=str(path), inductor_configs=options
-    )
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, to itself.
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=str(path), inductor_configs=options
+        )
 
 
 def _check(bundle: Bundle, network: Ranker, sample: Batch[Tensor], path: Path) -> None:
