@@ -1,6 +1,7 @@
 """Parses JSON Lines a block at a time, setting aside the lines that cannot be read."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -22,7 +23,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 def read_json_lines(path: str, layout: Layout, block_size: int) -> Iterator[RawBatch]:
     for index, (block, too_long) in enumerate(blocks(path, block_size, layout.limits.line_length)):
-        if index == 0 and block.lstrip()[:1] == b"[" and b"\n{" not in block:
+        if index == 0 and re.match(rb"\s*\[\s*[{\]]", block):
             raise InputError(f"{path}: it holds a JSON array; write one object on each line")
         frame, bad = parse_block(block, layout.json_schema, layout.limits.nesting)
         bad += [(Reason.OVER_LIMIT, f"limits.line_length: {start}") for start in too_long]
@@ -34,9 +35,14 @@ def blocks(path: str, size: int, line_length: int) -> Iterator[tuple[bytes, list
     size = min(size, line_length)
     with open_file(path) as stream:
         rest, skipping = stream.read(3).removeprefix(codecs.BOM_UTF8), False
-        while piece := stream.read(size):
+        following = stream.read(size)
+        while piece := following:
+            following = stream.read(size)
             if b"\n" not in piece:
                 piece = piece.replace(b"\r", b"\n")
+            if not following:
+                # As a batch of its own, one bad last line would pass for a wrong mapping.
+                piece += b"\n"
             end, too_long = piece.find(b"\n"), []
             if not skipping and len(rest) + (len(piece) if end < 0 else end) > line_length:
                 too_long, rest, skipping = (

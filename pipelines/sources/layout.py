@@ -158,6 +158,8 @@ class Layout:
             listed = bool(members and re.search(rb'(?m)^\{"":\s*\[', block))
         else:
             listed = bool(members) and has_key(block, path[-1], rb"\s*\[")
+            if listed and path not in self.exploded and has_key(block, path[-1], rb"\s*\{"):
+                return pl.String()  # The name recurs with another shape, so it is decoded apart.
         return pl.List(inner) if listed or path in self.exploded else inner
 
 

@@ -20,6 +20,7 @@ _USUAL = ("epoch", f"{_ISO}Z", f"{_ISO}%#z", _ISO, _ISO.replace("T", " "))
 _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %B %Y", "%d-%B-%Y", "%B %d %Y", "%Y%m%d")
 _CLOCKS = (" %H:%M:%S%.f", " %H:%M", " %I:%M:%S%.f %p", " %I:%M %p", " %H%M%S%.f")
 _DAY_OR_MONTH_FIRST = r"^\d{1,2}[/-]\d{1,2}[/-]\d{2,4}\b|^\d{1,2}\.\d{1,2}\.\d{2}\b"
+_ROUNDED = r"^\d[.,]\d{1,5}E\+\d+$"
 _HAS_CLOCK = re.compile(r"%[-_0]?[HIklRTXcrs+]")
 _HAS_ZONE = re.compile(r"%[:#]*z|%[s+]")
 
@@ -124,6 +125,10 @@ class Clock:
                 f"{text.filter(unsure)[0]!r} may have the day or the month first; "
                 'set time_format, such as "%d/%m/%Y %H:%M:%S" or "%m/%d/%Y %H:%M:%S"'
             )
+        rounded = text.str.contains(_ROUNDED)
+        if strict and rounded.any() and rounded.all():
+            raise ValueError(f"a spreadsheet has rounded its times, as in {text.max()!s}")
+        text = null_where(text, rounded)
         digits = text.str.replace_all(r"[,\s]([0-9]{3})\b", "${1}").str.replace(r"\.0*$", "")
         numbers = digits.cast(pl.Float64, strict=False)
         times = self._of_numbers(digits.cast(pl.Int64, strict=False), False)

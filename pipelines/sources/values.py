@@ -20,7 +20,7 @@ _GROUPING_SPACES = "\xa0\u202f"
 _ONE_GROUP = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"
 _DECIMAL_COMMA = r"^[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+(e[+-]?\d+)?$"
 _GROUPED = r"^[+-]?[1-9]\d{0,2}(%s\d{2,3})*%s\d{3}(%s\d*)?$"
-_LIST_ENTRY = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^,\s]+"""
+_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 
 
 class AmbiguousError(ValueError):
@@ -169,7 +169,13 @@ def to_list(values: pl.Series) -> pl.Series:
         .then(entry.str.replace(r"^(0|-?[1-9]\d*)\.0*$", "${1}"))
     )
     bracketed = text.str.starts_with("[") & text.str.ends_with("]")
-    entries = text.str.slice(1).str.head(-1).str.extract_all(_LIST_ENTRY).list.eval(value)
+    inner = text.str.slice(1).str.head(-1)
+    # NumPy parts entries by spaces. Spark parts them by commas, and quotes none: [New York, Oslo].
+    has_comma = inner.str.contains(",", literal=True)
+    entries = pl.coalesce(
+        pl.when(has_comma).then(inner).str.extract_all(rf"{_QUOTED}|[^,\s](?:[^,]*[^,\s])?"),
+        pl.when(~has_comma).then(inner).str.extract_all(rf"{_QUOTED}|\S+"),
+    ).list.eval(value)
     lists = pl.when(bracketed).then(entries).when(text != "").then(pl.concat_list(text))
     return pl.select(lists).to_series()
 

@@ -460,3 +460,34 @@ def test_a_parquet_column_that_stands_twice_is_named(tmp_path):
     pq.write_table(table, path := tmp_path / "log.parquet")
     with pytest.raises(InputError, match="the column sku twice"):
         read(path)
+
+
+def test_a_bad_time_in_a_last_line_with_no_end_costs_one_row(write):
+    lines = (json.dumps({**ROW, "ts": time}) for time in (T, "2026-13-45"))
+    result = read(write("log.jsonl", "\n".join(lines)))
+    assert (result["time"], result.reasons) == ([T], ["no time"])
+
+
+def test_a_json_array_with_an_object_on_each_line_is_refused(write):
+    with pytest.raises(InputError, match="JSON array"):
+        read(write("log.json", f"[\n{json.dumps(ROW)},\n{json.dumps(ROW)}\n]\n"))
+
+
+def test_a_json_key_may_recur_elsewhere_with_another_shape(write):
+    one, many = {"id": 'a "b"'}, [{"id": "c"}]
+    row = {**ROW, "one": one, "many": many, "other": {"one": many, "many": one}}
+    columns = COLUMNS | {"item_id": "one.id", "tags": "many.id"}
+    result = read(write("log.jsonl", [row]), items(tags="ids"), columns=columns)
+    assert (result["item_id"], result["feature_tags"]) == (['a "b"'], [["c"]])
+
+
+def test_times_that_a_spreadsheet_rounded_are_not_believed(write):
+    rounded = {**ROW, "ts": "1.77236E+12"}
+    assert read(write("log.csv", [ROW, rounded])).reasons == ["no time"]
+    with pytest.raises(InputError, match="a spreadsheet has rounded"):
+        read(write("log.csv", [rounded]))
+
+
+def test_a_list_as_spark_prints_it_keeps_its_spaces(write):
+    path = write("log.csv", [{**ROW, "tags": tags} for tags in ("[New York, Oslo]", "[1 2]")])
+    assert read(path, items(tags="ids"))["feature_tags"] == [["New York", "Oslo"], ["1", "2"]]
