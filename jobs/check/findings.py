@@ -11,6 +11,7 @@ import polars as pl
 from ctxunits.jobs.check.leaks import lone_auc
 from ctxunits.jobs.check.sample import SourceSample, build_sample, newest_days, read_source
 from ctxunits.pipelines.sources import verify_columns
+from ctxunits.pipelines.sources.values import is_blank
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import ACTION, FEATURE, KEPT, MASKED, MISPLACED, READ, Reason
 
@@ -182,6 +183,12 @@ def _warnings(found: Findings) -> Iterator[str]:
             yield f"{name} gave no rows."
         elif rejected > _MANY_REJECTED * (rejected + len(source.rows)):
             yield f"{rejected:,} rows of {name} were rejected on reading."
+        users = source.rows.get_column("user_id", default=pl.Series(dtype=pl.String)).drop_nulls()
+        if len(nobody := users.filter(is_blank(users))):
+            yield (
+                f"{len(nobody):,} rows of {name} have a user such as {nobody[0]}. If that means "
+                "none, list it under null_ids, or they share one history."
+            )
         if source.cut_short:
             yield f"only the start of {name} was read, so its join rate may seem too low."
         if misplaced := found.ledger[name].get(MISPLACED):

@@ -69,6 +69,10 @@ def test_late_requests_and_a_misspelt_domain_are_flagged(logs):
     assert "the domain fed, which no unit" in text
 
 
+def test_a_word_for_no_user_is_flagged(logs):
+    assert "a user such as NULL" in describe(check(config_of(logs, user_id="'NULL'")))
+
+
 def test_ids_that_do_not_join_are_flagged(logs):
     found = check(config_of(logs, item_id="'sku-' || sku"))
     assert found.join_rates == {"clicks": 0}
