@@ -23,7 +23,7 @@ from ctxunits.pipelines.shards.examples import mix
 from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.pipelines.shards.history import first_at_least
 from ctxunits.pipelines.shards.index import ExampleIndex
-from ctxunits.pipelines.shards.runs import Array, offsets_of
+from ctxunits.pipelines.shards.runs import AHEAD, Array, offsets_of, prefetch
 from ctxunits.pipelines.shards.snapshot import Block, Snapshot
 
 # Indexes are small, so reading them from an object store is mostly waiting.
@@ -173,7 +173,9 @@ def _line_up(
     examples = np.empty(len(tokens), np.int64)
     totals, offsets = np.zeros(len(tokens) + 1, np.int64), np.zeros(len(tokens) + 1, np.int64)
     count = places = total = 0
-    for request in requests:
+    for place, request in enumerate(requests):
+        prefetch(request_offsets, requests[min(place + 2 * AHEAD, len(requests) - 1)])
+        prefetch(tokens, request_offsets[requests[min(place + AHEAD, len(requests) - 1)]])
         start, stop = request_offsets[request], request_offsets[request + 1]
         together = 0
         for example in range(start, stop):

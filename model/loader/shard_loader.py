@@ -121,12 +121,22 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         return -(-len(self._plan_of(self.epoch)) // self._ranks()[1])
 
     def __iter__(self) -> Iterator[Batch[Tensor]]:
-        worker = get_worker_info()
-        worker_id, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        # Not left to the first batch: a worker must count a pass that is given up before its turn.
-        start = self._passes.begin(worker_id, _within("num_workers", workers, 1, MOST_WORKERS))
+        info = get_worker_info()
+        if info is None:
+            return self._pass_in_process()
+        # Begun at once: a worker must count even a pass that is given up before its turn.
+        workers = _within("num_workers", info.num_workers, 1, MOST_WORKERS)
+        return self._batches(self._begin(info.id, workers), info.id, workers)
+
+    def _pass_in_process(self) -> Iterator[Batch[Tensor]]:
+        start = self._begin(0, 1)
+        yield from self._batches(start, 0, 1)
+        self.set_epoch(start.epoch + 1)
+
+    def _begin(self, worker: int, workers: int) -> Start:
+        start = self._passes.begin(worker, workers)
         self._position, self._own_pass = start.position, self._passes.count
-        return self._batches(start, worker_id, workers)
+        return start
 
     def _batches(self, start: Start, worker: int, workers: int) -> Iterator[Batch[Tensor]]:
         if start.data != self._data_hash():
@@ -142,8 +152,6 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         for batch in stream_batches(self.snapshot, plan, positions, self._stage, self._threads):
             self._position = min(self._position + workers * ranks, len(plan))
             yield batch.to(self._device) if isinstance(batch, BufferedBatch) else batch
-        if get_worker_info() is None:
-            self.set_epoch(start.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
         """The next pass is that epoch. Naming a loaded state's own epoch keeps its place."""
@@ -157,12 +165,12 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         loop has taken in the current pass.
         """
         start, position = self._passes.current, self._position
-        in_workers = self._passes.under_way and self._passes.count > self._own_pass
-        if steps is not None:
-            position = min(
-                start.position + steps * self._ranks()[1], len(self._plan_of(start.epoch))
-            )
-        elif in_workers and get_worker_info() is None:
+        if not self._passes.under_way:
+            position = start.position
+        elif steps is not None:
+            taken = steps * self._ranks()[1]
+            position = min(start.position + taken, len(self._plan_of(start.epoch)))
+        elif self._passes.count > self._own_pass and get_worker_info() is None:
             raise ConfigError(
                 "state_dict: DataLoader workers iterate copies of the loader, so pass `steps`, "
                 "the number of batches that the loop has taken in this pass"

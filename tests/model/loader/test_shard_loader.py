@@ -234,6 +234,15 @@ def test_each_pass_is_a_new_epoch_unless_one_is_named(lake, workers, persistent)
     assert ids(passes) == epochs[2]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_taken_after_a_whole_pass_loses_nothing_of_the_next_epoch(lake, workers):
+    loader = open_loader(lake)
+    steps = len(ids(DataLoader(loader, None, num_workers=workers)))
+    resumed = open_loader(lake, loader.state_dict(steps=steps))
+    iter(resumed)  # As some frameworks do, to check that it is iterable.
+    assert (ids(resumed) or ids(resumed)) == epoch_ids(lake, 1)
+
+
 def test_persistent_workers_refuse_a_state_of_other_data(tmp_path):
     publish(tmp_path, TIMELINES)
     state = open_loader(tmp_path).state_dict()
