@@ -9,13 +9,14 @@ from contextlib import contextmanager
 
 ALLOCATORS = {
     # Each task frees what the next one needs. By default the allocators of Polars, Arrow and NumPy
-    # hand it back at once, and faulting it in again takes a third of a build's time.
-    "_RJEM_MALLOC_CONF": "dirty_decay_ms:10000",
+    # hand it back at once, and the system has to fault it in again.
+    "_RJEM_MALLOC_CONF": "dirty_decay_ms:10000,oversize_threshold:0",
     "MIMALLOC_PURGE_DELAY": "10000",
+    "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
-_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
+_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_ARENA_MAX": -8}
 
 
 @contextmanager

@@ -57,7 +57,10 @@ def daily(bench: Bench) -> None:
 
 def _build_earlier_days(workload: Workload) -> None:
     *earlier, last = workload.days
-    workload.backfill("--as-of", last, "--day", earlier[-1])
+    workload.backfill("--as-of", f"{last}T08:00", "--day", earlier[-1])
+    # The last day's logs arrive after that build, so the day before has to be checked again.
+    for path in workload.folder.glob(f"logs/*/{last}.parquet"):
+        path.touch()
     workload.lake.rename(workload.folder / "earlier")
     for peer in EMBEDDED:
         for start in range(0, len(earlier), 5):

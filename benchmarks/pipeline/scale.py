@@ -5,7 +5,7 @@ python -m benchmarks.pipeline.scale [size] [shapes] [commands] [lookback] [stora
 
 import shutil
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, time, timedelta
 
 from benchmarks.pipeline import shapes
 from benchmarks.pipeline.measure import (
@@ -18,6 +18,10 @@ from benchmarks.pipeline.measure import (
     size_of,
 )
 from benchmarks.pipeline.workloads import Bench, Workload, run_cases
+from ctxunits.jobs.build import build
+from ctxunits.jobs.clean import clean
+from ctxunits.jobs.compact import compact
+from ctxunits.jobs.config import load_config
 
 SHAPES: dict[str, Callable[[Bench], Workload]] = {
     "Standard": lambda bench: bench.workload(),
@@ -73,21 +77,20 @@ def lookback(bench: Bench) -> None:
 
 def storage(bench: Bench) -> None:
     """Each day is built at 08:00 on the next, as a schedule would."""
-    workload = bench.workload()
+    workload = bench.workload("storage")
 
     def print_sizes(state: str) -> None:
         folders = (workload.lake / "shards", workload.lake / "units", workload.lake)
         print_row(state, *(megabytes(size_of(folder)) for folder in folders))
 
     print_heading("Bytes in the lake", "After", "Shards, MB", "Units, MB", "All, MB")
-    workload.backfill()
-    print_sizes("One backfill")
-    shutil.rmtree(workload.lake)
+    config = load_config(workload.config)
+    shutil.rmtree(workload.lake, ignore_errors=True)
     for day in workload.days:
-        measure(workload.build("--day", day, "--refresh", "--as-of", f"{day + timedelta(1)}T08:00"))
+        build(config, [day], refresh=True, as_of=datetime.combine(day + timedelta(1), time(8)))
     print_sizes("30 daily builds")
-    measure(ctxunits("compact", workload.config))
-    measure(ctxunits("clean", workload.config, "--retention", 0))
+    compact(config)
+    clean(config, 0)
     print_sizes("`compact` and `clean`")
 
 

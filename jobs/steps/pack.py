@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
+import numpy as np
 import pyarrow as pa
 
 from ctxunits.jobs.engines.base import choose_buckets
@@ -139,10 +140,16 @@ class _PackTask:
         hashes = hash_range(bucket, self.buckets)
         files = [file for file in self.files if file.overlaps(hashes)]
         held = (within(self.held[file.path], hashes) for file in files if file.path in self.held)
-        stored = (file for file in files if file.path not in self.held)
-        return pa.concat_tables(
-            [read_units(lake, stored, table_schema(self.config), hashes), *held]
-        )
+        stored = [file for file in files if file.path not in self.held]
+        schema = table_schema(self.config)
+        of_days = read_units(lake, (f for f in stored if f.day in self.days), schema, hashes)
+        # Candidates can be most of a file's bytes, and a history has no use for them.
+        pools = schema.field("candidates")
+        without = pa.schema(field for field in schema if field != pools)
+        earlier = read_units(lake, (f for f in stored if f.day not in self.days), without, hashes)
+        offsets = np.zeros(len(earlier) + 1, np.int32)
+        empty = pa.ListArray.from_arrays(offsets, pa.array([], pools.type.value_type), pools.type)
+        return pa.concat_tables([earlier.append_column(pools, empty), of_days, *held])
 
     def _item_counts(self, lake: Lake) -> ItemCounts:
         with _counts_lock:
