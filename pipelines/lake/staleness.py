@@ -107,12 +107,16 @@ class Staleness:
     def examples(self, day: date, pointer: Pointer | None) -> str | None:
         """Why the day must be packed from its present units, if it must."""
         record = self._records.served.get(day)
-        if record is None or not record.targets or day in self._records.stopped:
+        if record is None or not record.targets:
             return None
+        is_stopped = day in self._records.stopped
         if pointer is None:
-            return "not published yet"
-        reasons = {"units": "its units changed", "shape": "the config of examples changed"}
-        if not self.is_frozen(day):
+            return None if is_stopped else "not published yet"
+        # Readers refuse days of different shapes, so even a stopped day's earlier version follows.
+        reasons = {"shape": "the config of examples changed"}
+        if not is_stopped:
+            reasons |= {"units": "its units changed"}
+        if not is_stopped and not self.is_frozen(day):
             reasons |= {"features": "the features changed", "history": "its history changed"}
         now = provenance(self._config, self._records, day)
         return next(

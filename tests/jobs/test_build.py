@@ -260,6 +260,10 @@ def test_a_stopped_day_leaves_the_earlier_version_served(shop):
         shop.build()
     assert (len(units(shop)), shop.examples()) == (8, examples)
     assert "the earlier version is served" in status(shop.config)[0].why
+    shop.settings["history"] = {"max_units": 5}
+    with pytest.raises(StoppedDays):
+        shop.build()
+    assert shop.examples() == examples
     shop.trade(1).build()
     assert states(shop) == 2 * ["published"]
 
