@@ -149,8 +149,7 @@ def run_jobs(jobs: dict[str, Callable[[], Job]]) -> Iterator[tuple[str, Any]]:
     ]
     for worker in workers:
         worker.start()
-    # The last one is the export, which by then only keeps one core busy with its C++.
-    for _ in workers[1:]:
+    for _ in workers:
         warm.acquire(timeout=PATIENCE_SECONDS)
     go.set()
     try:
@@ -199,12 +198,14 @@ def main() -> None:
         arguments.json.write_text(json.dumps(results, indent=1))
         if isinstance(result, dict) and "error" in result:
             failed[name] = result["error"]
+    for title in (f"{level} attention" for level in attention.CONTENDERS):
+        if title not in failed:
+            print_comparisons(title, results[title])
+    for job, names in NETWORKS.items():
+        if not any(f"{job}, {name}" in failed for name in names):
+            print_comparisons(job, {name: results[f"{job}, {name}"]["cases"] for name in names})
     if failed:
         sys.exit("\n".join(f"{name} failed:\n{error}" for name, error in failed.items()))
-    for level in attention.CONTENDERS:
-        print_comparisons(f"{level} attention", results[f"{level} attention"])
-    for job, names in NETWORKS.items():
-        print_comparisons(job, {name: results[f"{job}, {name}"]["cases"] for name in names})
 
 
 if __name__ == "__main__":
