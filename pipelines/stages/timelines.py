@@ -118,7 +118,8 @@ def _in_reach(units: pa.Table, order: Ints, is_target: Mask, config: Config) -> 
     most = len(order) if config.history.domain_caps else config.history.max_units
     oldest = np.minimum(starts + np.maximum(earlier - most, 0), len(order) - 1)
     since = known[oldest] - (timeline_reach(config) - config.history.lookback)
-    return is_target | ((since.repeat(lengths) <= known) & (known < last.repeat(lengths)))
+    is_history: Mask = (since.repeat(lengths) <= known) & (known < last.repeat(lengths))
+    return is_target | is_history
 
 
 def _lengths(lists: pa.ChunkedArray) -> Ints:
