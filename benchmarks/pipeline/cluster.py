@@ -56,20 +56,28 @@ class Cluster:
 
 
 def workers(bench: Bench) -> None:
-    workload = bench.workload()
-    print_heading("Backfill of 30 days on a cluster", "Workers", "Wall, s")
-    for count in (1, 2):
-        with _cluster(count) as cluster:
-            print_row(count, f"{cluster.backfill(workload).wall:.1f}")
+    """The standard workload is mostly start-up on a cluster, so a busier one stands beside it."""
+    _print_backfills("A backfill by one worker and by two", _busier(bench), [1, 2])
 
 
 def driver(bench: Bench) -> None:
-    print_heading("The driver's memory", "Requests", "Python, MB", "With the JVM, MB")
-    with _cluster(2) as cluster:
-        for workload in (bench.workload(), bench.workload("tenfold", 10)):
-            usage, simulation = cluster.backfill(workload), workload.simulation
-            requests = f"{simulation.days * simulation.requests:,}"
-            print_row(requests, megabytes(usage.own_peak), megabytes(usage.peak))
+    _print_backfills("The same at the standard size", bench.workload(), [2])
+
+
+def _busier(bench: Bench) -> Workload:
+    return bench.workload("busier", requests=200_000)
+
+
+def _print_backfills(title: str, workload: Workload, counts: list[int]) -> None:
+    print_heading(
+        title, "Requests", "Workers", "Wall, s", "Driver's Python, MB", "With its JVM, MB"
+    )
+    requests = workload.simulation.days * workload.simulation.requests
+    for count in counts:
+        with _cluster(count) as cluster:
+            usage = cluster.backfill(workload)
+        memory = map(megabytes, (usage.own_peak, usage.peak))
+        print_row(f"{requests:,}", count, f"{usage.wall:.1f}", *memory)
 
 
 def loss(bench: Bench) -> None:

@@ -59,9 +59,9 @@ def commands(bench: Bench) -> None:
         "`build` with nothing to do": standard.build(),
         "`build` with nothing to do, a year": year.build(),
     }
-    print_heading("Commands", "", *HEADINGS)
+    print_heading("Commands", "", *HEADINGS[:2])
     for name, command in timed.items():
-        print_row(name, *measure(command).cells())
+        print_row(name, *measure(command).cells()[:2])
 
 
 def lookback(bench: Bench) -> None:

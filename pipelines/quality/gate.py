@@ -32,6 +32,7 @@ class Gate:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._validator = shared_validator()
+        self._outcomes: dict[str, Json] = {}
 
     def judge(
         self,
@@ -47,8 +48,7 @@ class Gate:
         values: Values = {}
         for check, subject, value in readings(today, earlier, self._config):
             values.setdefault(check, {})[subject] = value
-        suite = [*self._built_in(values), *self._written("metrics")]
-        results = {"metrics": self._validate("metrics", _metrics_table(values), suite)}
+        results = {"metrics": self._validate_metrics(values)}
 
         # Expectations on rows pass on no rows, and an empty day is stopped anyway.
         suites = {table: list(self._written(table)) for table in ("units", "items")}
@@ -69,6 +69,18 @@ class Gate:
         if today.day.weekday() >= SATURDAY and today.day - timedelta(7) not in earlier:
             findings = list(map(_on_first_weekend, findings))
         return Verdict(today.day, tuple(findings), values, results, override)
+
+    def _validate_metrics(self, values: Values) -> Json:
+        """Half of the checks read the same from day to day, so their outcomes are used again."""
+        table = _metrics_table(values)
+        built_in = {repr((e, table[e["kwargs"]["column"]])): e for e in self._built_in(values)}
+        new = [expectation for seen, expectation in built_in.items() if seen not in self._outcomes]
+        result = self._validate("metrics", table, [*new, *self._written("metrics")])
+        fresh = {one["expectation_config"]["meta"]["key"]: one for one in result["results"]}
+        for seen, expectation in built_in.items():
+            if seen not in self._outcomes:
+                self._outcomes[seen] = fresh.pop(expectation["meta"]["key"])
+        return _with_outcomes(result, [*map(self._outcomes.__getitem__, built_in), *fresh.values()])
 
     def _validate(self, name: str, table: Any, suite: list[Json]) -> Json:
         try:
@@ -146,6 +158,19 @@ def _on_first_weekend(finding: Finding) -> Finding:
         return finding
     advice = "; no weekend is known yet, so if they are this quiet, override this one"
     return replace(finding, message=finding.message + advice)
+
+
+def _with_outcomes(result: Json, outcomes: list[Json]) -> Json:
+    """A suite's standard result, as if it had held the expectations of these outcomes."""
+    passed = sum(outcome["success"] for outcome in outcomes)
+    statistics = {
+        "evaluated_expectations": len(outcomes),
+        "successful_expectations": passed,
+        "unsuccessful_expectations": len(outcomes) - passed,
+        "success_percent": 100 * passed / len(outcomes) if outcomes else None,
+    }
+    success = passed == len(outcomes)
+    return result | {"results": outcomes, "statistics": statistics, "success": success}
 
 
 def _metrics_table(values: Values) -> dict[str, list[Any]]:

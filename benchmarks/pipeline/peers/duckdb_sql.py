@@ -59,7 +59,7 @@ SELECT uid, t.req,
 FROM (SELECT * EXCLUDE (targets), unnest(targets) AS t FROM timelines)
 """
 
-# With no dictionary, zstd finds each copy in the example before: both quicker and smaller.
+# With no dictionary, zstd finds each copy of a history in the example before it.
 OPTIONS = """FORMAT parquet, COMPRESSION zstd, PER_THREAD_OUTPUT, ROW_GROUP_SIZE 8192,
     DICTIONARY_SIZE_LIMIT 0"""
 

@@ -97,7 +97,7 @@ def _write_file(
         fields = (pa.field(name, column.type, nullable=False) for name, column in table.items())
         return pa.table(table, schema=pa.schema(fields))
 
-    # With no dictionary, zstd finds each copy in the example before: both quicker and smaller.
+    # With no dictionary, zstd finds each copy of a history in the example before it.
     options = {"use_dictionary": False, "write_statistics": False, "write_batch_size": 65_536}
     schema = group(targets.head(1)).schema
     with pq.ParquetWriter(path, schema, compression="zstd", **options) as writer:

@@ -82,7 +82,7 @@ def main() -> None:
     if not job.units_only:
         units.createTempView("units")
         examples = spark.sql(EXAMPLES, {"start": job.start})
-        # With no dictionary, zstd finds each copy in the example before: both quicker and smaller.
+        # With no dictionary, zstd finds each copy of a history in the example before it.
         writer = examples.write.option("parquet.enable.dictionary", "false")
         writer.parquet(str(job.out), "overwrite", compression="zstd")
 

@@ -209,3 +209,15 @@ def test_the_docs_give_each_default_and_an_example_that_runs():
         assert row.endswith(" ".join(["|", *cells]))
     example = yaml.safe_load(page.split("```yaml\n")[1].split("```")[0])
     assert failed(judge(make_day(), **example["quality"]), "warn") == {"expectations"}
+
+
+def test_a_gate_that_has_judged_other_days_judges_as_a_new_one(week):
+    gate = Gate(make_config())
+    for day in (make_day(), make_day(requests=10), make_day(), make_day(rate=0.03)):
+        verdict = gate.judge(day, week, None, lambda _: make_units())
+        new = judge(day, week)
+        assert verdict.findings == new.findings
+        # The rest of a result says when it was made.
+        for key in ("results", "statistics"):
+            assert verdict.results["metrics"][key] == new.results["metrics"][key]
+        assert verdict.results["metrics"]["success"] == (not verdict.findings)
