@@ -120,7 +120,8 @@ def _backward(
     key_value_grads = keys_values.new_empty(keys_values.shape)
     bias_grads = log_totals.new_empty(heads * keys)
     tiling = _tiling("backward", short, queries)
-    wrap_triton(attend_backward)[(tile_count(torch.sym_max(rows, keys), tiling["TILE"]) * heads,)](
+    longer: Any = torch.sym_max(rows, keys)
+    wrap_triton(attend_backward)[(tile_count(longer, tiling["TILE"]) * heads,)](
         queries, keys_values, key_bias, query_ranges, key_ranges, log_totals, baselines,
         output_grads, query_grads, key_value_grads, bias_grads, rows, keys,
         **_head_shape(queries), **tiling,
