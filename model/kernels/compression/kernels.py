@@ -102,7 +102,8 @@ def choose_units(
         tl.store(kept + 1 + units, stays, inside)
         tl.store(kept + unit_count + 2 + units, stays * size, inside)
         tl.store(log_gates + units, 0.0, inside)
-    tl.store(kept + tl.arange(0, 2) * (unit_count + 1), 0, tl.program_id(0) == 0)
+    tl.store(kept, 0, tl.program_id(0) == 0)
+    tl.store(kept + unit_count + 1, 0, tl.program_id(0) == 0)
 
 
 @triton.jit

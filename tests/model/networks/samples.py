@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 
 from benchmarks.batches import SCHEMA, random_batch
+from ctxunits.model.kernels.backend import uses_triton
 from ctxunits.model.kernels.segments import offsets_of
 from ctxunits.model.networks.catalog import build_network, network_config
 from ctxunits.schemas.batch import Batch, Items, Labels, Lists, Units
@@ -52,9 +53,11 @@ def assert_transcribed(network, transcription, device="cpu"):
     network = network.to(device)
     exact = copy.deepcopy(network).double()
     batch = take(rich_batch(), [0, 0, 1, 2, 3]).map(lambda array: array.to(device))
+    doubled = batch.map(lambda array: array.double() if array.is_floating_point() else array)
+    if not uses_triton(torch.device(device)):  # Only the kernels need float32, and its rounding.
+        network, batch = network.double(), doubled
     click, *others = network(batch)
     found = click[:, 1:], *others
-    doubled = batch.map(lambda array: array.double() if array.is_floating_point() else array)
     expected = transcription(exact, doubled)
     close = {"atol": 2e-4, "rtol": 1e-3, "check_dtype": False}
     torch.testing.assert_close(found, expected, **close)
