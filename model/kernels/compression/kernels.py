@@ -191,9 +191,9 @@ def gather_units_backward(
     unit, token_slots = tl.program_id(0), slots + tl.num_programs(0) + 1
     start, end = tl.load(unit_offsets + unit), tl.load(unit_offsets + unit + 1)
     slot = tl.load(token_slots + unit)
-    stays = tl.load(token_slots + unit + 1) > slot
+    kept_end = start + tl.load(token_slots + unit + 1) - slot  # A dropped unit's is its start.
     shift = (slot - start).to(tl.int64) * D
     for first in range(start, end, ROWS):
         cells, exists = _cells(first, end, D, WIDTH, ROWS)
-        grad = tl.load(kept_grads + shift + cells, exists & stays, 0.0)
+        grad = tl.load(kept_grads + shift + cells, _cells(first, kept_end, D, WIDTH, ROWS)[1], 0.0)
         tl.store(token_grads + cells, grad, exists)
