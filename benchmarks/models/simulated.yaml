@@ -1,6 +1,7 @@
 # Simulated logs with pools of 20 candidates. Every entry but the first five is UniCon, changed in
 # one way.
 config: shop/pipeline.yaml
+seeds: [0] # Add more for intervals; finished runs are kept.
 training: {epochs: 2}
 entries:
   unicon: {}
