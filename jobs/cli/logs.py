@@ -24,8 +24,8 @@ def init(
     from ctxunits.jobs.init import init
 
     written = init(logs, preset, out, force)
-    todo = "" if preset else " Its guesses are marked: go over them."
-    print(f"Wrote {written}.{todo}\nNext: ctxunits check {shlex.quote(str(written))}")
+    advice = "" if preset else " Its guesses are marked: go over them."
+    print(f"Wrote {written}.{advice}\nNext: ctxunits check {shlex.quote(str(written))}")
 
 
 @commands.command()

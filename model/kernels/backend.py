@@ -1,10 +1,8 @@
 """Whether the operators run as Triton kernels or as plain PyTorch, for the whole process."""
 
-from typing import Literal
-
 import torch
 
-Kernels = Literal["auto", "triton", "torch"]
+from ctxunits.schemas.training import Kernels
 
 _chosen: Kernels = "auto"
 

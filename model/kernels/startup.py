@@ -15,6 +15,7 @@ from ctxunits.model.kernels.moe import dense_moe
 from ctxunits.model.kernels.moe.reference import reference_moe
 from ctxunits.model.kernels.segments import offsets_of
 from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.training import Kernels
 
 # bf16 rounding leaves a relative error under 0.01 here, and a wrong index one near 1.
 TOLERANCE = 0.03
@@ -22,7 +23,7 @@ TOLERANCE = 0.03
 Operator = Callable[..., Tensor]
 
 
-def use_kernels(kernels: backend.Kernels, device: torch.device | str) -> None:
+def use_kernels(kernels: Kernels, device: torch.device | str) -> None:
     """Sets the back end of this process. `auto` is Triton on CUDA and plain PyTorch elsewhere."""
     backend.choose(kernels)
     if backend.uses_triton(torch.device(device)):
