@@ -111,6 +111,8 @@ class Lake:
                 details.get("LastModified") or datetime.fromtimestamp(details["mtime"], UTC),
             )
             for found, details in filesystem.find(name, detail=True).items()
+            # s3fs gives the folder itself when its first file is written during the listing.
+            if details["type"] != "directory"
         }
 
     def remove(self, paths: Iterable[str]) -> None:

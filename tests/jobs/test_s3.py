@@ -35,6 +35,17 @@ def test_a_lakes_whole_life(s3, tmp_path):
     assert [day.state for day in status(remote.config)] == 2 * ["published"]
 
 
+def test_a_folder_that_gains_its_first_file_while_listed_is_not_taken_for_a_file(s3, monkeypatch):
+    lake = Lake(f"{s3}/lake")
+    lake.store.write("locks/0", b"")
+
+    async def too_early(*_, **__):
+        return []
+
+    monkeypatch.setattr(lake.locate("")[0], "_lsdir", too_early)
+    assert lake.find("locks") == {}
+
+
 def test_a_lease_admits_one_writer_at_a_time(s3, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 3.0)
     lake, events = Lake(f"{s3}/lake"), []
