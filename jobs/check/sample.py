@@ -78,7 +78,7 @@ def build_sample(
     config: Config, samples: dict[str, SourceSample], days: list[date] | None, size: int
 ) -> tuple[ContextUnits, int]:
     """The units of one user in every N, by the stages that `build` runs; and that N."""
-    no_rejected = pl.DataFrame(REJECTED.empty_table())
+    no_rejected = pl.DataFrame(schema=pl.Schema(REJECTED))
     start = day_start(days[0], config.timezone) if days else 0
     # An undated log of actions also holds those of the days that were not read.
     recent = (pl.col("time") >= start).fill_null(True)

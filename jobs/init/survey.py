@@ -74,7 +74,8 @@ def sample_records(file: SourceFile) -> list[Record]:
         records = list(itertools.islice(_json_records(file.path), _JSON_LINES))
     else:
         if file.format == "csv":
-            batches = read_delimited(file.path, Csv(), _like_names, Limits().line_length)
+            # With the quote stated, a doubt about it is left for `check` to report.
+            batches = read_delimited(file.path, Csv(quote='"'), _like_names, Limits().line_length)
         elif file.format == "delta":
             batches = read_delta(file, list, 2**20)
         else:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from ctxunits.pipelines.sources.values import Decimal
 from ctxunits.schemas.tables import Reason
 
 
@@ -14,6 +15,8 @@ class RawBatch:
     """Lines that gave no row, each with the reason and a detail."""
     typeless: bool = False
     """Whether every value is text, so that `7.0` may be a number."""
+    decimal: Decimal = None
+    """What the file's dialect says of its decimal mark."""
     sparse: bool = False
     """Whether each row has its own fields, so that an absent one is only null."""
     text: bytes = b""

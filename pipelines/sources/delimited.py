@@ -16,6 +16,7 @@ import pyarrow.csv
 
 from ctxunits.pipelines.sources.batches import RawBatch
 from ctxunits.pipelines.sources.files import open_file
+from ctxunits.pipelines.sources.values import Decimal, letters_of
 from ctxunits.schemas.config.sources import Csv
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
@@ -111,21 +112,25 @@ def _read_rows(
         return "skip"
 
     quotes_checked = options.quote is None
+    # Where the comma marks decimals, something else parts the fields.
+    decimal: Decimal = None if header.separator == "," else "either"
     no_rows = pl.DataFrame(schema=dict.fromkeys(numbered, pl.Binary))
     with open_file(path) as stream:
         batches = _parse(stream, options, header, numbered, line_length, keep_aside)
         # The parser may find uneven rows after its last batch, so an empty one follows.
-        for frame in itertools.chain(batches, [no_rows]):
+        for index, frame in enumerate(itertools.chain(batches, [no_rows])):
             lines = [uneven.popleft() for _ in range(len(uneven))]
-            spanning = any("\n" in line for line in lines) or frame[:, -1].bin.contains(b"\n").any()
-            if spanning and not quotes_checked:
+            if index and not lines and frame.is_empty():
+                continue
+            texts = itertools.chain(["".join(lines).encode()], map(letters_of, frame))
+            if not quotes_checked and any(b"\n" in text or b"\r" in text for text in texts):
                 _check_quotes(path, options, header, line_length)
                 quotes_checked = True
             mended, bad = _mend(lines, options, header)
             if mended:
                 frame = pl.concat([frame, pl.DataFrame(mended, no_rows.schema, orient="row")])
             named = _as_text(frame, options, header, wanted)
-            yield RawBatch(named, bad, typeless=True, header=tuple(header.names))
+            yield RawBatch(named, bad, typeless=True, decimal=decimal, header=tuple(header.names))
 
 
 def _mend(
@@ -207,16 +212,32 @@ def _parse(
 
 
 def _check_quotes(path: str, options: Csv, header: _Header, line_length: int) -> None:
-    """A quote left open would swallow the rows after it, and Arrow's parser does not mind."""
+    """A stray quote swallows the rows up to the next quote, and Arrow's parser does not mind."""
     csv.field_size_limit(max(csv.field_size_limit(), line_length))
+    like_rows, unlike_rows, place = 0, 0, ""
     with open_file(path) as stream:
-        lines = io.TextIOWrapper(stream, options.encoding, newline="")
-        rows = itertools.islice(lines, header.lines, None)
+        text = io.TextIOWrapper(stream, options.encoding)
+        rows = itertools.islice(text, header.lines, None)
         reader = csv.reader(rows, **_dialect(header.separator, options), strict=True)
         try:
-            collections.deque(reader, maxlen=0)
+            for cells in (cells for cells in reader if "\n" in "".join(cells)):
+                spanning = [cell if "\n" in cell else "" for cell in cells]
+                lines = header.separator.join(spanning).split("\n")
+                whole = sum(line.count(header.separator) == len(header.names) - 1 for line in lines)
+                like_rows += whole
+                unlike_rows += len(lines) - lines.count("") - whole
+                if whole > 1 and not place:
+                    column = [*itertools.compress(header.names, spanning), header.names[-1]][0]
+                    last = header.lines + reader.line_num
+                    place = f"lines {last - len(lines) + 1} to {last}, from column {column}"
         except csv.Error:
             raise InputError(
                 f"{path}: a quote is left open at or before line {header.lines + reader.line_num}; "
                 "close it, or set csv.quote to null if the file uses no quoting"
             ) from None
+    # Among many true texts of several lines, a few look like rows by chance.
+    if place and like_rows > unlike_rows and "quote" not in options.model_fields_set:
+        raise InputError(
+            f"{path}: two quotes join what look like rows into one value, in {place}; set "
+            f"csv.quote to null if the file uses no quoting, or to '{options.quote}' if it does"
+        )

@@ -1,14 +1,22 @@
 """Evaluates a source's entries on one batch, and blames each failure on its key and file."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import polars as pl
 
 from ctxunits.pipelines.sources import values
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.expressions import Expression, NotSqlError, Path, parse
+from ctxunits.pipelines.sources.expressions import (
+    Expression,
+    NotSqlError,
+    Path,
+    Use,
+    as_used,
+    parse,
+)
 from ctxunits.pipelines.sources.fields import Fields
 from ctxunits.pipelines.sources.files import partitions_of
 from ctxunits.pipelines.sources.layout import Layout, find_name, has_key
@@ -21,6 +29,10 @@ class Entries:
 
     def __init__(self, layout: Layout, batch: RawBatch, file: str) -> None:
         self.layout, self.batch, self.file = layout, batch, file
+        self.to_id = partial(values.to_text, typeless=batch.typeless, from_json=batch.sparse)
+        self.to_number = partial(
+            values.to_number, decimal=layout.source.csv.decimal or batch.decimal
+        )
         folders, frame = partitions_of(file), batch.frame
         for name in layout.columns_among(folders):
             if name not in frame.columns:
@@ -84,29 +96,24 @@ class Entries:
         return max(map(self.fields.list_of, self.layout.paths_of(key)), key=len, default=())
 
     def raw(self, key: str) -> pl.Series:
-        nothing = pl.Series(dtype=pl.String).clear
         if key not in self.layout.entries:
-            return nothing(self.fields.height)
+            return self._nulls()
         with self.blame(key):
             expression = self._expression(key)
-            found = (self.fields.get(path) for path, _ in expression.fields)
-            columns = [nothing(self.fields.height) if c is None else c for c in found]
-            decimal = self.layout.source.csv.decimal
-            return expression.evaluate(columns, self.fields.height, self.batch.typeless, decimal)
+            columns = [self._operand(key, path, use) for path, use in expression.fields]
+            return expression.evaluate(columns, self.fields.height)
 
     def read(
         self,
         key: str,
-        convert: Callable[[pl.Series], pl.Series],
+        convert: values.Convert,
         reason: Reason = Reason.UNREADABLE,
     ) -> pl.Series:
         """A key's converted values. A row whose value is there but unreadable gets a fault."""
-        raw = self.raw(key)
+        raw, limits = self.raw(key), self.layout.limits
         with self.blame(key):
             converted = convert(raw)
-        if converted.null_count() > raw.null_count():
-            self.fields.fault(converted.is_null() & ~values.is_blank(raw), reason, key, raw)
-        limits = self.layout.limits
+        self._fault_unread(key, raw, converted, reason)
         if converted.dtype == pl.String and values.is_text(raw):
             too_long = converted.str.len_bytes() > limits.text_length
             self.fields.fault(too_long, Reason.OVER_LIMIT, f"limits.text_length: {key}")
@@ -118,6 +125,22 @@ class Entries:
                 too_long = longest > limits.text_length
                 self.fields.fault(too_long, Reason.OVER_LIMIT, f"limits.text_length: {key}")
         return converted
+
+    def _operand(self, key: str, path: Path, use: Use) -> pl.Series:
+        if (raw := self.fields.get(path)) is None:
+            raw = self._nulls()
+        typed = as_used(raw, use, self.to_id, self.to_number)
+        if use == "text" and key != "where":
+            # Or NULLIF(user, 0) would take an id that has lost digits for none.
+            self._fault_unread(key, raw, typed, Reason.UNREADABLE)
+        return typed
+
+    def _fault_unread(self, key: str, raw: pl.Series, read: pl.Series, reason: Reason) -> None:
+        if read.null_count() > raw.null_count():
+            self.fields.fault(read.is_null() & ~values.is_blank(raw), reason, key, raw)
+
+    def _nulls(self) -> pl.Series:
+        return pl.Series(dtype=pl.String).clear(self.fields.height)
 
     def _expression(self, key: str) -> Expression:
         entry = self.layout.entries[key]

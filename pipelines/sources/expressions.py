@@ -32,15 +32,11 @@ class Expression:
     fields: tuple[tuple[Path, Use], ...]
     sql: str | None = None
 
-    def evaluate(
-        self, columns: list[pl.Series], rows: int, typeless: bool, decimal: str | None
-    ) -> pl.Series:
+    def evaluate(self, columns: list[pl.Series], rows: int) -> pl.Series:
+        """From the fields' columns, each `as_used`."""
         if self.sql is None:
             return columns[0]
-        typed = {
-            f"_{index}": _as_used(column, use, typeless, decimal)
-            for index, (column, (_, use)) in enumerate(zip(columns, self.fields, strict=True))
-        }
+        typed = {f"_{index}": column for index, column in enumerate(columns)}
         frame = pl.DataFrame(typed or {"_": pl.repeat(True, rows, eager=True)})
         try:
             expression = pl.sql_expr(self.sql)
@@ -64,20 +60,22 @@ def parse(text: str, use: Use = "any") -> Expression:
     return Expression(*analyse(text, use))
 
 
-def _as_used(column: pl.Series, use: Use, typeless: bool, decimal: str | None) -> pl.Series:
+def as_used(
+    column: pl.Series, use: Use, to_id: values.Convert, to_number: values.Convert
+) -> pl.Series:
     if column.dtype.is_temporal() and not (use == "text" and column.dtype == pl.Date):
         return column
     if use == "text":
-        return values.to_text(column, typeless)
+        return to_id(column)
     if use == "flag":
         return values.to_flag(column)
     if use == "list":
         return values.to_list(column)
     if use == "ids":
-        return values.each_entry(values.to_list(column), lambda ids: values.to_text(ids, typeless))
+        return values.each_entry(values.to_list(column), to_id)
     if use == "any":
         return column.cast(pl.String) if values.is_text(column) else column
-    numbers = values.to_number(column, decimal)
+    numbers = to_number(column)
     if use == "ordered" and numbers.is_null().all():
         return column
     if use == "equal" and numbers.null_count() > column.null_count():

@@ -122,7 +122,11 @@ class Fields:
         has_members = any(other[:-1][: len(path)] == path for other in self._layout.paths)
         if has_members and values.is_text(column):
             return self._decode(column, path)
-        return values.to_list(column)
+        lists = values.to_list(column)
+        if lists.null_count() > column.null_count():
+            cut = lists.is_null() & ~values.is_blank(column)
+            self.fault(cut, Reason.UNREADABLE, f"{'.'.join(path)} is not a whole list")
+        return lists
 
     def _explode(self, paths: list[Path]) -> None:
         lists = {path: found for path in paths if (found := self._as_list(path)) is not None}

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
+from polars.exceptions import PanicException, PolarsError
 
 from ctxunits.pipelines.sources.listing import list_files
 from ctxunits.schemas.config import Config, Source
@@ -126,5 +127,5 @@ def open_file(path: str) -> Iterator[pa.NativeFile]:
         stream = pa.PythonFile(filesystem.open(name), "r") if "://" in path else pa.OSFile(name)
         with stream:
             yield pa.CompressedInputStream(stream, codec) if codec else stream
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, pa.ArrowException, PolarsError, PanicException) as error:
         raise InputError(f"{path}: cannot be read: {str(error).splitlines()[0]}") from error

@@ -13,9 +13,10 @@ from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
 
-_STRING = r'"(?:[^"\\]|\\.)*"'
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
 # Python writes these for floats that JSON has no word for.
 _NOT_FINITE = r"([:,\[]\s*)(NaN|-?Infinity)\b"
+_LARGE_FLOAT = r"-?(?:\d{16,}\.\d+|\d(?:\.\d+)?[eE]\+?(?:1[6-9]|[2-9]\d|\d{3}))\b"
 _ROW = "\0"
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
@@ -99,7 +100,17 @@ def _parse(block: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame:
     if not block or block.isspace():
         return pl.DataFrame(schema=schema)
     # Here `ignore_errors` only makes a field of another shape null; bad syntax still raises.
-    return pl.read_ndjson(block, schema=schema, ignore_errors=True)
+    return pl.read_ndjson(_with_large_floats_quoted(block), schema=schema, ignore_errors=True)
+
+
+def _with_large_floats_quoted(block: bytes) -> bytes:
+    """Polars would spell 1.23e18 as 1230000000000000000, which passes for an exact id."""
+    text = pl.Series([block]).cast(pl.String)
+    if not text.str.contains(rf"[:,\[]\s*{_LARGE_FLOAT}").item():
+        return block
+    # Strings and other numbers are matched only to be passed over, with two marks in a row.
+    marked = text.str.replace_all(rf"({_LARGE_FLOAT})|({_STRING}|[\d.]+)", "\1${1}\1${2}")
+    return _joined(marked.str.replace_all("\1\1", "").str.replace_all("\1", '"'))
 
 
 def _joined(lines: pl.Series) -> bytes:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import polars as pl
 
@@ -22,6 +22,7 @@ _USES: dict[str, Use] = {
 }
 
 
+@lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """A name without what people vary in a header: `User ID ` and `user_id` fold alike."""
     return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
@@ -32,7 +33,8 @@ def find_name(name: str, available: Iterable[str]) -> str | None:
     available = list(available)
     if name in available:
         return name
-    alike = [other for other in available if fold(other) == fold(name)]
+    folded = fold(name)
+    alike = [other for other in available if fold(other) == folded]
     if len(alike) > 1:
         raise ValueError(f"{name} could be the column {' or '.join(map(repr, alike))}")
     return alike[0] if alike else None
@@ -164,5 +166,10 @@ class Layout:
 
 
 def has_key(block: bytes, name: str, value: bytes = b"") -> bool:
-    spellings = {json.dumps(name, ensure_ascii=escaped).encode() for escaped in (False, True)}
-    return any(re.search(re.escape(key) + rb"\s*:" + value, block) for key in spellings)
+    return any(spelling.search(block) for spelling in _spellings(name, value))
+
+
+@lru_cache(maxsize=4096)
+def _spellings(name: str, value: bytes) -> list[re.Pattern[bytes]]:
+    keys = {json.dumps(name, ensure_ascii=escaped).encode() for escaped in (False, True)}
+    return [re.compile(re.escape(key) + rb"\s*:" + value) for key in keys]

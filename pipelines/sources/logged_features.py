@@ -16,7 +16,7 @@ _FLAGS = {"TRUE": "true", "True": "true", "FALSE": "false", "False": "false"}
 def read_features(entries: Entries, absent: Collection[str]) -> dict[str, pl.Series]:
     """A column for each feature that the batch has. The keys in `absent` are those it lacks."""
     columns = {}
-    convert = partial(_convert, entries.batch.typeless, entries.layout.source.csv.decimal)
+    convert = partial(_convert, entries)
     for name, feature in entries.layout.features.items():
         key = f"columns.{name}"
         # An expression such as COALESCE(a, b) may give a value although one field is lacking.
@@ -41,30 +41,41 @@ def read_features(entries: Entries, absent: Collection[str]) -> dict[str, pl.Ser
     return columns
 
 
-def _convert(typeless: bool, decimal: str | None, kind: Kind, raw: pl.Series) -> pl.Series:
+def _convert(entries: Entries, kind: Kind, raw: pl.Series) -> pl.Series:
     if kind == "numeric":
-        return values.to_number(raw, decimal).cast(pl.Float64).fill_nan(None)
+        numbers = entries.to_number(raw).cast(pl.Float64)
+        return values.null_where(numbers, numbers.is_nan())
     if kind == "vector":
-        return _to_floats(values.to_list(raw), decimal)
+        return _to_floats(values.to_list(raw), entries.to_number)
     if kind == "ids":
-        return values.each_entry(values.to_list(raw), partial(values.to_text, typeless=typeless))
+        return _to_ids(values.to_list(raw), entries.to_id)
     if kind == "text":
         if values.is_list(raw):
             raw = values.each_entry(values.to_list(raw), values.to_text).list.join(" ")
         return values.to_text(raw)
-    text = values.to_text(raw, typeless)
+    text = entries.to_id(raw)
     # Each program spells a flag in its own case when it writes CSV.
-    return text.replace(_FLAGS) if typeless and text.is_in(list(_FLAGS)).any() else text
+    has_flags = entries.batch.typeless and text.is_in(list(_FLAGS)).any()
+    return text.replace(_FLAGS) if has_flags else text
 
 
-def _to_floats(lists: pl.Series, decimal: str | None) -> pl.Series:
+def _to_ids(lists: pl.Series, to_id: values.Convert) -> pl.Series:
+    """Lists of text. One with an entry that has lost digits is null."""
+    ids = values.each_entry(lists, to_id)
+    if not ids.explode(empty_as_null=False, keep_nulls=False).has_nulls():
+        return ids
+    lost = values.each_entry(lists, lambda each: to_id(each).is_null() & ~values.is_blank(each))
+    return values.null_where(ids, lost.list.any())
+
+
+def _to_floats(lists: pl.Series, to_number: values.Convert) -> pl.Series:
     """Lists of float32. One with an entry that is no number is null."""
     assert isinstance(lists.dtype, pl.List)
     if lists.dtype.inner.is_numeric():
         return lists.cast(pl.List(pl.Float32))
 
     def to_floats(entries: pl.Series) -> pl.Series:
-        numbers = values.to_number(entries, decimal).cast(pl.Float32)
+        numbers = to_number(entries).cast(pl.Float32)
         return numbers.set(values.is_blank(entries), float("nan"))
 
     floats = values.each_entry(lists, to_floats)

@@ -25,7 +25,7 @@ from ctxunits.schemas.tables import LABEL, REJECTED, Reason
 
 Columns = dict[str, pl.Series]
 
-_NONE_REJECTED = pl.DataFrame(REJECTED.empty_table())
+_NONE_REJECTED = pl.DataFrame(schema=pl.Schema(REJECTED))
 _DETAIL_LENGTH = 200
 # A text file's leaves are all read as text, so a forgotten `explode` would give ids like these.
 _NESTED = r"""^\[["'\d{].*\]$|^\{".*:.*\}$"""
@@ -107,10 +107,9 @@ def _apply_where(entries: Entries, clock: Clock) -> tuple[pl.Series | None, pl.S
 def _ids(config: Config, name: str, entries: Entries) -> Columns:
     source = entries.layout.source
     columns: Columns = {}
-    to_id = partial(values.to_text, typeless=entries.batch.typeless)
     for key in ("request_id", "user_id", "item_id"):
         if key in source.columns:
-            ids = entries.read(f"columns.{key}", to_id)
+            ids = entries.read(f"columns.{key}", entries.to_id)
             if (entries.batch.typeless or entries.batch.sparse) and _may_be_nested(ids):
                 detail = f"columns.{key} is a list or an object"
                 entries.fields.fault(ids.str.contains(_NESTED), Reason.UNREADABLE, detail, ids)
@@ -120,14 +119,15 @@ def _ids(config: Config, name: str, entries: Entries) -> Columns:
     domain = source.domain or (name if source.role == "events" else None)
     for key, constant in (("domain", domain), ("action", source.action)):
         if key in source.columns:
-            columns[key] = entries.read(f"columns.{key}", to_id)
+            columns[key] = entries.read(f"columns.{key}", entries.to_id)
         elif constant:
             columns[key] = pl.repeat(constant, entries.fields.height, eager=True)
     return columns
 
 
 def _may_be_nested(ids: pl.Series) -> bool:
-    return ids.str.starts_with("[").any() or ids.str.starts_with("{").any()
+    letters = values.letters_of(ids)
+    return b"[" in letters or b"{" in letters
 
 
 def _times(entries: Entries, clock: Clock) -> Columns:
@@ -181,27 +181,32 @@ def _require_keys(config: Config, entries: Entries, columns: Columns) -> None:
 
 def _position(entries: Entries, order: pl.Series | None) -> Columns:
     source, position = entries.layout.source, order
+    to_whole = partial(_to_whole, entries)
     if "position" in source.columns:
-        logged = entries.read("columns.position", _to_whole) + (1 - source.first_position)
-        if source.first_position == 1 and (logged == 0).any():
+        logged = entries.read("columns.position", to_whole)
+        if source.first_position == 0:
+            logged += 1
+        elif (logged == 0).any():
             raise InputError(
                 f"{entries.layout.place}.first_position: {entries.file} has the position 0; set "
                 "this key to 0 if that is the top, or map NULLIF(column, 0) if it means unknown"
             )
-        logged = values.null_where(logged, logged < 1)
+        logged = values.within(logged, 1)
         position = logged if order is None else logged.fill_null(order)
     if position is None:
         return {}
     if "position_offset" in source.columns:
-        position += entries.read("columns.position_offset", _to_whole).fill_null(0)
-        position = values.null_where(position, position < 1)
+        position += entries.read("columns.position_offset", to_whole).fill_null(0)
+        position = values.within(position, 1)
     return {"position": position.cast(pl.Int32)}
 
 
-def _to_whole(raw: pl.Series) -> pl.Series:
-    numbers = values.to_number(raw)
+def _to_whole(entries: Entries, raw: pl.Series) -> pl.Series:
+    numbers = entries.to_number(raw)
     whole = numbers.cast(pl.Int64, strict=False)
-    return values.null_where(whole, (whole != numbers) | ~whole.is_between(-(10**9), 10**9))
+    if numbers.dtype.is_float():
+        whole = values.null_where(whole, whole != numbers)
+    return values.within(whole, -(10**9), 10**9)
 
 
 def _set_aside(rows: pl.DataFrame, faults: list[Fault]) -> tuple[pl.DataFrame, list[pl.DataFrame]]:

@@ -16,6 +16,8 @@ from ctxunits.schemas.errors import InputError
 BATCH_VALUES = 2**22
 """About how many values a batch holds: enough that the fixed cost of mapping one is lost in it."""
 
+_TEXTS = (pa.string(), pa.large_string(), pa.string_view())
+
 
 def parse_file(
     file: SourceFile, layout: Layout, values: int = BATCH_VALUES
@@ -48,29 +50,43 @@ def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:
         # A file that was compressed whole cannot be read from its footer.
         source = stream if stream.seekable() else pa.BufferReader(stream.read())
         parquet = pq.ParquetFile(source, coerce_int96_timestamp_unit="us", buffer_size=2**20)
-        header = tuple(parquet.schema_arrow.names)
-        columns = pick(list(header))
+        schema, total = parquet.schema_arrow, parquet.metadata.num_rows
+        columns = pick(schema.names)
         require_distinct(path, columns)
-        stored, metadata = 0, parquet.metadata
-        if metadata.num_rows == 0 or not columns:
-            yield RawBatch(
-                _to_frame(parquet.schema_arrow.empty_table().select(columns)), header=header
-            )
-            return
-        leaves = [parquet.schema.column(index) for index in range(metadata.num_columns)]
-        prefixes = tuple(f"{name}." for name in columns)
-        read = [index for index, leaf in enumerate(leaves) if f"{leaf.path}.".startswith(prefixes)]
-        for group in map(metadata.row_group, range(metadata.num_row_groups)):
-            chunks = map(group.column, read)
-            stored += sum(max(c.num_values, c.total_uncompressed_size // 32) for c in chunks)
         # Spark's old timestamps are instants, though their type names no zone.
-        instants = [x.path for x in leaves if x.physical_type == "INT96" and x.path in columns]
-        rows = max(1, values * metadata.num_rows // max(stored, 1))
-        for batch in parquet.iter_batches(rows, columns=columns, use_threads=False):
-            frame = _to_frame(batch)
-            if instants:
-                frame = frame.with_columns(pl.col(instants).dt.replace_time_zone("UTC"))
-            yield RawBatch(frame, header=header)
+        instants = [leaf.path for leaf in parquet.schema if leaf.physical_type == "INT96"]
+        rows = max(1, values * total // max(_values_in(parquet, columns), 1))
+        if total == 0 or not columns:
+            frames = iter([_to_frame(pa.Table.from_batches([], schema).select(columns))])
+        elif isinstance(stream, pa.OSFile) and not instants and _is_plain(schema):
+            # Polars decodes twice as fast as Arrow, and a slice at a time it holds less.
+            table = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+            table = table.select(pl.selectors.by_name(columns))
+            frames = (table.slice(start, rows).collect() for start in range(0, total, rows))
+        else:
+            frames = map(_to_frame, parquet.iter_batches(rows, columns=columns, use_threads=False))
+        for frame in frames:
+            zoned = [frame[name].dt.replace_time_zone("UTC") for name in instants if name in frame]
+            yield RawBatch(
+                frame.with_columns(zoned) if zoned else frame, header=tuple(schema.names)
+            )
+
+
+def _values_in(parquet: pq.ParquetFile, columns: list[str]) -> int:
+    """How many values these columns hold. A long text counts as several."""
+    prefixes = tuple(f"{name}." for name in columns)
+    read = [at for at, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(prefixes)]
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    chunks = (group.column(at) for group in groups for at in read)
+    return sum(max(chunk.num_values, chunk.total_uncompressed_size // 32) for chunk in chunks)
+
+
+def _is_plain(schema: pa.Schema) -> bool:
+    """Whether Polars' own reader gives what Arrow's does. It must know even the unread columns."""
+    return len(set(schema.names)) == len(schema) and all(
+        (pa.types.is_primitive(field.type) or field.type in _TEXTS) and _for_polars(field) == field
+        for field in schema
+    )
 
 
 def _to_frame(batch: pa.RecordBatch | pa.Table) -> pl.DataFrame:

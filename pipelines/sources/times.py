@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from ctxunits.pipelines.sources.values import AmbiguousError, is_text, null_where, to_text
+from ctxunits.pipelines.sources.values import (
+    AmbiguousError,
+    each_run,
+    is_text,
+    lie_within,
+    null_where,
+    to_text,
+    within,
+)
 from ctxunits.schemas.config.base import HOUR
 from ctxunits.schemas.config.sources import TimeUnit
 
@@ -16,7 +24,14 @@ _EARLIEST, _LATEST = 631_152_000, 7_258_118_400
 _YEAR_9999 = 253_370_764_800_000
 
 _ISO = "%Y-%m-%dT%H:%M:%S%.f"
-_USUAL = ("epoch", f"{_ISO}Z", f"{_ISO}%#z", _ISO, _ISO.replace("T", " "))
+_USUAL = {
+    r"\d+": "epoch",
+    r"\d{4}-.{5}T[\d:.]+Z": f"{_ISO}Z",
+    r"\d{4}-.{5}T[\d:.]+[+-][\d:]+": f"{_ISO}%#z",
+    r"\d{4}-.{5}T[\d:.]+": _ISO,
+    r"\d{4}-.{5} [\d:.]+": _ISO.replace("T", " "),
+    r"\d{4}-.{5} [\d:.]+[+-][\d:]+": _ISO.replace("T", " ") + "%#z",
+}
 _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %B %Y", "%d-%B-%Y", "%B %d %Y", "%Y%m%d")
 _CLOCKS = (" %H:%M:%S%.f", " %H:%M", " %I:%M:%S%.f %p", " %I:%M %p", " %H%M%S%.f")
 _DAY_OR_MONTH_FIRST = r"^\d{1,2}[/-]\d{1,2}[/-]\d{2,4}\b|^\d{1,2}\.\d{1,2}\.\d{2}\b"
@@ -49,7 +64,7 @@ class Clock:
             times = self._of_numbers(values, strict)
         else:
             raise TypeError(f"it holds {values.dtype}, where a time is needed")
-        return null_where(times, ~times.is_between(0, _YEAR_9999))
+        return within(times, 0, _YEAR_9999)
 
     def read_or_zero(self, values: pl.Series) -> pl.Series:
         """Like `read`, for a column in which 0 stands for no time. That 0 is kept."""
@@ -79,11 +94,12 @@ class Clock:
         numbers = numbers.cast(pl.Int64 if exact else pl.Float64, strict=False)
         if self.unit:
             return _in_milliseconds(numbers, _PER_SECOND[self.unit])
+        for per_second in _PER_SECOND.values():
+            if lie_within(numbers, _EARLIEST * per_second, _LATEST * per_second):
+                return _in_milliseconds(numbers, per_second)
         times = pl.Series(dtype=pl.Int64).clear(len(numbers))
         for per_second in _PER_SECOND.values():
             fits = numbers.is_between(_EARLIEST * per_second, _LATEST * per_second)
-            if fits.all():
-                return _in_milliseconds(numbers, per_second)
             if fits.any():
                 times = _in_milliseconds(numbers, per_second).zip_with(fits, times)
         if strict and times.is_null().all() and (numbers.fill_nan(None) > 0).any():
@@ -101,22 +117,19 @@ class Clock:
 
     def _of_any_text(self, text: pl.Series, strict: bool) -> pl.Series:
         """Each value is read by the form that fits it, so one file may mix them."""
-        first = text.drop_nulls().head(1)
-        for form in _USUAL if first.str.contains(r"^\d{4}").all() else ():
-            # Most logs hold one form throughout, and then one pass is enough.
-            if not self._of_usual(first, form).has_nulls():
-                times = self._of_usual(text, form)
-                if times.null_count() == text.null_count():
-                    return times
+        first = str((text.drop_nulls() if text.has_nulls() else text).first())
+        # Most logs hold one form throughout, and then one pass is enough.
+        for form in (form for shape, form in _USUAL.items() if re.fullmatch(shape, first)):
+            times = self._of_usual(text, form)
+            if times.null_count() == text.null_count():
+                return times
         return self._of_mixed_text(text.str.normalize("NFKC").str.strip_chars(), strict)
 
     def _of_usual(self, text: pl.Series, form: str) -> pl.Series:
         if form == "epoch":
             return self._of_numbers(text.cast(pl.Int64, strict=False), strict=False)
         clock = replace(self, zone="UTC") if form.endswith("Z") else self
-        # The items of a list stand together and share a time, so each run is parsed once.
-        starts = text.ne_missing(text.shift()).scatter(0, True) if len(text) else text.is_null()
-        return clock._of_text(text.filter(starts), form).gather(starts.cum_sum() - 1)
+        return each_run(text, lambda distinct: clock._of_text(distinct, form))
 
     def _of_mixed_text(self, text: pl.Series, strict: bool) -> pl.Series:
         unsure = text.str.contains(_DAY_OR_MONTH_FIRST)

@@ -4,10 +4,16 @@ A value gives the same result whichever type its file happened to store it in.
 """
 
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
+
+Decimal = Literal[".", ",", "either"] | None
+"""The decimal mark. With none, it is a dot unless a value shows a comma."""
+
+Convert = Callable[[pl.Series], pl.Series]
 
 _TRUE = ("true", "t", "yes", "y", "on")
 _FALSE = ("false", "f", "no", "n", "off")
@@ -17,10 +23,15 @@ _SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!
 _SPACE = "\0 \t\r\n\x0b\x0c\x85\xa0\u2007\u2009\u202f\u3000\u200b\ufeff"
 _GROUPING_SPACES = "\xa0\u202f"
 
+_WORTH_RUNS = 2000
+"""With fewer rows, finding runs takes longer than it saves."""
+
 _ONE_GROUP = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"
 _DECIMAL_COMMA = r"^[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+(e[+-]?\d+)?$"
 _GROUPED = r"^[+-]?[1-9]\d{0,2}(%s\d{2,3})*%s\d{3}(%s\d*)?$"
+_ROUNDED = r"^-?(\d[.,]\d+[eE]\+?\d+|\d[eE]\+\d+|(9\d{15}|\d{17,})\.0+)$"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_LITERAL = rf"{_QUOTED}|[-+.\d][-+.\deE]*|-?inf|nan|None|True|False"
 
 
 class AmbiguousError(ValueError):
@@ -49,11 +60,42 @@ def null_where(values: pl.Series, condition: pl.Series) -> pl.Series:
     return pl.select(pl.when(~condition.fill_null(False)).then(values)).to_series()
 
 
-def to_text(values: pl.Series, typeless: bool = False) -> pl.Series:
+def lie_within(numbers: pl.Series, least: int, most: int) -> bool:
+    """Whether all do that are not null. It is quicker than comparing each."""
+    ends = (numbers.min(), numbers.max())
+    return all(isinstance(end, int | float) and least <= end <= most for end in ends)
+
+
+def within(numbers: pl.Series, least: int, most: int = 2**63 - 1) -> pl.Series:
+    """The whole numbers, with null for those outside these bounds."""
+    if lie_within(numbers, least, most):
+        return numbers
+    return null_where(numbers, ~numbers.is_between(least, most))
+
+
+def each_run(values: pl.Series, convert: Convert) -> pl.Series:
+    """Converts each run of equal values once. A list's rows stand together and share much."""
+    if len(values) < _WORTH_RUNS:
+        return convert(values)
+    changes = values.slice(1).ne_missing(values.slice(0, len(values) - 1))
+    if changes.sum() > len(values) / 3:
+        return convert(values)
+    starts = pl.Series([True]).append(changes)
+    runs = np.cumsum(starts.to_numpy(), dtype=np.uint32) - 1
+    return convert(values.filter(starts)).gather(pl.Series(runs))
+
+
+def letters_of(text: pl.Series) -> bytes:
+    """All of a column's bytes. Searching them is many times quicker than searching each value."""
+    return bytes(text.to_arrow().buffers()[2] or b"")
+
+
+def to_text(values: pl.Series, typeless: bool = False, from_json: bool = False) -> pl.Series:
     """Trimmed text, as an id is: `7`, `7.0` and `" 7"` all give `"7"`, and blank is null.
 
     A float too large to hold every whole number has lost digits, so it is null. In a `typeless`
-    file, such as CSV, text that is spelt as a float is taken for one.
+    file, such as CSV, text that is spelt as a float is taken for one. From JSON only the large
+    floats come so spelt.
     """
     if values.dtype.is_nested():
         raise TypeError(f"it holds {values.dtype}, where one value is needed")
@@ -72,27 +114,24 @@ def to_text(values: pl.Series, typeless: bool = False) -> pl.Series:
         except pl.exceptions.PolarsError:
             raise TypeError("it holds bytes that are not UTF-8 text") from None
     if not is_text(values):
-        return values.cast(pl.String)
+        return each_run(values, lambda distinct: distinct.cast(pl.String))
     text = values.cast(pl.String)
-    # Finding the few values of a category is three times quicker than trimming every row.
-    if len(text) > 50_000 and text.head(2000).n_unique() < 200:
-        distinct = text.unique()
-        if _cleaned(distinct, typeless).equals(distinct):
-            return text
-    return _cleaned(text, typeless)
-
-
-def _cleaned(text: pl.Series, typeless: bool) -> pl.Series:
-    text = text.str.strip_chars(_SPACE)
-    if typeless and text.str.contains_any([".", *_GROUPING_SPACES]).any():
+    letters = letters_of(text)
+    codes = np.frombuffer(letters, np.int8)  # As such, all but ASCII is below zero.
+    if (typeless or from_json) and (b"." in letters or b"+" in letters):
+        text = text.str.strip_chars(_SPACE)
+        text = null_where(text, text.str.contains(_ROUNDED))
+        if typeless:
+            text = text.str.replace(r"^(0|-?[1-9]\d*)\.0+$", "${1}")
+    elif codes.min(initial=127) <= ord(" "):
+        text = text.str.strip_chars(_SPACE)
+    if typeless and codes.min(initial=0) < 0:
         grouped = text.str.contains(rf"^\d{{1,3}}([{_GROUPING_SPACES}]\d{{3}})+$")
         text = text.str.replace_all(r"\s", "").zip_with(grouped, text) if grouped.any() else text
-        text = text.str.replace(r"^(0|-?[1-9]\d*)\.0+$", "${1}")
-        text = null_where(text, text.str.contains(r"^-?\d[.,]\d+[eE]\+\d+$"))
     return null_where(text, text == "")
 
 
-def to_number(values: pl.Series, decimal: str | None = None) -> pl.Series:
+def to_number(values: pl.Series, decimal: Decimal = None) -> pl.Series:
     """Int64 where the column holds only whole numbers, so that they stay exact, else Float64."""
     if values.dtype.is_nested():
         raise TypeError(f"it holds {values.dtype}, where one number is needed")
@@ -104,6 +143,9 @@ def to_number(values: pl.Series, decimal: str | None = None) -> pl.Series:
         fits = whole is not None and whole.null_count() == values.null_count()
         return whole if whole is not None and fits else values.cast(pl.Float64)
     text = values.cast(pl.String)
+    if decimal == "either":
+        _require_decimal_dots(text)
+        decimal = None
     plain = (pl.Int64,) if decimal == "," else (pl.Int64, pl.Float64)
     for dtype in plain:
         numbers = text.cast(dtype, strict=False)
@@ -117,7 +159,21 @@ def to_number(values: pl.Series, decimal: str | None = None) -> pl.Series:
     return text.str.strip_suffix("%").cast(pl.Float64, strict=False) / (1 + 99 * percent)
 
 
-def _respell(text: pl.Series, decimal: str | None) -> pl.Series:
+def _require_decimal_dots(text: pl.Series) -> None:
+    """Where 1.234 may be a German 1234, some value such as 0.5 must show that it is not."""
+    for some in (text.head(100), text):
+        dotted = some.filter(some.str.contains(".", literal=True))
+        if not dotted.str.contains(r"^[^\d.]*[1-9]\d{0,2}\.\d{3}[^\d.,]*$").all():
+            return
+    if len(dotted):
+        raise _either_mark(dotted[0])
+
+
+def _either_mark(number: str) -> AmbiguousError:
+    return AmbiguousError(f'{number} may hold decimals or thousands; set csv.decimal to "." or ","')
+
+
+def _respell(text: pl.Series, decimal: Decimal) -> pl.Series:
     """Numbers as spreadsheets show them, such as `€1.234,50` or `(3)`, in plain digits."""
     text = text.str.normalize("NFKC").str.to_lowercase()
     text = text.str.replace_all(r"[\s'\u2019\p{Sc}]", "").replace(_WORDS)
@@ -129,10 +185,7 @@ def _respell(text: pl.Series, decimal: str | None) -> pl.Series:
         either = digits.str.contains(_ONE_GROUP % ",")
         one_dot = digits.str.contains(_ONE_GROUP % r"\.")
         if commas.any() and (unsure := either | one_dot).any():
-            raise AmbiguousError(
-                f"{text.filter(unsure)[0]} may hold decimals or thousands; "
-                'set csv.decimal to "." or ","'
-            )
+            raise _either_mark(text.filter(unsure)[0])
         dotted &= ~one_dot
     marked = text.str.replace_all(",", "", literal=True).zip_with(
         digits.str.contains(_GROUPED % (",", ",", r"\.")), text
@@ -170,21 +223,24 @@ def to_list(values: pl.Series) -> pl.Series:
     )
     bracketed = text.str.starts_with("[") & text.str.ends_with("]")
     inner = text.str.slice(1).str.head(-1)
-    # NumPy parts entries by spaces. Spark parts them by commas, and quotes none: [New York, Oslo].
-    has_comma = inner.str.contains(",", literal=True)
+    # NumPy parts entries by spaces, and quotes text. Spark parts them by commas, and quotes none.
+    spaced = inner.str.contains(rf"^\s*(({_LITERAL})(\s+|$))*$")
     entries = pl.coalesce(
-        pl.when(has_comma).then(inner).str.extract_all(rf"{_QUOTED}|[^,\s](?:[^,]*[^,\s])?"),
-        pl.when(~has_comma).then(inner).str.extract_all(rf"{_QUOTED}|\S+"),
+        pl.when(spaced).then(inner).str.extract_all(rf"{_QUOTED}|\S+"),
+        pl.when(~spaced).then(inner).str.extract_all(rf"{_QUOTED}|[^,\s](?:[^,]*[^,\s])?"),
     ).list.eval(value)
+    # NumPy prints a long list without its middle, which leaves it unreadable.
+    cut = inner.str.contains(rf"^\s*(({_LITERAL})\s+)+\.\.\.\s")
+    entries = pl.when(~cut).then(entries)
     lists = pl.when(bracketed).then(entries).when(text != "").then(pl.concat_list(text))
     return pl.select(lists).to_series()
 
 
-def each_entry(lists: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> pl.Series:
+def each_entry(lists: pl.Series, convert: Convert) -> pl.Series:
     """The lists with all their entries converted at once."""
     lengths = lists.list.len().fill_null(0).to_numpy()
     entries = convert(lists.explode(empty_as_null=False, keep_nulls=False))
-    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    offsets = pl.Series(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])).to_arrow()
     rebuilt = pa.LargeListArray.from_arrays(
         offsets, entries.rechunk().to_arrow(), mask=lists.is_null().rechunk().to_arrow()
     )

@@ -37,9 +37,10 @@ def test_an_id_is_its_text(write, values, ids):
     assert read(write("log.parquet", frame))["user_id"] == ids
 
 
-def test_a_long_category_column_is_still_trimmed(write):
-    frame = pl.DataFrame({"uid": ["a"] * 60_000 + [" b", ""]}).with_columns(req=1, sku=1, ts=T)
-    assert read(write("log.parquet", frame))["user_id"][-3:] == ["a", "b", None]
+def test_ids_that_stand_in_runs_keep_their_rows(write):
+    users = [None if run % 7 == 0 else run for run in range(1000) for _ in range(run % 9)]
+    frame = pl.DataFrame({"uid": users}).with_columns(req=1, sku=1, ts=T)
+    assert read(write("log.parquet", frame))["user_id"] == [user and str(user) for user in users]
 
 
 def test_types_that_change_between_files_keep_the_id(write):
@@ -53,6 +54,28 @@ def test_an_id_that_lost_digits_is_rejected(write):
     write("logs/a.csv", f"req,uid,sku,ts\nr,1.23457E+18,a,{T}\n")
     result = read(write("logs/b.parquet", [{**ROW, "uid": 2.0**60}]).parent)
     assert result.reasons == ["unreadable"] * 2
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "log.csv"])
+@pytest.mark.parametrize("written", ["1.2345678901234568e+18", "-1.5E18", "9007199254740993.0"])
+@pytest.mark.parametrize("user", ["uid", "NULLIF(uid, 0)"])
+def test_so_is_one_written_as_a_float_in_text(write, name, written, user):
+    note = f'a "b": {written}, c'
+    rows = [{**ROW, "uid": uid, "price": "@", "note": note} for uid in ("@", 2**63 - 1)]
+    text = write(name, rows).read_text().replace('"@"', written).replace("@", written)
+    top = items(price="numeric", note="text")
+    result = read(write(name, text), top, columns={**COLUMNS, "user_id": user})
+    assert result.rows.select("user_id", "feature_price", "feature_note").rows() == [
+        (str(2**63 - 1), pytest.approx(float(written)), note)
+    ]
+    assert result.rejected["detail"].to_list() == [f"columns.user_id: {written}"]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_and_one_in_a_list(write, name):
+    path = write(name, [{**ROW, "tags": tags} for tags in ([7.0, None], [7.0, 2.0**60])])
+    result = read(path, items(tags="ids"))
+    assert (result["feature_tags"], result.reasons) == ([["7", None]], ["unreadable"])
 
 
 def test_null_ids_are_missing(write):
@@ -488,6 +511,23 @@ def test_times_that_a_spreadsheet_rounded_are_not_believed(write):
         read(write("log.csv", [rounded]))
 
 
-def test_a_list_as_spark_prints_it_keeps_its_spaces(write):
-    path = write("log.csv", [{**ROW, "tags": tags} for tags in ("[New York, Oslo]", "[1 2]")])
-    assert read(path, items(tags="ids"))["feature_tags"] == [["New York", "Oslo"], ["1", "2"]]
+@pytest.mark.parametrize(
+    ("printed", "tags"),
+    [
+        ("[New York, Oslo]", ["New York", "Oslo"]),
+        ("[New York]", ["New York"]),
+        ("[7 Up]", ["7 Up"]),
+        ("[ 1 20\n -3]", ["1", "20", "-3"]),
+        ("['New York' 'Paris, TX']", ["New York", "Paris, TX"]),
+        ("[]", []),
+    ],
+)
+def test_a_list_as_spark_or_numpy_prints_it(write, printed, tags):
+    path = write("log.csv", [{**ROW, "tags": printed}])
+    assert read(path, items(tags="ids"))["feature_tags"] == [tags]
+
+
+@pytest.mark.parametrize("source", [{}, {"explode": "tags"}])
+def test_a_list_printed_without_its_middle_is_rejected(write, source):
+    path = write("log.csv", [{**ROW, "tags": "[1 2 3 ... 7 8 9]"}])
+    assert read(path, items(tags="ids"), **source).reasons == ["unreadable"]

@@ -13,7 +13,9 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from polars.testing import assert_frame_equal
 
+from ctxunits.pipelines.sources.parsing import read_parquet
 from ctxunits.schemas.errors import InputError
 from tests.pipelines.sources.reading import COLUMNS, T, read
 
@@ -87,6 +89,73 @@ def test_an_uneven_row_is_kept_among_the_rejected(write):
 def test_an_open_quote_cannot_swallow_rows(write, row):
     with pytest.raises(InputError, match="a quote is left open"):
         read(write("log.csv", CLEAN + row + f"r,u,b,{T},1,1\n"))
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("separator", ["\t", ","])
+@pytest.mark.parametrize(
+    ("first", "last", "column"),
+    [('r,u,"a,{},x', 'r,u,c",{},x', "sku"), ('r,u,a,{},"x', 'r,u",c,{},x', "note")],
+)
+def test_nor_can_two_stray_quotes(write, end, separator, first, last, column):
+    lines = ["req,uid,sku,ts,note", first, "r,u,b,{},x", last, "r,u,d,{},x"]
+    path = write("log.csv", end.join(lines).replace("{}", str(T)).replace(",", separator))
+    with pytest.raises(InputError, match=rf"log\.csv: .*lines 2 to 4, from column {column}; set"):
+        read(path)
+    assert len(read(path, csv={"quote": None}).rows) == 4
+    assert read(path, csv={"quote": '"'})["item_id"][-1] == "d"
+
+
+def test_a_stray_quote_that_closes_inside_a_value_is_an_error(write):
+    path = write("log.tsv", f'req\tsku\tuid\tts\nr\t"a\tu\t{T}\nr\t5" nail\tu\t{T}\n')
+    with pytest.raises(InputError, match="a quote is left open at or before line 3"):
+        read(path)
+
+
+def test_true_texts_of_several_lines_are_kept(write):
+    notes = ["soft\nwarm", "one\n\ntwo, three", "blue,\nred", "a,b,c\nd,e,f"]
+    path = write("log.csv", [{"req": 1, "uid": 1, "sku": note, "ts": T, "x": 1} for note in notes])
+    assert read(path)["item_id"] == notes
+
+
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_a_dot_may_mark_thousands_where_commas_do_not_part_the_fields(write, separator):
+    def prices(*written, **csv):
+        lines = ["req;uid;sku;ts;price", *(f"r;u;a;{T};{price}" for price in written)]
+        path = write("log.csv", "\n".join(lines).replace(";", separator))
+        return read(path, PRICED, csv=csv)["feature_price"]
+
+    with pytest.raises(InputError, match=r"columns\.price: .*log\.csv, 1\.234 .*csv\.decimal"):
+        prices(*[999] * 200, "1.234")
+    assert prices(999, "1.234", decimal=",") == [999, 1234]
+    assert prices(999, "1.234", decimal=".") == [999, 1.234]
+    assert prices("0.125", "1.234") == [0.125, 1.234]
+
+
+@pytest.mark.parametrize("size", [50, 2**20])
+def test_polars_and_arrow_read_plain_parquet_alike(tmp_path, size):
+    count = pa.array([*range(99), None])
+    numbers = (pa.uint8(), pa.uint64(), pa.int16(), pa.float16(), pa.float32(), pa.bool_())
+    stamps = (pa.timestamp("s"), pa.timestamp("ns", "Asia/Tokyo"), pa.duration("s"))
+    columns = [count.cast(kind) for kind in (*numbers, *stamps, pa.string(), pa.large_string())]
+    columns.append(count.cast(pa.int32()).cast(pa.date32()))
+    table = pa.table(columns, [str(column.type) for column in columns])
+    pq.write_table(table, path := tmp_path / "a [1].parquet", row_group_size=7)
+    (packed := tmp_path / "a.parquet.gz").write_bytes(gzip.compress(path.read_bytes()))
+    by_polars, by_arrow = (
+        pl.concat(batch.frame for batch in read_parquet(str(file), list, size))
+        for file in (path, packed)
+    )
+    assert_frame_equal(by_polars, by_arrow)
+    assert len(by_polars) == 100
+
+
+def test_a_parquet_file_with_a_ruined_page_is_an_error(write):
+    path = write("log.parquet", [{**ROW, "req": index} for index in range(5000)])
+    sound = path.read_bytes()
+    path.write_bytes(sound[:4] + bytes(500) + sound[504:])
+    with pytest.raises(InputError, match=r"log\.parquet: cannot be read"):
+        read(path)
 
 
 @pytest.mark.parametrize("text", ["req,uid,sku,ts", "req,uid,sku,ts\n"])
