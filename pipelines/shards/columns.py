@@ -45,8 +45,10 @@ class Stack:
         return self._arrange(_numbers(self._chunks(name), dtype, missing))
 
     def hashes(self, name: str) -> Array:
-        chunks = [_hashed(chunk) for chunk in self._chunks(name)]
-        return self._arrange(_numbers(chunks, np.int64, MISSING_ID))
+        chunks = self._chunks(name)
+        if len(chunks) == 1 and not pa.types.is_dictionary(chunks[0].type):
+            return self._arrange(hash_ids(chunks[0]))
+        return self._arrange(_numbers([*map(_hashed, chunks)], np.int64, MISSING_ID))
 
     def feature(self, feature: Feature) -> Column:
         if feature.outcome or not is_scalar(feature):
@@ -60,8 +62,11 @@ class Stack:
         codes, parts, rows = [], [], 0
         for chunk in self._chunks(f"feature.{feature.name}"):
             is_coded = pa.types.is_dictionary(chunk.type)
-            own = chunk.indices if is_coded else np.arange(len(chunk), dtype=np.int32)
-            codes.append(pc.add(own, pa.scalar(rows, pa.int32())))
+            codes.append(
+                pc.add(chunk.indices, pa.scalar(rows, pa.int32()))
+                if is_coded
+                else pa.array(np.arange(rows, rows + len(chunk), dtype=np.int32))
+            )
             parts.append(_table_of(chunk))
             rows += len(parts[-1])
         parts.append(pa.nulls(1))
@@ -100,6 +105,9 @@ def is_scalar(feature: Feature) -> bool:
 
 def vectors(lists: pa.Array, width: int) -> Array:
     """Lists of one length as a matrix. A null list is a row of NaN."""
+    if pa.types.is_fixed_size_list(lists.type) and not lists.null_count:
+        values = lists.values.slice(lists.offset * width, len(lists) * width)
+        return _numbers([values], np.float32, np.nan).reshape(-1, width)
     rows = np.full((len(lists), width), np.nan, np.float32)
     if lists.null_count < len(lists):
         values = _numbers([lists.flatten()], np.float32, np.nan)
@@ -153,7 +161,7 @@ def _numbers(chunks: Sequence[pa.Array], dtype: DTypeLike, missing: float) -> Ar
             codes = _numbers([chunk.indices], np.int32, len(table) - 1)
             table.take(codes, out=part, mode="clip")
         elif chunk.null_count:
-            chunk = chunk.cast(pa.from_numpy_dtype(dtype))
+            chunk = _as_type(chunk, dtype)
             validity, data = chunk.buffers()
             whole = pa.Array.from_buffers(chunk.type, len(chunk), [None, data], 0, chunk.offset)
             part[:] = whole.to_numpy(zero_copy_only=False)
@@ -164,8 +172,16 @@ def _numbers(chunks: Sequence[pa.Array], dtype: DTypeLike, missing: float) -> Ar
                 part.dtype.type(missing),
             )
         else:
-            part[:] = chunk.cast(pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)
+            part[:] = _as_type(chunk, dtype).to_numpy(zero_copy_only=False)
     return numbers
+
+
+def _as_type(chunk: pa.Array, dtype: DTypeLike) -> pa.Array:
+    """Even a cast that changes nothing costs more than copying a request's column."""
+    kind = pa.from_numpy_dtype(dtype)
+    if chunk.type == pa.date32() and kind == pa.int32():
+        return chunk.view(kind)
+    return chunk if chunk.type == kind else chunk.cast(kind)
 
 
 @njit(cache=True, nogil=True)

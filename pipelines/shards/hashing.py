@@ -40,7 +40,7 @@ def hash_id(text: str) -> int:
 
 def text_buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The UTF-8 bytes of an array of strings, and the offsets of each string in them."""
-    texts = texts.cast(pa.large_string())
+    texts = texts if texts.type == pa.large_string() else texts.cast(pa.large_string())
     _, offsets, text = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
     letters = np.frombuffer(text or b"", np.uint8)

@@ -17,7 +17,8 @@ _SMALL_GROUP = 48
 def ints(values: pl.Series | NDArray[Any], missing: int = 0) -> Ints:
     """A read-only int64 array. Kernels take only these, so each is compiled once."""
     if isinstance(values, pl.Series):
-        values = values.cast(pl.Int64).fill_null(missing).to_numpy()
+        values = values.cast(pl.Int64)
+        values = (values.fill_null(missing) if values.has_nulls() else values).to_numpy()
     view = np.ascontiguousarray(values, np.int64).view()
     view.flags.writeable = False
     return view
@@ -25,8 +26,8 @@ def ints(values: pl.Series | NDArray[Any], missing: int = 0) -> Ints:
 
 def hashes(values: pl.Series) -> Ints:
     """Keys that compare values within this process, and are never stored. A null gives 0."""
-    keys = values.hash().reinterpret(signed=True)
-    return ints(keys.set(values.is_null(), 0) if values.has_nulls() else keys)
+    keys = values.hash().to_numpy().view(np.int64)
+    return ints(keys * values.is_not_null().to_numpy() if values.has_nulls() else keys)
 
 
 def mix(first: Ints, second: Ints) -> Ints:
