@@ -18,19 +18,32 @@ class Passes:
     """The first pass after `aim` begins there, and each later one at the top of the next epoch.
 
     Workers iterate copies of the loader, and persistent ones keep theirs, so this is in shared
-    memory. It needs no lock: a pass adds one to every counter, and each worker to its own share.
+    memory. It needs no lock: a pass sets every counter, and each worker its own share.
     """
 
     def __init__(self, start: Start) -> None:
-        self._begun = torch.zeros(MOST_WORKERS, dtype=torch.int64).share_memory_()
+        counters = torch.zeros(3, MOST_WORKERS, dtype=torch.int64).share_memory_()
+        # The passes begun, the team that began the last one, and that team's first pass.
+        self._begun, self._teams, self._firsts = counters
         self._aim = torch.tensor([0, *start]).share_memory_()
 
     def aim(self, start: Start) -> None:
         self._aim[:] = torch.tensor([self.count, *start])
 
-    def begin(self, worker: int, workers: int) -> Start:
-        number = int(self._begun[worker])
-        self._begun[worker::workers] += 1
+    def begin(self, worker: int, workers: int, team: int) -> Start:
+        """`team` is common to workers that were started together.
+
+        A DataLoader that is left early ends any worker that is slow to start, whose counter then
+        misses that pass. So a new team takes its number from the first member to arrive.
+        """
+        share, number = slice(worker, None, workers), int(self._begun[worker])
+        if self._teams[worker] != team:
+            # Read in the opposite order to the writes, so a member's count never comes without it.
+            count, arrived = self.count, self._teams == team
+            number = int(self._firsts[arrived][0]) if arrived.any() else count
+            self._firsts[share] = number
+            self._teams[share] = team
+        self._begun[share] = number + 1
         return self._start_of(number)
 
     @property

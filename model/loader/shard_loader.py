@@ -126,15 +126,16 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
             return self._pass_in_process()
         # Begun at once: a worker must count even a pass that is given up before its turn.
         workers = _within("num_workers", info.num_workers, 1, MOST_WORKERS)
-        return self._batches(self._begin(info.id, workers), info.id, workers)
+        start = self._begin(info.id, workers, team=info.seed - info.id)
+        return self._batches(start, info.id, workers)
 
     def _pass_in_process(self) -> Iterator[Batch[Tensor]]:
-        start = self._begin(0, 1)
+        start = self._begin(0, 1, team=-1 - self._passes.count)
         yield from self._batches(start, 0, 1)
         self.set_epoch(start.epoch + 1)
 
-    def _begin(self, worker: int, workers: int) -> Start:
-        start = self._passes.begin(worker, workers)
+    def _begin(self, worker: int, workers: int, team: int) -> Start:
+        start = self._passes.begin(worker, workers, team)
         self._position, self._own_pass = start.position, self._passes.count
         return start
 
