@@ -4,25 +4,18 @@ Shapes: B segments of a bucket, padded to M queries and N keys; the rest as in t
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ctxunits.model.kernels.attention.padding import Padded, pad, visible_keys
 from ctxunits.model.kernels.segments import lengths_of
 
 # Lengths within a bucket differ by less than this factor, which bounds the padding.
 BUCKET_GROWTH = 1.3
 # Up to this length a segment costs mostly overhead, so fewer buckets are worth more padding.
 SHORTEST_BUCKET = 4
-
-
-class Padded(NamedTuple):
-    """Where a bucket's queries or keys lie. Padding repeats a segment's last row."""
-
-    rows: Tensor  # [B, M]
-    from_end: Tensor  # [B, M]: 0 at a segment's last row, negative in its padding
 
 
 @torch.compiler.disable
@@ -41,8 +34,8 @@ def bucketed_attention(
     buckets = _buckets(lengths_of(query_offsets), lengths_of(key_offsets))
     if not buckets:  # No query has a key: zeros, still tied to the inputs for the backward pass.
         return 0 * (queries + keys_values.sum((0, 1)))[..., :head_size]
-    query_places = [_pad(query_offsets, segments) for segments in buckets]
-    key_places = [_pad(key_offsets, segments) for segments in buckets]
+    query_places = [pad(query_offsets, segments) for segments in buckets]
+    key_places = [pad(key_offsets, segments) for segments in buckets]
 
     outputs = []
     for bucket_queries, bucket_keys_values, query_place, key_place in zip(
@@ -81,12 +74,6 @@ def _buckets(query_lengths: Tensor, key_lengths: Tensor) -> list[Tensor]:
     return list(segments[order].split(sizes)) if sizes else []
 
 
-def _pad(offsets: Tensor, segments: Tensor) -> Padded:
-    starts, lasts = offsets[segments, None], offsets[segments + 1, None] - 1
-    rows = starts + torch.arange(int((lasts - starts).max()) + 1, device=offsets.device)
-    return Padded(rows.minimum(lasts), lasts - rows)
-
-
 def _gather(packed: Tensor, places: list[Padded]) -> list[Tensor]:
     """One gather for all buckets, so that the backward pass fills one gradient, not one each."""
     gathered = packed.index_select(0, torch.cat([place.rows.flatten() for place in places]))
@@ -97,12 +84,10 @@ def _gather(packed: Tensor, places: list[Padded]) -> list[Tensor]:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, size: int, queries: Padded, keys: Padded, window: int | None
 ) -> Tensor:
-    visible = keys.from_end[:, None, None, :] >= 0
+    visible = visible_keys(queries, keys, window)
     if window is None:
         return F.scaled_dot_product_attention(q, k, v, visible, scale=size**-0.5)
 
-    lag = keys.from_end[:, None, None, :] - queries.from_end[:, None, :, None]
-    visible = visible & (lag >= 0) & (lag < window)
     # cuDNN does not give zeros for a query that sees nothing.
     sighted = visible.any(3, keepdim=True)
     return F.scaled_dot_product_attention(q, k, v, visible | ~sighted, scale=size**-0.5) * sighted
@@ -110,7 +95,7 @@ def _attend(
 
 def _unpad(outputs: list[Tensor], places: list[Padded], rows: int) -> Tensor:
     """Packs the buckets' outputs again. Padding goes to a spare row, which is cut off."""
-    targets = [place.rows.masked_fill(place.from_end < 0, rows).flatten() for place in places]
+    targets = [place.or_spare(rows).flatten() for place in places]
     padded = torch.cat(outputs)
     packed = padded.new_zeros(rows + 1, *padded.shape[1:])
     return packed.index_copy_(0, torch.cat(targets), padded)[:rows]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ctxunits.model.kernels.attention.padding import pad, visible_keys
 from ctxunits.model.kernels.segments import lengths_of, offsets_of, read_sizes, segment_ids
 
 # Shown lists stay under this many tokens, and are not padded to the length of a candidate pool.
@@ -23,7 +24,7 @@ def exportable_attention(
     window: int | None,
     short: bool,
 ) -> Tensor:
-    rows, lengths = queries.shape[0], lengths_of(key_offsets)
+    rows, keys, lengths = queries.shape[0], keys_values.shape[0], lengths_of(key_offsets)
     buckets = [torch.arange(lengths.shape[0])]
     if short:
         # No bucket may be empty. One that would be takes a segment of the other's again.
@@ -36,12 +37,10 @@ def exportable_attention(
     bias = queries.new_zeros(()) if key_bias is None else F.pad(key_bias, (0, 1))
     outputs = torch.zeros_like(queries)
     for segments in buckets:
-        query_rows, query_from_end = _pad(query_offsets, segments, rows)
-        key_rows, key_from_end = _pad(key_offsets, segments, keys_values.shape[0] - 1)
-        visible = key_from_end[:, None, None, :] >= 0
-        if window is not None:
-            lag = key_from_end[:, None, None, :] - query_from_end[:, None, :, None]
-            visible = visible & (lag >= 0) & (lag < window)
+        query_place = pad(query_offsets, segments, _width)
+        key_place = pad(key_offsets, segments, _width)
+        query_rows, key_rows = query_place.or_spare(rows), key_place.or_spare(keys)
+        visible = visible_keys(query_place, key_place, window)
         logits = bias if key_bias is None else bias[key_rows][:, None, None, :]
         attended = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             queries[query_rows].transpose(1, 2),
@@ -53,12 +52,10 @@ def exportable_attention(
     return outputs[:rows]
 
 
+def _width(longest: Tensor) -> int:
+    """At least 2, since a graph takes a size of 1 for one that broadcasts."""
+    return read_sizes(longest.clamp(min=2), least=2)[0]
+
+
 def _members(chosen: Tensor) -> Tensor:
     return segment_ids(offsets_of(chosen), *read_sizes(chosen.sum()))
-
-
-def _pad(offsets: Tensor, segments: Tensor, spare: int) -> tuple[Tensor, Tensor]:
-    """The rows [B, M] of some segments, and how far each is from its segment's last."""
-    starts, ends = offsets[segments, None], offsets[segments + 1, None]
-    rows = starts + torch.arange(*read_sizes((ends - starts).max().clamp(min=2), least=2))
-    return torch.where(rows < ends, rows, spare), ends - 1 - rows

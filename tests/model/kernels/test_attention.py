@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from ctxunits.model.kernels import segment_attention
+from ctxunits.model.kernels.attention.exportable import exportable_attention
 from ctxunits.model.kernels.attention.reference import reference_attention
 
 UNITS = [0, 3, 1, 15, 0, 0, 7, 1, 77, 4, 9, 0]
@@ -32,6 +33,16 @@ def check(target, query_lengths, key_lengths, options, heads=2, size=16, bias=Tr
 @pytest.mark.parametrize("bias", [False, True])
 def test_outputs_and_gradients_match_the_reference(target, case, bias):
     check(target, *CASES[case], bias=bias)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_form_for_export_matches_the_reference(case):
+    *lengths, options = CASES[case]
+    offsets = [torch.tensor([0, *part]).cumsum(0).int() for part in lengths]
+    queries, keys = map(sum, lengths)
+    inputs = torch.randn(queries, 2, 16), torch.randn(keys, 2, 2, 16), *offsets, torch.randn(keys)
+    found = exportable_attention(*inputs, options.get("window"), options.get("short", False))
+    torch.testing.assert_close(found, reference_attention(*inputs, options.get("window")))
 
 
 @pytest.mark.parametrize("size", [24, 32, 64, 128])
