@@ -3,7 +3,8 @@
 import logging
 import os
 import shutil
-import socket
+import sys
+import threading
 import uuid
 from pathlib import Path
 
@@ -15,6 +16,13 @@ def unavailable(reason):
     if os.environ.get("CI") == "true":
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """What a test draws from torch does not depend on which tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
@@ -56,16 +64,23 @@ def spark(java):
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     """A real S3-protocol server on loopback. This process and its children are pointed at it."""
-    from moto.server import ThreadedMotoServer
+    from moto.moto_server.werkzeug_app import MotoRequestHandler
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    moto, turn = DomainDispatcherApplication(create_backend_app), threading.Lock()
+
+    def atomically(environ, start_response):
+        """S3's requests are atomic. In moto's threads two conditional puts could both win."""
+        with turn:
+            return list(moto(environ, start_response))
+
     logging.getLogger("werkzeug").setLevel(logging.WARNING)
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
+    server = make_server("127.0.0.1", 0, atomically, True, request_handler=MotoRequestHandler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
     nowhere = str(tmp_path_factory.mktemp("aws") / "none")
     settings = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
         "AWS_ACCESS_KEY_ID": "dummy",
         "AWS_SECRET_ACCESS_KEY": "dummy",
         "AWS_REGION": "us-east-1",
@@ -79,7 +94,7 @@ def s3_server(tmp_path_factory):
         for name, value in settings.items():
             patch.setenv(name, value)
         yield settings["AWS_ENDPOINT_URL"]
-    server.stop()
+    server.shutdown()
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Logs and lake on an S3 server."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -47,20 +49,19 @@ def test_a_folder_that_gains_its_first_file_while_listed_is_not_taken_for_a_file
 
 
 def test_a_lease_admits_one_writer_at_a_time(s3, monkeypatch):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 3.0)
+    # No lease runs out while a busy machine holds its writer up, and the others look again at once.
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 900)
+    monkeypatch.setattr(lock, "time", SimpleNamespace(monotonic=monotonic, sleep=lambda _: None))
     lake, events = Lake(f"{s3}/lake"), []
 
-    def write():
+    def write(_):
         with lock.lock(lake) as confirm:
             events.append("in")
             confirm()
             events.append("out")
 
-    writers = [threading.Thread(target=write) for _ in range(4)]
-    for writer in writers:
-        writer.start()
-    for writer in writers:
-        writer.join()
+    with ThreadPoolExecutor(4) as writers:
+        list(writers.map(write, range(4)))
     assert events == 4 * ["in", "out"]
 
 

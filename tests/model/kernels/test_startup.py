@@ -12,6 +12,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 @pytest.fixture(autouse=True)
 def unchecked():
     startup._check_triton.cache_clear()
+    backend.choose("auto")  # Any earlier training in this process has made its own choice.
     yield
     backend.choose("auto")
 

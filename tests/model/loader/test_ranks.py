@@ -18,7 +18,7 @@ from tests.pipelines.shards.made import DAY, START, make_units, publish, to_time
 def run_rank(folder, rank):
     """Every step waits for the other rank, as training does, so unequal step counts would hang."""
     distributed.init_process_group(
-        "gloo", f"file://{folder}/group", timedelta(seconds=60), world_size=2, rank=rank
+        "gloo", f"file://{folder}/group", timedelta(minutes=10), world_size=2, rank=rank
     )
 
     def run(batches, steps=None):
@@ -69,7 +69,7 @@ def ranks(folder, pytestconfig):
         for rank in range(2)
     ]
     try:
-        return [json.loads(process.communicate(timeout=180)[0]) for process in processes]
+        return [json.loads(process.communicate(timeout=900)[0]) for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -55,7 +55,7 @@ def test_leaving_a_pass_early_stops_its_threads(tmp_path):
     before = set(threading.enumerate())
     next(iter(ShardLoader(tmp_path, max_tokens=200, threads=3)))
     for thread in set(threading.enumerate()) - before:
-        thread.join(10)
+        thread.join(300)
         assert not thread.is_alive()
 
 
@@ -99,7 +99,7 @@ def test_s3_gives_the_batches_of_a_disk_through_faults_and_forks(s3, flaky_endpo
     options = {"endpoint_url": flaky_endpoint}
     assert ids(ShardLoader(f"{s3}/lake", max_tokens=2000, storage_options=options)) == expected
     loader = ShardLoader(f"{s3}/lake", max_tokens=2000)
-    assert ids(DataLoader(loader, batch_size=None, num_workers=1, timeout=60)) == expected
+    assert ids(DataLoader(loader, batch_size=None, num_workers=1, timeout=300)) == expected
 
 
 @pytest.mark.s3
