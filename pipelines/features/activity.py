@@ -8,21 +8,20 @@ shown and each action's count. The seconds since the last unit close the row.
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 from numba import njit
 from numpy.typing import NDArray
 
+from ctxunits.pipelines.shards.columns import NEVER, Stack
 from ctxunits.pipelines.shards.derived import NO_LAST_UNIT
-from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.shards.hashing import hash_id, hash_ids
+from ctxunits.pipelines.shards.runs import offsets_of
 from ctxunits.pipelines.shards.timelines import Timelines
-from ctxunits.pipelines.stages.nesting import whole
 from ctxunits.schemas.config.base import SECOND
 from ctxunits.schemas.config.features import Activity
 from ctxunits.schemas.features import MISSING_ID
 
 Ints = NDArray[np.int64]
 
-_NEVER = np.iinfo(np.int64).max
 _ALL, _OWN, _NAMED = 0, 1, 2
 
 
@@ -36,33 +35,22 @@ def count_activity(
     starts_user[1:] |= users[1:] != users[:-1]
     starts_user[:1] = True
 
-    lengths = units["rows"].to_numpy()
-    unshown = _flags(items, "candidate") | np.repeat(_flags(units, "event"), lengths)
-    shown = np.where(unshown, _NEVER, _times(items, "time"))
-    shown.flags.writeable = False  # as Arrow's are, or the tuple below is of mixed types
+    of_units, of_items = Stack([units]), Stack([items])
+    lengths = of_units.numbers("rows", np.int64)
+    events = of_units.numbers("event", np.bool_).repeat(lengths)
+    shown = of_items.numbers("time", np.int64)
+    shown[events | of_items.numbers("candidate", np.bool_)] = NEVER
     counts: NDArray[np.float32] = _count(
         np.append(np.flatnonzero(starts_user), len(units)),
-        _times(units, "time"),
-        _times(units, "known"),
+        of_units.numbers("time", np.int64),
+        of_units.numbers("known", np.int64),
         hash_ids(units["domain"]),
-        np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]),
-        (shown, *(_times(items, f"action.{action}") for action in actions)),
+        offsets_of(lengths),
+        (shown, *(of_items.numbers(f"action.{action}", np.int64, NEVER) for action in actions)),
         np.array(activity.windows, np.int64),
-        hash_ids(pa.array(activity.domains, pa.string())),
+        np.array([hash_id(domain) for domain in activity.domains], np.int64),
     )
     return counts
-
-
-def _flags(table: pa.Table, column: str) -> NDArray[np.bool_]:
-    if column not in table.column_names:
-        return np.zeros(len(table), np.bool_)
-    return np.asarray(table[column].fill_null(False))
-
-
-def _times(table: pa.Table, column: str) -> Ints:
-    stamps = whole(table[column]) if column in table.column_names else pa.nulls(len(table))
-    times: Ints = stamps.cast(pa.int64()).fill_null(_NEVER).to_numpy()
-    return times
 
 
 @njit(cache=True, nogil=True)
@@ -90,7 +78,7 @@ def _count(
         for unit in order:
             while last + 1 < stop and known[last + 1] < times[unit]:
                 last += 1
-            gap = times[unit] - known[last] if last >= first else _NEVER
+            gap = times[unit] - known[last] if last >= first else NEVER
             counts[unit, -1] = gap // SECOND if gap <= longest else NO_LAST_UNIT
         if stop - first == 1:
             continue
@@ -135,7 +123,7 @@ def _tally(
         for kind in range(kinds):
             of_kind = stamps[kind]
             for row in range(row_offsets[unit], row_offsets[unit + 1]):
-                if of_kind[row] == _NEVER:
+                if of_kind[row] == NEVER:
                     continue
                 begins = _first_after(moments, of_kind[row], enters)
                 for window in range(len(windows)):

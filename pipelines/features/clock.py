@@ -1,6 +1,7 @@
 """Times in the pipeline's zone: the hour, the weekday, and the periods of item statistics."""
 
 from datetime import timedelta
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +21,16 @@ def hour_and_weekday(
     times: NDArray[np.int64], timezone: str
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The hashes of the hour, "0" to "23", and of the weekday, "1" for Monday to "7"."""
-    instants = pa.array(times, pa.timestamp("ms", timezone))
-    local = pc.local_timestamp(instants).cast(pa.int64()).to_numpy()
-    numbers = hash_ids(pa.array(map(str, range(24)), pa.string()))
+    local, numbers = times, _number_hashes()
+    if timezone != "UTC":
+        instants = pa.array(times, pa.timestamp("ms", timezone))
+        local = pc.local_timestamp(instants).view(pa.int64()).to_numpy()
     return numbers[local // HOUR % 24], numbers[(local // DAY + _THURSDAY - 1) % 7 + 1]
+
+
+@cache
+def _number_hashes() -> NDArray[np.int64]:
+    return hash_ids(pa.array(map(str, range(24)), pa.string()))
 
 
 def period_starts(times: NDArray[np.int64], period: int, timezone: str) -> NDArray[np.int64]:

@@ -8,7 +8,9 @@ from ctxunits.pipelines.features.activity import count_activity
 from ctxunits.pipelines.features.clock import hour_and_weekday
 from ctxunits.pipelines.features.encoding import encode_features, fixed_lists
 from ctxunits.pipelines.features.item_statistics import ItemCounts
+from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.shards.history import NO_DAY
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.derived import ACTIVITY, HOUR_OF_DAY, ITEM_STATISTICS, WEEKDAY
@@ -65,7 +67,7 @@ def _item_statistics(
     tallies = np.zeros((len(items), 1 + actions), np.float32)
     if counts is None:
         return tallies
-    targets = units["day"].is_valid().to_numpy()
+    targets = Stack([units]).numbers("day", np.int32, NO_DAY) != NO_DAY
     lengths = units["rows"].to_numpy().astype(np.int64)
     if targets.all():
         return counts.look_up(hash_ids(items["item_id"]), units["time"].to_numpy(), lengths)
