@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from ctxunits.model.export.bundle import FORMAT_VERSION, METADATA_KEY, Bundle, load_bundle
-from ctxunits.model.export.inputs import blank_batch, flatten_inputs, rebuild_batch
+from ctxunits.model.export.inputs import flatten_inputs, rebuild_batch
+from ctxunits.model.export.samples import random_batch
 from ctxunits.model.networks.ranker import Ranker
 from ctxunits.model.training.acceleration import mixed_precision
 from ctxunits.schemas.batch import Batch
@@ -22,6 +24,8 @@ from ctxunits.schemas.features import FeatureSchema
 # The largest difference in a probability. CUDA runs in bf16, where a near tie between two units'
 # keep scores may also fall the other way.
 TOLERANCE = {"cpu": 1e-4, "cuda": 5e-2}
+# Typical sizes: tracing fixes a size of 0 or 1 for good, and the compiler plans for these.
+_TRACED_SHAPE = [[7] * 64] * 5
 
 
 class _Flat(nn.Module):
@@ -48,7 +52,7 @@ def export_bundle(
     """
     path, device = Path(path), next(network.parameters()).device
     samples = [sample.map(lambda array: array.to(device)) for sample in samples]
-    inputs = flatten_inputs(blank_batch(schema).map(lambda array: array.to(device)), schema)
+    program, inputs = trace(network, schema, device)
     description = {
         "format_version": FORMAT_VERSION,
         "device": device.type,
@@ -60,7 +64,7 @@ def export_bundle(
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch, torch.no_grad():
         draft = Path(scratch, "bundle.pt2")
-        _compile(_Flat(network.eval(), schema, list(inputs)), inputs, draft, description)
+        _compile(program, draft, description)
         bundle = load_bundle(draft)
         for sample in samples:
             _check(bundle, network, sample, path)
@@ -68,12 +72,20 @@ def export_bundle(
     return bundle
 
 
-def _compile(
-    module: _Flat, inputs: dict[str, Tensor], path: Path, description: dict[str, Any]
-) -> None:
-    arrays = list(inputs.values())
+def trace(
+    network: Ranker, schema: FeatureSchema, device: torch.device
+) -> tuple[ExportedProgram, dict[str, Tensor]]:
+    """The network as a graph for batches of any size, and the inputs that it was traced with."""
+    batch = random_batch(_TRACED_SHAPE, schema).map(lambda array: array.to(device))
+    inputs = flatten_inputs(batch, schema)
+    module, arrays = _Flat(network.eval(), schema, list(inputs)), list(inputs.values())
     any_rows = [{0: torch.export.Dim.DYNAMIC} for _ in arrays]
-    program = torch.export.export(module, (arrays,), dynamic_shapes=(any_rows,), strict=False)
+    with torch.no_grad():
+        program = torch.export.export(module, (arrays,), dynamic_shapes=(any_rows,), strict=False)
+    return program, inputs
+
+
+def _compile(program: ExportedProgram, path: Path, description: dict[str, Any]) -> None:
     options = {
         "aot_inductor.metadata": {METADATA_KEY: json.dumps(description)},
         # Tuning at compile time feeds GPU kernels made-up offsets, which lead them out of bounds.
