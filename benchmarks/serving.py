@@ -21,7 +21,7 @@ from rich.table import Table
 from benchmarks.kernels.baselines import BaselineB
 from ctxunits.jobs.build import build
 from ctxunits.jobs.config import load_config
-from ctxunits.jobs.serving.models import describe
+from ctxunits.jobs.serving.export import describe
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.model.export import export_bundle

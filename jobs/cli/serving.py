@@ -29,9 +29,9 @@ def export(
     ] = None,
 ) -> None:
     """Compile a trained model into one bundle, and check it against the network."""
-    from ctxunits.jobs.serving import models
+    from ctxunits.jobs.serving.export import export as export_run
 
-    print(models.export(run, out, device=device, path=path, config=config))
+    print(export_run(run, out, device=device, path=path, config=config))
 
 
 @commands.command()

@@ -2,22 +2,19 @@
 
 import io
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ctxunits.jobs.serving.encoder import Encoded
 from ctxunits.jobs.serving.models import Model, Where, load_model
+from ctxunits.jobs.serving.outputs import output_file, write_scores
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.model.training.evaluation import MAX_TOKENS
 from ctxunits.pipelines.features.encoding import fixed_lists
@@ -25,8 +22,9 @@ from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.snapshot import Block, Days, Snapshot
 from ctxunits.schemas.errors import InputError
 
-_LINES_AT_ONCE = 2_000
-"""Their users' timelines are fetched in one pass over the lake."""
+Line = tuple[int, bytes]
+
+_LINES_AT_ONCE, _BYTES_AT_ONCE = 2_000, 2**25
 _OF_REQUEST = ("request_id", "user_id", "domain", "time")
 _IDS = pa.schema(
     [
@@ -41,23 +39,24 @@ def score_shards(
     model: Where, lake: Where, out: Where, days: Days | None = None, *, device: str = "cpu"
 ) -> int:
     """Scores every candidate of the published days, or of some. Returns the rows written."""
-    loaded = load_model(model, device)
+    out, loaded = output_file(out), load_model(model, device)
     snapshot = Snapshot.open(lake, days, schema=loaded.schema)
     stored = snapshot.rules
     if replace(stored, max_units=min(stored.max_units, loaded.rules.max_units)) != loaded.rules:
         raise InputError(f"{lake}: its history or targets are not set as {model} was trained")
     tables = (_score_block(loaded, snapshot, block) for block in snapshot.blocks())
-    return _write(tables, Path(out))
+    return write_scores(tables, out)
 
 
 def score_requests(
     model: Where, requests: Where, out: Where, lake: Where | None = None, *, device: str = "cpu"
 ) -> int:
     """Scores a file with a request on each line. Returns the rows written."""
+    if (out := output_file(out)).resolve() == Path(requests).resolve():
+        raise InputError(f"{out}: it holds the requests; name another file to write")
     scorer = Scorer(model, lake, device=device)
     lines = _read_lines(Path(requests), scorer.model.config.limits.line_length)
-    chunks = iter(lambda: list(islice(lines, _LINES_AT_ONCE)), [])
-    return _write((_score_lines(scorer, chunk, requests) for chunk in chunks), Path(out))
+    return write_scores((_score_lines(scorer, part, requests) for part in _parts(lines)), out)
 
 
 def _score_block(model: Model, snapshot: Snapshot, block: Block) -> pa.Table:
@@ -73,7 +72,7 @@ def _score_block(model: Model, snapshot: Snapshot, block: Block) -> pa.Table:
     return _with_scores(ids, click, exposure)
 
 
-def _score_lines(scorer: Scorer, lines: Sequence[tuple[int, bytes]], file: Where) -> pa.Table:
+def _score_lines(scorer: Scorer, lines: Sequence[Line], file: Where) -> pa.Table:
     encoder, targets = scorer.encoder, []
     for number, line in lines:
         with _blame(file, number):
@@ -88,8 +87,9 @@ def _score_lines(scorer: Scorer, lines: Sequence[tuple[int, bytes]], file: Where
 
 def _score_request(model: Model, encoded: Encoded, line: int) -> pa.Table:
     click, exposure = model.probabilities(encoded.batch)
-    time = pl.lit(encoded.batch.times[0])
-    ids = encoded.candidates.select(*_OF_REQUEST[:-1], time.alias("time"), "item_id").to_arrow()
+    asked = encoded.candidates
+    shared = {name: pa.repeat(getattr(asked, name), len(asked.rows)) for name in _OF_REQUEST}
+    ids = pa.table(shared | {"item_id": asked.rows["item_id"].to_arrow()})
     scores = _with_scores(ids, click[encoded.places], exposure[encoded.places])
     return scores.append_column("line", pa.repeat(line, len(scores)))
 
@@ -103,7 +103,7 @@ def _with_scores(ids: pa.Table, click: NDArray[Any], exposure: NDArray[Any]) -> 
     )
 
 
-def _read_lines(file: Path, longest: int) -> Iterator[tuple[int, bytes]]:
+def _read_lines(file: Path, longest: int) -> Iterator[Line]:
     """Each line that is not blank, with its number."""
     try:
         with io.BufferedReader(pa.input_stream(file)) as stream:
@@ -114,6 +114,20 @@ def _read_lines(file: Path, longest: int) -> Iterator[tuple[int, bytes]]:
                     yield number, line
     except OSError as error:
         raise InputError(f"{file}: cannot be read: {error}") from None
+
+
+def _parts(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    """As many lines as may wait in memory while one pass over the lake fetches their timelines."""
+    part: list[Line] = []
+    size = 0
+    for number, line in lines:
+        part.append((number, line))
+        size += len(line)
+        if len(part) == _LINES_AT_ONCE or size >= _BYTES_AT_ONCE:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
 
 
 def _parse(line: bytes) -> Any:
@@ -129,29 +143,3 @@ def _blame(file: Where, line: int) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{file}: line {line}: {error}") from None
-
-
-def _write(tables: Iterable[pa.Table], out: Path) -> int:
-    """The file appears whole or not at all."""
-    if out.is_dir():
-        raise InputError(f"{out}: it is a folder; name the file to write")
-    partial, rows = out.with_name(f".{out.name}.{os.getpid()}.partial"), 0
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            sink, writer = stack.enter_context(partial.open("wb")), None
-            for table in tables:
-                writer = writer or stack.enter_context(
-                    pq.ParquetWriter(sink, table.schema, compression="zstd")
-                )
-                writer.write_table(table)
-                rows += len(table)
-        if not rows:
-            raise InputError(f"{out}: not written, as there is no request to score")
-        partial.replace(out)
-    except OSError as error:
-        raise InputError(f"{out}: cannot be written: {error.strerror or error}") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-    return rows

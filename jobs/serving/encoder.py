@@ -10,31 +10,26 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctxunits.jobs.serving.lake import LakeView
-from ctxunits.jobs.serving.requests import LogRows, Request, RequestReader
-from ctxunits.jobs.serving.tables import Table, join_units
+from ctxunits.jobs.serving.parsing import LogRows
+from ctxunits.jobs.serving.requests import Candidates, Request, RequestReader
+from ctxunits.jobs.serving.tables import Table
+from ctxunits.jobs.serving.target import as_timeline
 from ctxunits.jobs.serving.timeline import Timeline
-from ctxunits.pipelines.features.timelines import add_derived, encode_timelines
+from ctxunits.pipelines.features.timelines import add_derived
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.stages.days import day_of
-from ctxunits.pipelines.stages.rows import Rows
-from ctxunits.pipelines.stages.timelines import dotted
-from ctxunits.pipelines.stages.units import Units, feature_columns, form_units
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import FeatureSchema
 
-_ANY_DAY = date(1970, 1, 1)  # A unit with a day is a target.
-
 
 class Target(NamedTuple):
     """A request in canonical rows."""
 
-    user_id: str | None
-    time: int
-    candidates: pl.DataFrame
+    candidates: Candidates
     recent: dict[str, pl.DataFrame]
     tables: Sequence[Table]
 
@@ -42,10 +37,9 @@ class Target(NamedTuple):
 class Encoded(NamedTuple):
     batch: Batch[NDArray[Any]]
     """The request's examples: one, or more if it has many candidates."""
-    candidates: pl.DataFrame
-    """The canonical row of each candidate, in the caller's order."""
+    candidates: Candidates
     places: NDArray[np.int64]
-    """Where each of those is among the batch's candidates. A repeated item is there once."""
+    """Where each of the caller's is among the batch's. A repeated item is there once."""
 
 
 class Encoder:
@@ -65,39 +59,40 @@ class Encoder:
     def read(self, request: Request | Mapping[str, Any]) -> Target:
         request = Request.of(request)
         candidates = self._reader.candidates(request)
-        time = int(candidates["time"].to_numpy().min())
-        recent, tables = self._reader.history(request.history), self._tables(request.tables, time)
-        return Target(candidates["user_id"][0], time, candidates, recent, tables)
+        recent = self._reader.history(request.history)
+        return Target(candidates, recent, self._tables(request.tables, candidates.time))
 
     def fetch(self, targets: Sequence[Target]) -> list[Timeline | None]:
         """Each one's timeline in the lake."""
+        asked = [target.candidates for target in targets]
+        days = [day_of(one.time, self.config.timezone) for one in asked]
         found: dict[tuple[str | None, date], Timeline] = {}
-        days = [day_of(target.time, self.config.timezone) for target in targets]
         for day in set(days):
-            alike = [target for target, own in zip(targets, days, strict=True) if own == day]
-            users = (target.user_id for target in alike if target.user_id is not None)
+            alike = [one for one, own in zip(asked, days, strict=True) if own == day]
+            users = (one.user_id for one in alike if one.user_id is not None)
             timelines = self.lake.timelines(users, alike[0].time) if self.lake else {}
             found |= {(user, day): timeline for user, timeline in timelines.items()}
-        return [found.get((t.user_id, day)) for t, day in zip(targets, days, strict=True)]
+        return [found.get((one.user_id, day)) for one, day in zip(asked, days, strict=True)]
 
     def gather(self, target: Target, timeline: Timeline | None) -> Encoded:
-        user_id, time, candidates, recent, tables = target
+        candidates, recent, tables = target
+        user_id, time = candidates.user_id, candidates.time
         if timeline is not None and timeline.user_id != user_id:
             raise InputError(
                 f"request: its user is {user_id}, and the timeline's {timeline.user_id}"
             )
         if recent and user_id is not None:
             timeline = (timeline or Timeline(self.config, user_id)).extended(recent, tables)
-        timelines = self._as_timeline(join_units(self._unit(candidates), tables))
+        timelines = as_timeline(candidates, tables, self.config)
         if timeline:
             timelines = _joined(timeline.before(time), timelines)
         counts = None if self.lake is None else self.lake.counts(time)
         gatherer = Gatherer(add_derived(timelines, self.config, counts), self._schema, self._rules)
 
+        batch = gatherer.batch()
         scored = gatherer.items.ids[gatherer.examples.rows]
-        order = np.argsort(scored)
-        asked = hash_ids(candidates["item_id"].to_arrow())
-        return Encoded(gatherer.batch(), candidates, order[np.searchsorted(scored[order], asked)])
+        order, asked = scored.argsort(), hash_ids(candidates.rows["item_id"].to_arrow())
+        return Encoded(batch, candidates, order[scored.searchsorted(asked, sorter=order)])
 
     def extend(self, timeline: Timeline, history: Mapping[str, LogRows]) -> Timeline:
         """The timeline with these rows, by source, as under a request's `history`."""
@@ -108,39 +103,6 @@ class Encoder:
         stored = [] if self.lake is None else self.lake.tables(time)
         names = list(self.config.sources)
         return sorted([*sent, *stored], key=lambda table: names.index(table.source))
-
-    def _unit(self, candidates: pl.DataFrame) -> Units:
-        """The target. It is formed as if its candidates were shown, which the gather hides."""
-        context = ["time", *feature_columns(self.config, candidates, "context", "user")]
-        repeats = candidates["item_id"].n_unique() < len(candidates)
-        if not repeats and all(_is_constant(candidates[name]) for name in context):
-            unit = candidates[:1][["user_id", "request_id", "domain", *context]]
-            items = candidates[
-                ["item_id", "time", *feature_columns(self.config, candidates, "item")]
-            ]
-            return Units(unit.hstack([pl.Series("items", [len(items)])]), items, items.clear())
-        source = next(iter(self.config.sources_of("exposures")))
-        rows = Rows.of_source(self.config, source, 0, candidates, Rows().rejected)
-        units, _ = form_units(rows.listed, self.config)
-        if len(units.units) > 1 or len(units.items) < candidates["item_id"].n_unique():
-            raise InputError("request.candidates: their times are too far apart for one request")
-        return units
-
-    def _as_timeline(self, target: Units) -> Timelines:
-        context = feature_columns(self.config, target.units, "context", "user")
-        unit = target.units[["user_id", "request_id", "domain", "time", *context]].to_arrow()
-        unit = (
-            unit.append_column("known", unit["time"])
-            .append_column("day", pa.array([_ANY_DAY]))
-            .append_column("rows", pa.array([len(target.items)]))
-        )
-        of_items = feature_columns(self.config, target.items, "item")
-        items = target.items[["item_id", "time", *of_items]].to_arrow()
-        return encode_timelines(Timelines(dotted(unit), dotted(items)), self.config)
-
-
-def _is_constant(column: pl.Series) -> bool:
-    return column.n_unique() == 1
 
 
 def _joined(history: Timelines, target: Timelines) -> Timelines:

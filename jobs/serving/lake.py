@@ -71,12 +71,14 @@ class LakeView:
         snapshots = (s for s in record.snapshots if s.files and s.source in self._config.sources)
         return list(map(self._table, snapshots))
 
-    def timeline(self, user_id: str, time: int | None = None) -> Timeline:
-        return self.timelines([user_id], time)[user_id]
+    def timeline(self, user_id: str | int, time: int | None = None) -> Timeline:
+        return self.timelines([user_id], time)[str(user_id)]
 
-    def timelines(self, user_ids: Iterable[str], time: int | None = None) -> dict[str, Timeline]:
+    def timelines(
+        self, user_ids: Iterable[str | int], time: int | None = None
+    ) -> dict[str, Timeline]:
         """One pass over the units table serves them all. The most recently used stay in memory."""
-        day, wanted = self._day(time), set(user_ids)
+        day, wanted = self._day(time), set(map(str, user_ids))
         with self._lock:
             held = (user for user in wanted if (user, day) in self._timelines)
             found = {user: self._timelines[user, day] for user in held}

@@ -1,21 +1,17 @@
 """A raw request, and its way through the pipeline's own mapping to canonical rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, cast
 
 import polars as pl
-from pydantic_core import PydanticSerializationError, to_json
 
+from ctxunits.jobs.serving.parsing import LogRows, parse_rows, with_shared
 from ctxunits.pipelines.sources import SourceReader
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.json_lines import parse_block
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN, ROLE_COLUMNS, Role
 from ctxunits.schemas.errors import InputError
-
-LogRows = Sequence[Mapping[str, Any]] | pl.DataFrame
-"""Rows in a log's own fields."""
 
 MAX_ROWS = 100_000
 """The most rows of one source under a request's `history` or `tables`."""
@@ -41,9 +37,8 @@ class Request:
     """Rows of item and user tables, by source. They win over the lake's."""
 
     def __post_init__(self) -> None:
-        for key in ("fields", "history", "tables"):
-            if not isinstance(getattr(self, key), Mapping):
-                raise InputError(f"{_PLACE}.{key}: it must be an object of names and values")
+        if not isinstance(self.fields, Mapping):
+            raise InputError(f"{_PLACE}.fields: it must be an object of names and values")
         if not isinstance(self.source, str | None):
             raise InputError(f"{_PLACE}.source: it must be the name of a source")
 
@@ -57,7 +52,18 @@ class Request:
             raise InputError(f"{_PLACE}: it must be an object with the keys {', '.join(keys)}")
         if unknown := [key for key in written if key not in keys]:
             raise InputError(f"{_PLACE}.{unknown[0]}: unknown key; the keys are {', '.join(keys)}")
-        return cls(**{"fields": {}, **written})
+        given = {key: value for key, value in written.items() if value is not None}
+        return cls(**{"fields": {}, **given})
+
+
+class Candidates(NamedTuple):
+    """What a request's candidates have in common, and a canonical row for each, in its order."""
+
+    request_id: str | None
+    user_id: str | None
+    domain: str
+    time: int
+    rows: pl.DataFrame
 
 
 class RequestReader:
@@ -71,30 +77,22 @@ class RequestReader:
             for name in config.sources_of(*_LISTS, "requests")
         }
 
-    def candidates(self, request: Request) -> pl.DataFrame:
-        """A canonical row for each candidate, in the caller's order."""
-        reader = self._asked[self._source_of(request)]
-        raw = self._parse(reader, [request.fields], "fields")
+    def candidates(self, request: Request) -> Candidates:
+        reader, most = self._asked[self._source_of(request)], self._config.limits.list_length
+        raw = _parse_fields(reader, request)
         if request.candidates is not None:
-            most = self._config.limits.list_length
-            own = self._parse(reader, request.candidates, "candidates", most)
+            own = parse_rows(request.candidates, reader.layout, f"{_PLACE}.candidates", most)
             if own.is_empty():
                 raise InputError(f"{_PLACE}.candidates: there are none")
-            shared = raw.select(name for name in raw.columns if name not in own.columns)
-            raw = own.hstack([column.new_from_index(0, len(own)) for column in shared])
+            raw = with_shared(own, raw)
         rows = self._complete(_map(reader, raw, _PLACE), request)
-        if len(rows) > self._config.limits.list_length:
+        if len(rows) > most:
             raise InputError(f"{_PLACE}: its {len(rows):,} candidates are over limits.list_length")
         if "time" not in rows.columns or rows["time"].has_nulls():
             raise InputError(f"{_PLACE}.fields: it has no time")
-        for key in ("request_id", "user_id", "domain"):
-            if key in rows.columns and not rows[key].eq_missing(rows[key][0]).all():
-                raise InputError(f"{_PLACE}.candidates: they differ in {key}; send them apart")
-        absent = (key for key in ("request_id", "user_id", "domain") if key not in rows.columns)
-        rows = rows.hstack([pl.Series(key, dtype=pl.String).clear(len(rows)) for key in absent])
-        if rows["domain"].has_nulls():
-            rows = rows.with_columns(domain=pl.lit(DEFAULT_DOMAIN))
-        return rows
+        request_id, user_id, domain = (_one(rows, k) for k in ("request_id", "user_id", "domain"))
+        time = cast(int, rows["time"].min())
+        return Candidates(request_id, user_id, domain or DEFAULT_DOMAIN, time, rows)
 
     def history(self, rows: Mapping[str, LogRows]) -> dict[str, pl.DataFrame]:
         return self._by_source(rows, "history", _BEHAVIOUR)
@@ -105,12 +103,14 @@ class RequestReader:
     def _by_source(
         self, rows: Mapping[str, LogRows], key: str, roles: tuple[Role, ...]
     ) -> dict[str, pl.DataFrame]:
+        if not isinstance(rows, Mapping):
+            raise InputError(f"{_PLACE}.{key}: it must be an object of sources and their rows")
         mapped = {}
         for name, of_source in rows.items():
             self._require_source(name, f"{key}.{name}", roles)
-            raw = self._parse(self._logged[name], of_source, f"{key}.{name}")
-            if len(raw):
-                mapped[name] = _map(self._logged[name], raw, f"{_PLACE}.{key}.{name}")
+            reader, where = self._logged[name], f"{_PLACE}.{key}.{name}"
+            if len(raw := parse_rows(of_source, reader.layout, where, MAX_ROWS)):
+                mapped[name] = _map(reader, raw, where)
         return {name: canonical for name, canonical in mapped.items() if len(canonical)}
 
     def _source_of(self, request: Request) -> str:
@@ -135,7 +135,7 @@ class RequestReader:
         for name, source in self._config.sources_of("requests").items():
             if None in (domain, source.domain) or domain == source.domain:
                 reader = self._asked[name]
-                row = _map(reader, self._parse(reader, [request.fields], "fields"), _PLACE)
+                row = _map(reader, _parse_fields(reader, request), _PLACE)
                 given = (column.new_from_index(0, len(rows)) for column in row)
                 rows = rows.with_columns(
                     pl.coalesce(column.name, column) if column.name in rows.columns else column
@@ -143,40 +143,18 @@ class RequestReader:
                 )
         return rows
 
-    def _parse(
-        self, reader: SourceReader, rows: LogRows, key: str, most: int = MAX_ROWS
-    ) -> pl.DataFrame:
-        """Dicts are read as the lines of a JSON log would be, so their types may vary as freely."""
-        where, limits = f"{_PLACE}.{key}", self._config.limits
-        if not isinstance(rows, pl.DataFrame | list | tuple):
-            raise InputError(f"{where}: it must be a list of rows, or a Polars DataFrame")
-        if len(rows) > most:
-            raise InputError(f"{where}: {len(rows):,} rows are over the limit of {most:,}")
-        if isinstance(rows, pl.DataFrame):
-            return rows
-        if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
-            raise InputError(f"{where}: each row must be an object of the log's fields")
-        try:
-            block = b"\n".join(
-                [to_json(row, inf_nan_mode="strings", fallback=_plain) for row in rows]
-            )
-        except (PydanticSerializationError, ValueError) as error:
-            raise InputError(f"{where}: {error}") from None
-        if len(block) > limits.line_length:
-            raise InputError(f"{where}: its {len(block):,} bytes are over limits.line_length")
-        frame, bad = parse_block(block, reader.layout.json_schema, limits.nesting)
-        if bad:
-            raise InputError(f"{where}: {bad[0][0]}: {bad[0][1]}")
-        return frame
+
+def _parse_fields(reader: SourceReader, request: Request) -> pl.DataFrame:
+    return parse_rows([request.fields], reader.layout, f"{_PLACE}.fields", 1)
 
 
-def _plain(value: Any) -> Any:
-    """For NumPy's numbers and arrays, and for mappings that are no dicts."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if not hasattr(value, "tolist"):
-        raise ValueError(f"a {type(value).__name__} is no value that a log could hold")
-    return value.tolist()
+def _one(rows: pl.DataFrame, key: str) -> str | None:
+    """The id that all the rows have."""
+    if key not in rows.columns:
+        return None
+    if rows[key].n_unique() > 1:
+        raise InputError(f"{_PLACE}.candidates: they differ in {key}; send them apart")
+    return cast(str | None, rows[key][0])
 
 
 def _map(reader: SourceReader, raw: pl.DataFrame, where: str) -> pl.DataFrame:

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from ctxunits.jobs.serving.encoder import Encoder
 from ctxunits.jobs.serving.lake import LakeView
 from ctxunits.jobs.serving.models import Where, load_model
-from ctxunits.jobs.serving.requests import LogRows, Request
+from ctxunits.jobs.serving.parsing import LogRows
+from ctxunits.jobs.serving.requests import Request
 from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.schemas.errors import ConfigError
 
@@ -62,7 +63,7 @@ class Scorer:
         """The user's `timeline` is by default the lake's. Raises `InputError` for a bad request."""
         encoded = self.encoder.encode(request, timeline)
         click, exposure = self.model.probabilities(encoded.batch)
-        item_ids = encoded.candidates["item_id"].to_list()
+        item_ids = encoded.candidates.rows["item_id"].to_list()
         return Scores(item_ids, click[encoded.places], exposure[encoded.places])
 
     def extend(self, timeline: Timeline, history: Mapping[str, LogRows]) -> Timeline:

@@ -2,23 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import date
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ctxunits.jobs.serving.tables import Table, join_units
+from ctxunits.jobs.serving.target import ANY_DAY
 from ctxunits.pipelines.features.timelines import encode_timelines
+from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.pipelines.stages.days import total_window
 from ctxunits.pipelines.stages.events import event_units, keep_unmatched
+from ctxunits.pipelines.stages.grouping import Mask
 from ctxunits.pipelines.stages.labels import time_outcomes
 from ctxunits.pipelines.stages.matching import MADE, match_actions
-from ctxunits.pipelines.stages.nesting import conform, nest, table_schema
+from ctxunits.pipelines.stages.nesting import conform, nest, table_schema, whole
 from ctxunits.pipelines.stages.owners import assign_owners
 from ctxunits.pipelines.stages.rows import Rows, stack, with_user_hash
 from ctxunits.pipelines.stages.timelines import make_timelines
@@ -28,17 +29,17 @@ from ctxunits.schemas.config.sources import DEFAULT_DOMAIN
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import ACTION, KNOWN, MASKED
 
-_ANY_DAY = date(1970, 1, 1)
-
 
 class Timeline:
     """It never changes, so threads may share it. `units` are one user's rows of the units table."""
 
-    def __init__(self, config: Config, user_id: str, units: pa.Table | None = None) -> None:
+    def __init__(self, config: Config, user_id: str | int, units: pa.Table | None = None) -> None:
         schema = table_schema(config)
-        self.user_id = user_id
+        self.user_id = str(user_id)
         self.units = _as_history(schema.empty_table() if units is None else conform(units, schema))
         self._config = config
+        if others := set(self.units["user_id"].unique().to_pylist()) - {self.user_id}:
+            raise InputError(f"timeline: a unit is of the user {others.pop()}, not {user_id}")
 
     def __len__(self) -> int:
         return len(self.units)
@@ -51,41 +52,39 @@ class Timeline:
 
     @cached_property
     def _encoded(self) -> Timelines:
-        logged = make_timelines(self.units, [_ANY_DAY], self._config)
+        logged = make_timelines(self.units, [ANY_DAY], self._config)
         history = Timelines(logged.units.drop_columns("day"), logged.items)
         return encode_timelines(history, self._config)
 
     def extended(self, recent: Mapping[str, pl.DataFrame], tables: Sequence[Table]) -> Self:
         """With these canonical rows, by source. A row that it holds already counts once.
 
-        A new row may continue a unit or answer one of its items, so the units within reach of the
-        rows go through the pipeline's stages again with them.
+        A new row may continue a unit or answer one of its items, so the units that the rows
+        touch go through the pipeline's stages again with them.
         """
         config = self._config
         rows = _own_rows(recent, self.user_id, config)
-        times = pl.concat([part["time"] for part in (rows.listed, rows.actions, rows.events)])
-        if times.is_empty():
+        if not len(rows.listed) + len(rows.actions) + len(rows.events):
             return self
-        windows = max(total_window(config, action) for action in config.actions)
-        reach = config.units.max_span + max(windows, config.units.max_pause)
-        is_open = pc.greater_equal(self.units["time"], times.to_numpy().min() - reach)
-        held = _reopen(self.units.filter(is_open), config)
+        is_open = _touched(self.units, rows, config)
+        held = _reopen(self.units.filter(is_open), config) if is_open.any() else Rows()
         if len(held.listed) and len(rows.listed):
             # A row that is sent again must not displace the held one, which has the actions.
             same = ["request_id", "domain", "item_id", "time", "candidate"]
             unseen = rows.listed.join(held.listed, on=same, how="anti", nulls_equal=True)
             rows = replace(rows, listed=unseen)
         renewed = nest(join_units(_make_units(Rows.concat([rows, held]), config), tables), config)
-        merged = pa.concat_tables([self.units.filter(pc.invert(is_open)), renewed])
+        merged = pa.concat_tables([self.units.filter(~is_open), renewed])
         return type(self)(config, self.user_id, merged)
 
 
 def _as_history(units: pa.Table) -> pa.Table:
     """With no candidates, and all as targets of one day, so that `make_timelines` keeps them."""
+    starts, kind = np.zeros(len(units) + 1, np.int32), units.schema.field("candidates").type
     blanks = {
-        "day": pa.repeat(_ANY_DAY, len(units)),
+        "day": pa.repeat(ANY_DAY, len(units)),
         "target": pa.repeat(True, len(units)),
-        "candidates": pa.nulls(len(units), units.schema.field("candidates").type).fill_null([]),
+        "candidates": pa.ListArray.from_arrays(starts, pa.nulls(0, kind.value_type), kind),
     }
     columns = [blanks.get(name, units[name]) for name in units.column_names]
     return pa.table(columns, schema=units.schema).combine_chunks()
@@ -103,22 +102,37 @@ def _own_rows(recent: Mapping[str, pl.DataFrame], user_id: str, config: Config) 
     )
     if len(rows.requests):
         rows = assign_owners(rows, config)
-    listed = rows.listed.drop_nulls("time").with_columns(user_id=pl.lit(user_id))
-    key = with_user_hash(pl.DataFrame({"user_id": [user_id]}))["user_hash"][0]
-    keyed = pl.lit(key, pl.Int64).alias("user_hash")
-    # The units table keeps no name of an action that is not in the config.
-    action = pl.when(pl.col("action").is_in(config.action_names)).then("action")
-    return Rows(
-        listed=listed.with_columns(keyed, pl.col("domain").fill_null(DEFAULT_DOMAIN)),
-        actions=rows.actions.with_columns(keyed),
-        events=rows.events.with_columns(action),
-    )
+    listed, actions, events = rows.listed, rows.actions, rows.events
+    if any(listed[key].has_nulls() for key in ("user_id", "domain", "time")):
+        domain = pl.col("domain").fill_null(DEFAULT_DOMAIN)
+        listed = listed.drop_nulls("time").with_columns(domain, user_id=pl.lit(user_id))
+        listed = with_user_hash(listed)
+    if actions["user_id"].has_nulls():
+        key = with_user_hash(pl.DataFrame({"user_id": [user_id]}))["user_hash"][0]
+        actions = actions.with_columns(user_hash=pl.lit(key, pl.Int64))
+    if len(events):
+        # The units table keeps no name of an action that is not in the config.
+        is_named = pl.col("action").is_in(config.action_names)
+        events = events.with_columns(pl.when(is_named).then("action"))
+    return Rows(listed=listed, actions=actions, events=events)
+
+
+def _touched(units: pa.Table, rows: Rows, config: Config) -> Mask:
+    """The units within reach of these rows that have one's request id, or an item acted on."""
+    windows = max(total_window(config, action) for action in config.actions)
+    reach = config.units.max_span + max(windows, config.units.max_pause)
+    times = pl.concat([part["time"] for part in (rows.listed, rows.actions, rows.events)])
+    is_near: Mask = units["time"].to_numpy() >= times.to_numpy().min() - reach
+    touched = np.isin(hash_ids(units["request_id"]), hash_ids(rows.listed["request_id"].to_arrow()))
+    acted = pl.concat([rows.actions["item_id"], rows.events["item_id"]]).to_arrow()
+    lists = whole(units["items"])
+    is_acted = np.isin(hash_ids(lists.flatten().field("item_id")), hash_ids(acted))
+    touched[lists.value_parent_indices().to_numpy()[is_acted]] = True
+    return is_near & touched
 
 
 def _reopen(units: pa.Table, config: Config) -> Rows:
     """Rows that give these units again, with the times of their actions and outcomes."""
-    if len(units) == 0:
-        return Rows()
     source = list(config.sources).index(next(iter(config.sources_of("exposures"))))
     outcomes = pl.selectors.starts_with(KNOWN)
     items = (

@@ -67,3 +67,20 @@ def test_a_bad_line_is_named_and_leaves_the_earlier_file(
         score_requests(shop.run, requests, out, shop.morning_lake)
     assert out.read_text() == "earlier"
     assert sorted(tmp_path.iterdir()) == [requests, out]
+
+
+@pytest.mark.parametrize(
+    ("out", "cause"),
+    [
+        ("requests.jsonl", "it holds the requests"),
+        ("s3://bucket/scores.parquet", "it is a URL"),
+        (".", "it is a folder"),
+        ("requests.jsonl/scores.parquet", "cannot be written"),
+    ],
+)
+def test_a_wrong_output_is_refused_before_any_work(tmp_path, monkeypatch, out, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "requests.jsonl").write_text("{}")
+    with pytest.raises(InputError, match=cause):
+        score_requests("no model", tmp_path / "requests.jsonl", out)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["{}"]

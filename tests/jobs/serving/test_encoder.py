@@ -69,7 +69,7 @@ def test_with_no_lake_a_request_is_encoded_as_its_logged_example(built):
     encoded = encoder.encode({"fields": fields, "history": LOGS})
     np.testing.assert_equal(inputs(encoded.batch), inputs(gatherer.batch(np.array([2]))))
     assert encoded.batch.items.feedback.sum() == 1
-    assert encoded.candidates["item_id"].to_list() == ["c", "a", "b"]
+    assert encoded.candidates.rows["item_id"].to_list() == ["c", "a", "b"]
 
 
 def test_a_request_that_its_source_of_requests_cannot_read_is_refused(built):

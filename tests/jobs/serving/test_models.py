@@ -12,7 +12,8 @@ import yaml
 from typer.testing import CliRunner
 
 from ctxunits.jobs.cli import app
-from ctxunits.jobs.serving.models import export, load_model, load_run
+from ctxunits.jobs.serving.export import export
+from ctxunits.jobs.serving.models import load_model, load_run
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.jobs.train import train
 from ctxunits.model.export import load_bundle

@@ -2,6 +2,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
+import fsspec
 import numpy as np
 import polars as pl
 import pytest
@@ -10,6 +11,7 @@ from ctxunits.jobs.build import build
 from ctxunits.jobs.serving.lake import LakeView
 from ctxunits.jobs.serving.requests import MAX_ROWS, Request
 from ctxunits.jobs.serving.scorer import Scorer
+from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.schemas.errors import ConfigError, InputError
 
 
@@ -55,6 +57,15 @@ def test_the_types_of_a_requests_values_change_nothing(scorer, small_request):
         )
 
 
+def test_a_candidates_own_fields_hide_none_that_it_shares(scorer, small_request):
+    first, second = small_request["candidates"]
+    sparse = changed(small_request, price=second["price"]) | {
+        "candidates": [first | {"seller": {"uid": 5}}, {"sku": second["sku"]}],
+        "history": None,
+    }
+    np.testing.assert_array_equal(scorer.score(sparse).click, scorer.score(small_request).click)
+
+
 def test_what_came_of_a_request_changes_nothing(scorer, small_request):
     request = small_request | {"source": "feed"}
     outcomes = [row | {"pos": 0, "watched": 99} for row in request["candidates"]]
@@ -95,6 +106,18 @@ def test_a_refresh_takes_up_a_later_build(shop, tmp_path):
     assert len(scorer.lake.timeline("1")) > units
 
 
+@pytest.mark.s3
+def test_a_lake_on_s3_gives_the_same_scores_and_is_refreshed(shop, scorer, s3):
+    fsspec.filesystem("s3").put(shop.morning_lake, f"{s3}/lake", recursive=True)
+    remote = Scorer(shop.run, f"{s3}/lake")
+    request = shop.request(shop.afternoon()[-1], scorer.lake.until)
+    np.testing.assert_array_equal(remote.score(request).click, scorer.score(request).click)
+    assert len(remote.lake.timeline(1)) == len(scorer.lake.timeline(1)) > 0
+    build(shop.config.model_copy(update={"output": f"{s3}/lake"}))
+    remote.refresh()
+    assert len(remote.lake.timeline(1)) > len(scorer.lake.timeline(1))
+
+
 def test_the_timelines_used_last_stay_in_memory(shop, monkeypatch):
     lake = LakeView(shop.morning_lake, shop.config)
     monkeypatch.setattr("ctxunits.jobs.serving.lake.CACHE_BYTES", 25_000)  # room for two empty ones
@@ -128,6 +151,7 @@ CLICK = {"req": "r", "uid": 1, "sku": 1, "ts": "2026-03-03T17:00:00Z"}
         ({"candidates": [{"sku": 1}] * 10_001}, "10,001 rows are over the limit of 10,000"),
         ({"candidates": [{"sku": 1, "uid": 1}, {"sku": 2, "uid": 2}]}, "differ in user_id"),
         ({"source": "clicks"}, "clicks is no source of candidates or exposures; choose from"),
+        ({"history": [CLICK]}, r"request\.history: it must be an object"),
         ({"history": {"users": []}}, r"request\.history\.users: users is no source of"),
         ({"history": {"clicks": [CLICK | {"uid": 2}]}}, "a row is of the user 2, not 1"),
         ({"history": {"clicks": [CLICK | {"ts": None}]}}, r"history\.clicks: .* no time"),
@@ -142,6 +166,8 @@ def test_a_malformed_request_is_refused_by_name(scorer, small_request, changes, 
 def test_another_users_timeline_is_refused(scorer, small_request):
     with pytest.raises(InputError, match="its user is 1, and the timeline's 2"):
         scorer.score(small_request, scorer.lake.timeline("2"))
+    with pytest.raises(InputError, match="a unit is of the user 2, not 1"):
+        Timeline(scorer.model.config, 1, scorer.lake.timeline(2).units)
 
 
 def test_a_model_of_item_statistics_is_not_served_without_them(shop, tmp_path):

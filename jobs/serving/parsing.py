@@ -1,0 +1,85 @@
+"""A request's rows as raw columns: dicts are read as the lines of a JSON log would be."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import polars as pl
+from pydantic_core import PydanticSerializationError, to_json
+
+from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources.json_lines import parse_block
+from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.schemas.errors import InputError
+
+LogRows = Sequence[Mapping[str, Any]] | pl.DataFrame
+"""Rows in a log's own fields."""
+
+_SHAPE = bytes.maketrans(b"123456789[}", b"000000000{,")
+_LARGE_FLOATS = (b"0e00,", b"0e000,", 16 * b"0" + b".")
+
+
+def parse_rows(rows: LogRows, layout: Layout, where: str, most: int) -> pl.DataFrame:
+    """The columns that the layout reads. A value's type may vary from row to row."""
+    if not isinstance(rows, pl.DataFrame | list | tuple):
+        raise InputError(f"{where}: it must be a list of rows, or a Polars DataFrame")
+    if len(rows) > most:
+        raise InputError(f"{where}: {len(rows):,} rows are over the limit of {most:,}")
+    if isinstance(rows, pl.DataFrame):
+        return rows
+    if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
+        raise InputError(f"{where}: each row must be an object of the log's fields")
+    array = _to_json(rows, where)
+    if len(array) > layout.limits.line_length:
+        raise InputError(f"{where}: its {len(array):,} bytes are over limits.line_length")
+    if _is_simple(array, len(rows)):
+        # The reader of JSON arrays stays on this thread. That of lines waits for several others.
+        schema = layout.json_schema(array)
+        if schema and not any(kind.is_nested() for kind in schema.values()):
+            with suppress(pl.exceptions.PolarsError):
+                return pl.read_json(array, schema=schema)
+    lines = b"\n".join([_to_json(row, where) for row in rows])
+    frame, bad = parse_block(lines, layout.json_schema, layout.limits.nesting)
+    if bad:
+        raise InputError(f"{where}: {bad[0][0]}: {bad[0][1]}")
+    return frame
+
+
+def with_shared(rows: pl.DataFrame, shared: pl.DataFrame) -> pl.DataFrame:
+    """Each row, with the values of the one `shared` row where it has none of its own."""
+    columns = rows.to_dict()
+    for column in shared:
+        own, common = columns.get(column.name), column.new_from_index(0, len(rows))
+        if own is None or own.null_count() == len(own):
+            columns[column.name] = common
+        elif own.has_nulls() and (own.dtype == common.dtype or not _any_nested(own, common)):
+            own = own if own.dtype == common.dtype else values.to_text(own)
+            columns[column.name] = own.zip_with(own.is_not_null(), common)
+    return pl.DataFrame(list(columns.values()))
+
+
+def _is_simple(array: bytes, rows: int) -> bool:
+    """Whether both readers give the same: nothing is nested, and no float may have lost digits."""
+    shape = array.translate(_SHAPE, b"+")
+    is_flat = shape.count(b"{") == 1 + rows
+    return is_flat and not any(large in shape for large in _LARGE_FLOATS)
+
+
+def _any_nested(*columns: pl.Series) -> bool:
+    return any(column.dtype.is_nested() for column in columns)
+
+
+def _to_json(value: object, where: str) -> bytes:
+    try:
+        return to_json(value, inf_nan_mode="strings", fallback=_plain)
+    except (PydanticSerializationError, ValueError) as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    """For NumPy's numbers and arrays, and for mappings that are no dicts."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not hasattr(value, "tolist"):
+        raise ValueError(f"a {type(value).__name__} is no value that a log could hold")
+    return value.tolist()
