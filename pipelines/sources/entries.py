@@ -20,6 +20,7 @@ from ctxunits.pipelines.sources.expressions import (
 from ctxunits.pipelines.sources.fields import Fields
 from ctxunits.pipelines.sources.files import partitions_of
 from ctxunits.pipelines.sources.layout import Layout, find_name, has_key
+from ctxunits.schemas.config.rules import Limits
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
 
@@ -61,12 +62,11 @@ class Entries:
             key: path
             for key, paths in needs.items()
             for path in paths
-            if self.fields.get(path) is None or (thorough and self._never_written(path))
+            if not self.fields.has(path) or (thorough and self._never_written(path))
         }
 
     def _never_written(self, path: Path) -> bool:
-        column = self.fields.get(path)
-        if not self.batch.text or column is None or column.count():
+        if not self.batch.text or self.fields.has_values(path):
             return False
         return not has_key(self.batch.text, path[-1], rb"\s*(null|NaN|\[\s*\])")
 
@@ -108,23 +108,28 @@ class Entries:
         key: str,
         convert: values.Convert,
         reason: Reason = Reason.UNREADABLE,
+        listed: bool = False,
     ) -> pl.Series:
-        """A key's converted values. A row whose value is there but unreadable gets a fault."""
-        raw, limits = self.raw(key), self.layout.limits
-        with self.blame(key):
-            converted = convert(raw)
-        self._fault_unread(key, raw, converted, reason)
-        if converted.dtype == pl.String and values.is_text(raw):
-            too_long = converted.str.len_bytes() > limits.text_length
-            self.fields.fault(too_long, Reason.OVER_LIMIT, f"limits.text_length: {key}")
-        elif values.is_list(converted):
-            too_long = converted.list.len() > limits.list_length
-            self.fields.fault(too_long, Reason.OVER_LIMIT, f"limits.list_length: {key}")
-            if converted.dtype == pl.List(pl.String):
-                longest = converted.list.eval(pl.element().str.len_bytes()).list.max()
-                too_long = longest > limits.text_length
-                self.fields.fault(too_long, Reason.OVER_LIMIT, f"limits.text_length: {key}")
-        return converted
+        """A key's converted values, which are lists if it is `listed`.
+
+        A row whose value is there but unreadable, or past a limit, gets a fault.
+        """
+
+        def converted() -> pl.Series:
+            raw = self.raw(key)
+            with self.blame(key):
+                column = convert(self._within_limits(key, values.to_list(raw) if listed else raw))
+            self._fault_unread(key, raw, column, reason)
+            return column
+
+        return self.fields.once_per_entry(self.layout.paths_of(key), converted)
+
+    def _within_limits(self, key: str, column: pl.Series) -> pl.Series:
+        for limit, sizes in _sizes(column, self.layout.limits):
+            over = sizes > getattr(self.layout.limits, limit)
+            self.fields.fault(over, Reason.OVER_LIMIT, f"limits.{limit}: {key}")
+            column = values.null_where(column, over)
+        return column
 
     def _operand(self, key: str, path: Path, use: Use) -> pl.Series:
         if (raw := self.fields.get(path)) is None:
@@ -145,10 +150,26 @@ class Entries:
     def _expression(self, key: str) -> Expression:
         entry = self.layout.entries[key]
         column = Expression((((entry.text,), "any"),))
-        if entry.implied or self.fields.get((entry.text,)) is not None:
+        if entry.implied or self.fields.has((entry.text,)):
             return column
         try:
             return parse(entry.text, entry.use)
         except NotSqlError:
             # A name such as `@timestamp` or `User ID`, which this batch happens to lack.
             return column
+
+
+def _sizes(column: pl.Series, limits: Limits) -> Iterator[tuple[str, pl.Series]]:
+    """Each limit that a column may be past, with every row's size by its measure."""
+    if values.is_list(column):
+        lists = values.to_list(column)
+        yield "list_length", lists.list.len()
+        if values.is_text(values.entries_of(lists)):
+            yield "text_length", values.each_entry(lists, _bytes_in).list.max()
+    # No text is longer than all of them together, which are counted at no cost.
+    elif values.is_text(column) and column.cast(pl.String).estimated_size() > limits.text_length:
+        yield "text_length", _bytes_in(column)
+
+
+def _bytes_in(text: pl.Series) -> pl.Series:
+    return text.cast(pl.String).str.len_bytes()

@@ -1,5 +1,6 @@
 """A batch's fields by path: through structs, JSON text, named values and exploded lists."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,8 @@ from ctxunits.pipelines.sources.layout import Layout, find_name
 from ctxunits.schemas.config.sources import Pairs
 from ctxunits.schemas.tables import Reason
 
+DETAIL_LENGTH = 200
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -24,9 +27,13 @@ class Fault:
     shown: pl.Series | None = None
     """The values at fault, to follow the detail."""
 
+    def at(self, rows: pl.Series) -> "Fault":
+        shown = None if self.shown is None else self.shown.gather(rows)
+        return Fault(self.rows.gather(rows), self.reason, self.detail, shown)
+
 
 class Fields:
-    """Holds only the fields that the layout reads, so that exploding copies no more than those."""
+    """Exploding and filtering move no values. They only note where each row's values are."""
 
     def __init__(self, frame: pl.DataFrame, layout: Layout) -> None:
         self.height = frame.height
@@ -34,16 +41,44 @@ class Fields:
         self.faults: list[Fault] = []
         self._layout = layout
         self._columns: dict[Path, pl.Series | None] = {}
-        self._origins: dict[Path, np.ndarray] = (
-            {(): np.arange(frame.height)} if layout.exploded else {}
-        )
+        """Each field, with a value for each raw row, or for each entry of its list."""
+        self._origins: dict[Path, np.ndarray] = {(): np.arange(frame.height, dtype=np.uint32)}
         """For each row: the raw row, and the entry of each exploded list, that it came from."""
+        self._is_raw = True
         self._frame = frame
         self._open(())
 
+    def has(self, path: Path) -> bool:
+        return self._columns.get(path) is not None
+
+    def has_values(self, path: Path) -> bool:
+        return (column := self._columns.get(path)) is not None and column.count() > 0
+
     def get(self, path: Path) -> pl.Series | None:
         """A value for each row, or None if the batch has no such field."""
-        return self._columns.get(path)
+        column = self._columns.get(path)
+        if column is None or self._is_raw:
+            return column
+        return column.rechunk().gather(pl.Series(self._origins[self.list_of(path)]))
+
+    def once_per_entry(self, paths: Iterable[Path], read: Callable[[], pl.Series]) -> pl.Series:
+        """What `read` gives from these fields. Rows that share their values are read as one.
+
+        Else a list of 500 items would have its query trimmed, and copied, 500 times.
+        """
+        if not self._layout.exploded or not self.height:
+            return read()
+        holders = {(), *(self.list_of(path) for path in paths if self.has(path))}
+        starts = np.any([np.diff(self._origins[one], prepend=-1) != 0 for one in holders], axis=0)
+        if starts.all():
+            return read()
+        of_all_rows, self.faults = (self.height, self._origins, self.faults), []
+        self._take(np.flatnonzero(starts))
+        column, found = read(), self.faults
+        self.height, self._origins, self.faults = of_all_rows
+        runs = pl.Series(np.cumsum(starts, dtype=np.uint32) - 1)
+        self.faults += [fault.at(runs) for fault in found]
+        return column.rechunk().gather(runs)
 
     def keep(self, rows: pl.Series) -> None:
         self._take(rows.arg_true().to_numpy())
@@ -51,8 +86,13 @@ class Fields:
     def fault(
         self, rows: pl.Series, reason: Reason, detail: str, shown: pl.Series | None = None
     ) -> None:
-        if rows.any():
-            self.faults.append(Fault(rows.fill_null(False), reason, detail, shown))
+        if not rows.any():
+            return
+        if shown is not None:
+            shown = (
+                None if shown.dtype.is_nested() else shown.cast(pl.String).str.head(DETAIL_LENGTH)
+            )
+        self.faults.append(Fault(rows.fill_null(False), reason, detail, shown))
 
     def list_of(self, path: Path) -> Path:
         """The innermost exploded list that holds this field, or () if none does."""
@@ -80,11 +120,6 @@ class Fields:
         for path in sorted(self._layout.paths):
             if path in inner or self.list_of(path) in holders:
                 self._columns[path] = self._resolve(path, resolved)
-        for holder in holders:
-            entries = self._columns.get(holder)
-            if entries is not None and isinstance(entries.dtype, pl.Struct):
-                # Its members are held one by one by now, so a stand-in is all that needs copying.
-                self._columns[holder] = entries.is_not_null().to_frame("entry").to_struct()
         if inner:
             self._explode(inner)
             self._open(*inner)
@@ -150,27 +185,21 @@ class Fields:
         repeats = np.maximum(counts, 1)
         parents = np.repeat(np.arange(self.height), repeats)
         place = np.arange(len(parents)) - (np.cumsum(repeats) - repeats)[parents]
-        self._columns.update(dict.fromkeys(paths))
         self._take(parents)
         for path, found in lists.items():
-            entries = found.explode(empty_as_null=False, keep_nulls=False)
+            entries = values.entries_of(found)
             length = lengths[path].astype(np.int64)
             if not np.array_equal(length, repeats) or not counts.all():
                 index = pl.Series((np.cumsum(length) - length)[parents] + place)
                 absent = pl.Series(((counts == 0) | (length == 0))[parents])
                 entries = entries.gather(values.null_where(index, absent))
             self._columns[path] = entries
-            self._origins[path] = np.arange(self.height)
+            self._origins[path] = np.arange(self.height, dtype=np.uint32)
 
     def _take(self, rows: np.ndarray) -> None:
-        index = pl.Series(rows).cast(pl.get_index_type())
-        self.height = len(rows)
-        self._columns = {
-            path: None if column is None else column.gather(index)
-            for path, column in self._columns.items()
-        }
+        self.height, self._is_raw = len(rows), False
         self._origins = {path: origin[rows] for path, origin in self._origins.items()}
-        self.faults = [Fault(f.rows.gather(index), f.reason, f.detail) for f in self.faults]
+        self.faults = [fault.at(pl.Series(rows)) for fault in self.faults]
 
 
 def _field(structs: pl.Series, name: str) -> pl.Series:

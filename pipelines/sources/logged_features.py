@@ -1,5 +1,6 @@
 """Reads declared features as they were logged: typed by their kind, and not yet encoded."""
 
+import math
 from collections.abc import Collection
 from functools import partial
 
@@ -22,7 +23,9 @@ def read_features(entries: Entries, absent: Collection[str]) -> dict[str, pl.Ser
         # An expression such as COALESCE(a, b) may give a value although one field is lacking.
         if key in absent and len(entries.layout.paths_of(key)) == 1:
             continue
-        column = columns[FEATURE + name] = entries.read(key, partial(convert, feature.kind))
+        listed = feature.kind in ("ids", "vector")
+        column = entries.read(key, partial(convert, feature.kind), listed=listed)
+        columns[FEATURE + name] = column
         if feature.width is not None:
             length = column.list.len()
             detail = f"{key} does not hold {feature.width} numbers"
@@ -31,7 +34,9 @@ def read_features(entries: Entries, absent: Collection[str]) -> dict[str, pl.Ser
             )
             columns[FEATURE + name] = values.null_where(column, length == 0)
         if feature.weights is not None:
-            weights = entries.read(f"columns.{feature.weights}", partial(convert, "vector"))
+            weights = entries.read(
+                f"columns.{feature.weights}", partial(convert, "vector"), listed=True
+            )
             weights = values.null_where(weights, weights.list.len() == 0)
             uneven = weights.list.len() != column.list.len().fill_null(0)
             detail = f"{key} and its weights differ in length"
@@ -44,11 +49,11 @@ def read_features(entries: Entries, absent: Collection[str]) -> dict[str, pl.Ser
 def _convert(entries: Entries, kind: Kind, raw: pl.Series) -> pl.Series:
     if kind == "numeric":
         numbers = entries.to_number(raw).cast(pl.Float64)
-        return values.null_where(numbers, numbers.is_nan())
+        return numbers.fill_nan(None) if math.isnan(numbers.sum()) else numbers
     if kind == "vector":
-        return _to_floats(values.to_list(raw), entries.to_number)
+        return _to_floats(raw, entries.to_number)
     if kind == "ids":
-        return _to_ids(values.to_list(raw), entries.to_id)
+        return _to_ids(raw, entries.to_id)
     if kind == "text":
         if values.is_list(raw):
             raw = values.each_entry(values.to_list(raw), values.to_text).list.join(" ")
@@ -62,7 +67,7 @@ def _convert(entries: Entries, kind: Kind, raw: pl.Series) -> pl.Series:
 def _to_ids(lists: pl.Series, to_id: values.Convert) -> pl.Series:
     """Lists of text. One with an entry that has lost digits is null."""
     ids = values.each_entry(lists, to_id)
-    if not ids.explode(empty_as_null=False, keep_nulls=False).has_nulls():
+    if not values.entries_of(ids).has_nulls():
         return ids
     lost = values.each_entry(lists, lambda each: to_id(each).is_null() & ~values.is_blank(each))
     return values.null_where(ids, lost.list.any())

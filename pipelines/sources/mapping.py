@@ -14,7 +14,7 @@ import polars as pl
 from ctxunits.pipelines.sources import values
 from ctxunits.pipelines.sources.batches import Mapped
 from ctxunits.pipelines.sources.entries import Entries
-from ctxunits.pipelines.sources.fields import Fault
+from ctxunits.pipelines.sources.fields import DETAIL_LENGTH, Fault
 from ctxunits.pipelines.sources.files import day_of
 from ctxunits.pipelines.sources.logged_features import read_features
 from ctxunits.pipelines.sources.times import Clock
@@ -26,7 +26,6 @@ from ctxunits.schemas.tables import LABEL, REJECTED, Reason
 Columns = dict[str, pl.Series]
 
 _NONE_REJECTED = pl.DataFrame(schema=pl.Schema(REJECTED))
-_DETAIL_LENGTH = 200
 # A text file's leaves are all read as text, so a forgotten `explode` would give ids like these.
 _NESTED = r"""^\[["'\d{].*\]$|^\{".*:.*\}$"""
 
@@ -121,7 +120,7 @@ def _ids(config: Config, name: str, entries: Entries) -> Columns:
         if key in source.columns:
             columns[key] = entries.read(f"columns.{key}", entries.to_id)
         elif constant:
-            columns[key] = pl.repeat(constant, entries.fields.height, eager=True)
+            columns[key] = pl.Series([constant]).new_from_index(0, entries.fields.height)
     return columns
 
 
@@ -219,11 +218,11 @@ def _set_aside(rows: pl.DataFrame, faults: list[Fault]) -> tuple[pl.DataFrame, l
         at_fault = fault.rows & sound
         sound &= ~at_fault
         detail = pl.lit(fault.detail)
-        if fault.shown is not None and not fault.shown.dtype.is_nested():
-            shown = fault.shown.filter(at_fault).cast(pl.String)
+        if fault.shown is not None:
+            shown = fault.shown.filter(at_fault)
             detail = pl.concat_str(detail, pl.lit(shown), separator=": ", ignore_nulls=True)
         listed = identity.filter(at_fault).with_columns(
             reason=pl.lit(fault.reason.value), detail=detail
         )
-        rejected.append(listed.with_columns(pl.col(pl.String).str.head(_DETAIL_LENGTH)))
+        rejected.append(listed.with_columns(pl.col(pl.String).str.head(DETAIL_LENGTH)))
     return rows.filter(sound), rejected

@@ -62,7 +62,7 @@ def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:
             # Polars decodes twice as fast as Arrow, and a slice at a time it holds less.
             table = pl.scan_parquet(path, glob=False, hive_partitioning=False)
             table = table.select(pl.selectors.by_name(columns))
-            frames = (table.slice(start, rows).collect() for start in range(0, total, rows))
+            frames = (table.slice(at, rows).collect().rechunk() for at in range(0, total, rows))
         else:
             frames = map(_to_frame, parquet.iter_batches(rows, columns=columns, use_threads=False))
         for frame in frames:

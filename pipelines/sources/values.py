@@ -23,9 +23,6 @@ _SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!
 _SPACE = "\0 \t\r\n\x0b\x0c\x85\xa0\u2007\u2009\u202f\u3000\u200b\ufeff"
 _GROUPING_SPACES = "\xa0\u202f"
 
-_WORTH_RUNS = 2000
-"""With fewer rows, finding runs takes longer than it saves."""
-
 _ONE_GROUP = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"
 _DECIMAL_COMMA = r"^[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+(e[+-]?\d+)?$"
 _GROUPED = r"^[+-]?[1-9]\d{0,2}(%s\d{2,3})*%s\d{3}(%s\d*)?$"
@@ -73,16 +70,18 @@ def within(numbers: pl.Series, least: int, most: int = 2**63 - 1) -> pl.Series:
     return null_where(numbers, ~numbers.is_between(least, most))
 
 
-def each_run(values: pl.Series, convert: Convert) -> pl.Series:
-    """Converts each run of equal values once. A list's rows stand together and share much."""
-    if len(values) < _WORTH_RUNS:
+def each_run(values: pl.Series, convert: Convert, fewest: int = 2000) -> pl.Series:
+    """Converts each run of equal values once. A list's rows stand together and share much.
+
+    With under `fewest` rows, finding the runs takes longer than it saves.
+    """
+    if len(values) < fewest:
         return convert(values)
-    changes = values.slice(1).ne_missing(values.slice(0, len(values) - 1))
-    if changes.sum() > len(values) / 3:
+    starts = values.ne_missing(values.shift()).scatter(0, True)
+    if starts.sum() > len(values) / 3:
         return convert(values)
-    starts = pl.Series([True]).append(changes)
     runs = np.cumsum(starts.to_numpy(), dtype=np.uint32) - 1
-    return convert(values.filter(starts)).gather(pl.Series(runs))
+    return convert(values.filter(starts)).rechunk().gather(pl.Series(runs))
 
 
 def letters_of(text: pl.Series) -> bytes:
@@ -211,7 +210,11 @@ def to_list(values: pl.Series) -> pl.Series:
         return values
     if not is_text(values):
         return null_where(values.reshape((-1, 1)).arr.to_list(), values.is_null())
-    text, entry = pl.lit(values.cast(pl.String)).str.strip_chars(), pl.element()
+    return each_run(values.cast(pl.String), _parse_lists, fewest=20)
+
+
+def _parse_lists(printed: pl.Series) -> pl.Series:
+    text, entry = pl.lit(printed).str.strip_chars(), pl.element()
     unquoted = entry.str.slice(1).str.head(-1)
     value = (
         pl.when(entry.str.starts_with('"') & entry.str.contains("\\", literal=True))
@@ -236,10 +239,14 @@ def to_list(values: pl.Series) -> pl.Series:
     return pl.select(lists).to_series()
 
 
+def entries_of(lists: pl.Series) -> pl.Series:
+    return lists.explode(empty_as_null=False, keep_nulls=False)
+
+
 def each_entry(lists: pl.Series, convert: Convert) -> pl.Series:
     """The lists with all their entries converted at once."""
     lengths = lists.list.len().fill_null(0).to_numpy()
-    entries = convert(lists.explode(empty_as_null=False, keep_nulls=False))
+    entries = convert(entries_of(lists))
     offsets = pl.Series(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])).to_arrow()
     rebuilt = pa.LargeListArray.from_arrays(
         offsets, entries.rechunk().to_arrow(), mask=lists.is_null().rechunk().to_arrow()

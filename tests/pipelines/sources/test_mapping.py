@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ctxunits.pipelines.sources import SourceReader
+from ctxunits.pipelines.sources import SourceFile, SourceReader, values
+from ctxunits.pipelines.sources.files import format_of
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.pipelines.sources.reading import COLUMNS, T, config_of, read
 
@@ -22,7 +23,7 @@ def items(**features):
 
 
 @pytest.mark.parametrize(
-    ("values", "ids"),
+    ("logged", "ids"),
     [
         (pl.Series([7, None, 2**63 - 1]), ["7", None, "9223372036854775807"]),
         (pl.Series([2**64 - 1], dtype=pl.UInt64), ["18446744073709551615"]),
@@ -32,8 +33,8 @@ def items(**features):
         (pl.Series(["b ", "a"], dtype=pl.Categorical), ["b", "a"]),
     ],
 )
-def test_an_id_is_its_text(write, values, ids):
-    frame = pl.DataFrame({"uid": values}).with_columns(req=1, sku=1, ts=T)
+def test_an_id_is_its_text(write, logged, ids):
+    frame = pl.DataFrame({"uid": logged}).with_columns(req=1, sku=1, ts=T)
     assert read(write("log.parquet", frame))["user_id"] == ids
 
 
@@ -377,6 +378,26 @@ def test_rows_past_a_limit_are_set_aside_by_name(write, name):
         "limits.list_length: sku",
         "limits.text_length: columns.user_id",
     ]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_what_a_list_shares_is_read_once_and_is_not_copied_for_its_items(write, monkeypatch, name):
+    good = {**ROW, "sku": list("abc"), "q": "shoes", "tags": ["x"]}
+    rows = [good, {**good, "q": "q" * 21}, {**good, "tags": ["t" * 21]}, {**good, "q": "hats"}]
+    features = {"context": {"q": "text", "tags": "ids"}}
+    config = config_of("/", {"features": features, "limits": {"text_length": 20}}, explode="sku")
+    converted, to_text = [], values.to_text
+    monkeypatch.setattr(
+        values, "to_text", lambda raw, **how: converted.extend(raw) or to_text(raw, **how)
+    )
+    path = str(write(name, rows))
+    [mapped] = SourceReader(config, "log").read(SourceFile(path, format_of(path)))
+    assert mapped.rows["feature_q"].to_list() == ["shoes"] * 3 + ["hats"] * 3
+    assert mapped.rejected.select("item_id", "detail").rows() == [
+        (item, f"limits.text_length: columns.{key}") for key in ("q", "tags") for item in "abc"
+    ]
+    assert converted.count("hats") == 1
+    assert not {"q" * 21, "t" * 21} & set(converted)
 
 
 def test_a_scanned_batch_maps_like_its_file(write):
