@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/ctxunits demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 lint: install build/linked
 	$(BIN)/ruff check .
@@ -29,7 +29,7 @@ wheel: install
 	rm -rf build/wheel && $(BIN)/uv build --quiet --out-dir build/wheel
 	$(BIN)/uv venv --quiet --python $(BIN)/python build/wheel/venv
 	$(BIN)/uv pip install --quiet --python build/wheel/venv/bin/python build/wheel/*.whl
-	cd build/wheel && venv/bin/ctxunits demo demo
+	cd build/wheel && OMP_NUM_THREADS=1 venv/bin/ctxunits demo demo
 
 # For a GPU host with its own torch, on which nothing is installed.
 gpu: build/linked

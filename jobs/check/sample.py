@@ -98,7 +98,7 @@ def build_sample(
     buckets = [bucket for bucket in buckets if len(bucket.listed)] or buckets
     origins = Origins(config, [""], [None])
     made = make_context_units(
-        buckets[len(buckets) // 2],
+        [buckets[len(buckets) // 2]],
         origins,
         _watermarks(config, samples),
         lookups=_lookups(config, samples, rows),

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ctxunits.jobs.process import starting_up
+from ctxunits.pipelines.quality.validator import shared_validator
 from ctxunits.schemas.errors import ConfigError
 
 commands = typer.Typer()
@@ -67,6 +68,8 @@ def build(
     dry_run: DryRun = False,
 ) -> None:
     """Build and publish days: by default, all that have rows and are not up to date."""
+    if not dry_run:
+        shared_validator()  # Its start is the longest step of a small build.
     with starting_up():
         from ctxunits.jobs.build import StoppedDays, build
         from ctxunits.jobs.config import load_config

@@ -1,7 +1,7 @@
 """What a job may ask of an engine."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
 from ctxunits.pipelines.lake.inventory import FileFacts
@@ -10,6 +10,8 @@ from ctxunits.pipelines.stages.rows import Key, Rows
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Task = Callable[[int, Iterable[Rows]], Result]
+"""Takes a bucket's number, and its rows in pieces."""
 
 _BUCKET_BYTES = 192 * 2**20
 """A task's memory peaks at a few times its bucket's."""
@@ -26,7 +28,7 @@ class Dataset(Protocol):
     def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> "Dataset":
         """Runs a stage on each bucket of a key."""
 
-    def reduce(self, buckets: int, task: Callable[[int, Rows], Result]) -> list[Result]:
+    def reduce(self, buckets: int, task: Task[Result]) -> list[Result]:
         """Runs a task on each bucket of users that has rows."""
 
 

@@ -80,8 +80,8 @@ def context_units(
     watermarks = watermarks_of(config, facts, now)
 
     def work(batches: Batches) -> Iterator[pa.RecordBatch]:
-        for _, rows in buckets_in(batches):
-            made = make_context_units(rows, origins, watermarks, None, lookups, forgotten)
+        for _, pieces in buckets_in(batches):
+            made = make_context_units(pieces, origins, watermarks, None, lookups, forgotten)
             yield from made.units.to_batches()
 
     rows = find_owners(Shuffled(reduce(DataFrame.union, parcels.values())), config, facts, buckets)

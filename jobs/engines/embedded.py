@@ -3,15 +3,16 @@
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
 
-from ctxunits.jobs.engines.base import Dataset, Item, Result
-from ctxunits.jobs.engines.parcels import Parcel, deal, unpack
+from ctxunits.jobs.engines.base import Dataset, Item, Result, Task
+from ctxunits.jobs.engines.parcels import Parcel, deal, unpack_in_pieces
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
 from ctxunits.pipelines.stages.rows import Key, Rows
@@ -114,30 +115,28 @@ class _Pieces:
     size: int
 
     def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> Dataset:
-        def run(_: int, rows: Rows) -> _Piece:
-            return self.shelf.put(Parcel.of(stage(rows)))
+        def run(_: int, pieces: Iterable[Rows]) -> _Piece:
+            return self.shelf.put(Parcel.of(stage(Rows.concat(pieces))))
 
         return replace(self, pieces=self._by_bucket(key, buckets, run))
 
-    def reduce(self, buckets: int, task: Callable[[int, Rows], Result]) -> list[Result]:
+    def reduce(self, buckets: int, task: Task[Result]) -> list[Result]:
         return self._by_bucket("user", buckets, task)
 
-    def _by_bucket(
-        self, key: Key, buckets: int, task: Callable[[int, Rows], Result]
-    ) -> list[Result]:
-        shares: list[list[_Piece]] = [[] for _ in range(buckets)]
-
-        def split(pieces: list[_Piece]) -> None:
+    def _by_bucket(self, key: Key, buckets: int, task: Task[Result]) -> list[Result]:
+        def split(pieces: list[_Piece]) -> list[tuple[int, _Piece]]:
             # A share in memory keeps its whole piece alive, so either all spill or none does.
             spill = any(piece.is_spilled for piece in pieces)
-            for bucket, share in deal(map(self.shelf.take, pieces), key, buckets):
-                shares[bucket].append(self.shelf.put(share, spill=spill))
+            dealt = deal(map(self.shelf.take, pieces), key, buckets)
+            return [(bucket, self.shelf.put(share, spill=spill)) for bucket, share in dealt]
 
         def run(bucket: int) -> Result:
-            return task(bucket, unpack(map(self.shelf.take, shares[bucket])))
+            return task(bucket, unpack_in_pieces(map(self.shelf.take, shares[bucket])))
 
-        slots = self.engine.slots
+        slots, shares = self.engine.slots, defaultdict[int, list[_Piece]](list)
         for is_spilled in (False, True):
             pieces = [piece for piece in self.pieces if piece.is_spilled == is_spilled]
-            self.engine.map(split, [pieces[slot::slots] for slot in range(slots)])
-        return self.engine.map(run, [bucket for bucket in range(buckets) if shares[bucket]])
+            for dealt in self.engine.map(split, [pieces[slot::slots] for slot in range(slots)]):
+                for bucket, share in dealt:
+                    shares[bucket].append(share)
+        return self.engine.map(run, sorted(shares))

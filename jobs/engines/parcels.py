@@ -7,7 +7,7 @@ once, those leave about a third of the bytes, and only one row of each list need
 import io
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -15,7 +15,8 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from ctxunits.pipelines.stages.grouping import ints, offsets_of, ranges, run_starts
+from ctxunits.pipelines.shards.runs import rows_of
+from ctxunits.pipelines.stages.grouping import ints, offsets_of, run_starts, take
 from ctxunits.pipelines.stages.rows import Key, Rows, bucket_of, keys_of, size_of, stack
 
 _KEY, _LENGTH = "run key", "run length"
@@ -23,6 +24,7 @@ _KEY, _LENGTH = "run key", "run length"
 _SHARE_BYTES = 2**19
 """Handling a share takes about a millisecond whatever its size, as half a megabyte does."""
 _MOST_MERGED_BYTES = 2**27
+PIECE_ROWS = 2**21
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,13 @@ class _Runs:
         shared = pl.DataFrame([column for column in rows if _repeats(column, continues)])
         lengths = np.diff(starts, append=len(rows))
         added = [pl.Series(_KEY, keys[starts]), pl.Series(_LENGTH, lengths)]
-        return cls(part, shared[starts].hstack(added), rows.drop(shared.columns))
+        return cls(part, take(shared, starts).hstack(added), rows.drop(shared.columns))
 
     def in_order(self) -> Self:
         order, lengths = np.argsort(ints(self.shared[_KEY])), ints(self.shared[_LENGTH])
-        rows = ranges((lengths.cumsum() - lengths)[order], lengths[order])
-        own = self.own[rows] if self.own.width else pl.DataFrame()
-        return replace(self, shared=self.shared[order], own=own)
+        rows = rows_of((lengths.cumsum() - lengths)[order], lengths[order])
+        own = take(self.own, rows) if self.own.width else pl.DataFrame()
+        return replace(self, shared=take(self.shared, order), own=own)
 
     def split(self, buckets: int) -> Iterator[tuple[int, Self]]:
         offsets = offsets_of(bucket_of(ints(self.shared[_KEY]), buckets), buckets)
@@ -57,8 +59,8 @@ class _Runs:
             yield bucket, type(self)(self.part, self.shared[shared], self.own[own])
 
     def expand(self) -> pl.DataFrame:
-        rows = np.repeat(np.arange(len(self.shared), dtype=np.uint32), ints(self.shared[_LENGTH]))
-        return self.shared.drop(_KEY, _LENGTH)[rows].hstack(self.own.get_columns())
+        rows = np.repeat(np.arange(len(self.shared)), ints(self.shared[_LENGTH]))
+        return take(self.shared.drop(_KEY, _LENGTH), rows).hstack(self.own.get_columns())
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Parcel:
     def of(cls, rows: Rows, key: Key = "user") -> Self:
         parts = (_Runs.of(part, frame, key) for part, frame in rows.parts.items() if len(frame))
         return cls(key, [runs.in_order() for runs in parts])
+
+    def __len__(self) -> int:
+        return sum(int(runs.shared[_LENGTH].sum()) for runs in self.runs)
 
     @cached_property
     def size(self) -> int:
@@ -91,7 +96,8 @@ def deal(parcels: Iterable[Parcel], key: Key, buckets: int) -> Iterator[tuple[in
     keyed = (
         parcel if parcel.key == key else Parcel.of(unpack([parcel]), key) for parcel in parcels
     )
-    for group in _gathered(keyed, min(buckets * _SHARE_BYTES, _MOST_MERGED_BYTES)):
+    enough = min(buckets * _SHARE_BYTES, _MOST_MERGED_BYTES)
+    for group in _gathered(keyed, lambda parcel: parcel.size, enough):
         merged = group[0].runs if len(group) == 1 else map(_Runs.in_order, _joined(group))
         shares: dict[int, list[_Runs]] = defaultdict(list)
         for bucket, share in (share for runs in merged for share in runs.split(buckets)):
@@ -107,14 +113,21 @@ def unpack(parcels: Iterable[Parcel]) -> Rows:
     return Rows(**{part: stack(of_part).rechunk() for part, of_part in frames.items()})
 
 
-def _gathered(parcels: Iterable[Parcel], enough: int) -> Iterator[list[Parcel]]:
+def unpack_in_pieces(parcels: Iterable[Parcel]) -> Iterator[Rows]:
+    """The same, in one piece unless there are more rows than a bucket should have."""
+    return map(unpack, _gathered(parcels, len, PIECE_ROWS))
+
+
+def _gathered(
+    parcels: Iterable[Parcel], measure: Callable[[Parcel], int], enough: int
+) -> Iterator[list[Parcel]]:
     group, size = [], 0
     for parcel in parcels:
-        if parcel.size >= enough:
+        if (own := measure(parcel)) >= enough:
             yield [parcel]
             continue
         group.append(parcel)
-        size += parcel.size
+        size += own
         if size >= enough:
             yield group
             group, size = [], 0

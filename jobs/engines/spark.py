@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import groupby
 from typing import Any
 
 import polars as pl
@@ -17,8 +18,8 @@ from pyspark import StorageLevel
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
-from ctxunits.jobs.engines.base import Dataset, Item, Result
-from ctxunits.jobs.engines.parcels import Parcel, deal, unpack
+from ctxunits.jobs.engines.base import Dataset, Item, Result, Task
+from ctxunits.jobs.engines.parcels import Parcel, deal, unpack_in_pieces
 from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
@@ -138,11 +139,12 @@ class Shuffled:
 
     def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> "Shuffled":
         def work(batches: Batches) -> Parcels:
-            return ((b, Parcel.of(stage(rows)).encode()) for b, rows in buckets_in(batches))
+            for bucket, pieces in buckets_in(batches):
+                yield bucket, Parcel.of(stage(Rows.concat(pieces))).encode()
 
         return replace(self, parcels=_map(self.by_bucket(key, buckets), work))
 
-    def reduce(self, buckets: int, task: Callable[[int, Rows], Result]) -> list[Result]:
+    def reduce(self, buckets: int, task: Task[Result]) -> list[Result]:
         def work(batches: Batches) -> Parcels:
             return ((_RESULT, pickle.dumps(task(*bucket))) for bucket in buckets_in(batches))
 
@@ -174,11 +176,10 @@ def mapped_columns(table: DataFrame, reader: SourceReader) -> DataFrame:
     return table.select(*(f"`{name.replace('`', '``')}`" for name in names))
 
 
-def buckets_in(batches: Batches) -> Iterator[tuple[int, Rows]]:
+def buckets_in(batches: Batches) -> Iterator[tuple[int, Iterator[Rows]]]:
     """The rows in a partition of `by_bucket`, unless it is empty."""
-    shares = [(bucket, Parcel.decode(payload)) for bucket, payload in _unpacked(batches)]
-    if shares:
-        yield shares[0][0], unpack(share for _, share in shares)
+    for bucket, shares in groupby(_unpacked(batches), lambda share: share[0]):
+        yield bucket, unpack_in_pieces(Parcel.decode(payload) for _, payload in shares)
 
 
 def _scanned(batches: Iterable[tuple[Rows, FileFacts]]) -> Parcels:

@@ -123,7 +123,9 @@ def _judge_days(work: Workspace, plan: Plan, buckets: list[Bucket]) -> dict[date
             and sum(f.units for f in files) == sum(f.units for f in present.get(day, ()))
             and not any(day in bucket.changed for bucket in buckets)
         )
-        rejected = (b.rejected[key] for b in buckets for key in (day, None) if key in b.rejected)
+        rejected = (
+            path for b in buckets for key in (day, None) for path in b.rejected.get(key, ())
+        )
         latest[day] = DayRecord(
             day=day,
             as_of=survey.as_of,

@@ -14,13 +14,14 @@ from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema,
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.fingerprints import fingerprint, shape
 from ctxunits.pipelines.lake.staleness import history_days, provenance
-from ctxunits.pipelines.lake.units_table import UnitsFile, read_units, within
+from ctxunits.pipelines.lake.units_table import UnitsFile, most_readers, read_units, within
 from ctxunits.pipelines.quality.gate import miscounts
 from ctxunits.pipelines.shards.manifest import Manifest, Pointer, ShardEntry
 from ctxunits.pipelines.shards.store import new_set_name
 from ctxunits.pipelines.shards.verify import verify_shard
 from ctxunits.pipelines.shards.writer import write_shards
 from ctxunits.pipelines.stages.days import day_of, day_start
+from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.pipelines.stages.rows import hash_range
 from ctxunits.pipelines.stages.timelines import example_rules, make_timelines
@@ -29,6 +30,8 @@ from ctxunits.schemas.errors import CtxunitsError
 
 SET_DAYS = 31
 """The most days that one shard set spans."""
+_MOST_AT_ONCE = 4
+"""Buckets whose units one task holds."""
 
 _counts: dict[str, ItemCounts] = {}
 """The item statistics of the set being packed. A process reads them once for all its tasks."""
@@ -90,17 +93,22 @@ def _pack_set(work: Workspace, days: list[date]) -> tuple[Manifest, list[str]]:
     ]
     first_counted = day_of(day_start(days[0], zone) - counts_reach(config), zone)
     buckets = work.buckets or choose_buckets(2 * sum(r.memory for r in records), work.engine)
+    read = [file for record in records for file in files.get(record.day, ())]
+    # A long look-back has more buckets than a day has row groups. Then several are read at once.
+    readers = most_readers(sum(file.units for file in read) / len(records))
+    tasks = max(buckets // _MOST_AT_ONCE, min(buckets, max(readers, work.engine.slots)))
     task = _PackTask(
         config,
         new_set_name(),
         days,
-        [file for record in records for file in files.get(record.day, ())],
+        read,
         work.held,
         tuple(path for record in records if record.day >= first_counted for path in record.counts),
         buckets,
     )
-    results = work.engine.map(task, range(buckets))
-    _counts.clear()
+    results = work.engine.map(task, np.array_split(range(buckets), tasks))
+    with _counts_lock:
+        _counts.clear()
     manifest = Manifest(
         task.shard_set,
         config.features.to_schema(config.action_names),
@@ -124,20 +132,22 @@ class _PackTask:
     counts: tuple[str, ...]
     buckets: int
 
-    def __call__(self, bucket: int) -> tuple[list[ShardEntry], list[str]]:
+    def __call__(self, buckets: Ints) -> tuple[list[ShardEntry], list[str]]:
         config, lake = self.config, Lake(self.config.output)
-        timelines = make_timelines(self._units(lake, bucket), self.days, config)
-        if len(timelines.units) == 0:
-            return [], []
-        timelines = featurize(timelines, config, self._item_counts(lake))
         schema, rules = config.features.to_schema(config.action_names), example_rules(config)
-        shards = write_shards(lake.store, self.shard_set, timelines, schema, rules)
+        ranges = [hash_range(bucket, self.buckets) for bucket in buckets.tolist()]
+        units = self._units(lake, (ranges[0][0], ranges[-1][1]))
+        shards = []
+        for hashes in ranges:
+            timelines = make_timelines(within(units, hashes), self.days, config)
+            if len(timelines.units):
+                timelines = featurize(timelines, config, self._item_counts(lake))
+                shards += write_shards(lake.store, self.shard_set, timelines, schema, rules)
         return shards, [
             f for shard in shards for f in verify_shard(lake.store, schema, rules, shard)
         ]
 
-    def _units(self, lake: Lake, bucket: int) -> pa.Table:
-        hashes = hash_range(bucket, self.buckets)
+    def _units(self, lake: Lake, hashes: tuple[int, int]) -> pa.Table:
         files = [file for file in self.files if file.overlaps(hashes)]
         held = (within(self.held[file.path], hashes) for file in files if file.path in self.held)
         stored = [file for file in files if file.path not in self.held]

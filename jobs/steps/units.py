@@ -41,10 +41,10 @@ class Bucket:
 
     metrics: pa.Table
     ledger: pl.DataFrame
+    rejected: dict[date | None, list[str]]
     units: dict[date, UnitsFile] = field(default_factory=dict)
     memory: dict[date, int] = field(default_factory=dict)
     counts: dict[date, str] = field(default_factory=dict)
-    rejected: dict[date | None, str] = field(default_factory=dict)
     changed: set[date] = field(default_factory=set)
     """The days on which these units differ from those in the table."""
     held: dict[str, pa.Table] = field(default_factory=dict)
@@ -136,13 +136,14 @@ class _UnitsTask:
     room: int
     """The most bytes of units that a task keeps in memory for packing."""
 
-    def __call__(self, bucket: int, rows: Rows) -> Bucket:
-        config, days = self.origins.config, list(self.snapshots)
+    def __call__(self, bucket: int, pieces: Iterable[Rows]) -> Bucket:
+        config, days, lookups = self.origins.config, list(self.snapshots), self._lookups()
+        rejected: dict[date | None, list[str]] = defaultdict(list)
+        keep = partial(self._keep_rejected, rejected)
         made = make_context_units(
-            rows, self.origins, self.watermarks, days, self._lookups(), self.forgotten
+            pieces, self.origins, self.watermarks, days, lookups, self.forgotten, keep
         )
-        del rows
-        result = Bucket(measure(made.units, config), made.ledger)
+        result = Bucket(measure(made.units, config), made.ledger, dict(rejected))
         hold = made.units.nbytes <= self.room
         for day, units in _by_day(made.units).items():
             file = result.units[day] = write_units(self.lake, day, units)
@@ -155,12 +156,16 @@ class _UnitsTask:
                 result.changed.add(day)
         for day, counts in _by_day(count_items(made.units, config).sort_by("day")).items():
             result.counts[day] = self.lake.write_parquet(f"counts/{day}", counts)[0]
-        for (day,), rejected in made.rejected.partition_by("day", as_dict=True).items():
-            if day is None or day in self.snapshots:
-                table = rejected.drop("day").to_arrow().cast(REJECTED)
-                folder = f"rejected/{day or 'undated'}"
-                result.rejected[day] = self.lake.write_parquet(folder, table)[0]
         return result
+
+    def _keep_rejected(self, paths: dict[date | None, list[str]], rejected: pl.DataFrame) -> None:
+        rejected = rejected.sort("day", maintain_order=True)
+        table, start = rejected.drop("day").to_arrow().cast(REJECTED), 0
+        for length, day in rejected["day"].rle().struct.unnest().iter_rows():
+            if day is None or day in self.snapshots:
+                folder, rows = f"rejected/{day or 'undated'}", table.slice(start, length)
+                paths[day].append(self.lake.write_parquet(folder, rows)[0])
+            start += length
 
     def _lookups(self) -> list[Lookup]:
         days_of: dict[Snapshot, list[date]] = defaultdict(list)

@@ -53,14 +53,19 @@ class Lake:
         except FileNotFoundError:
             return None
 
-    def write_parquet(self, folder: str, table: pa.Table, **options: Any) -> tuple[str, int]:
+    def write_parquet(self, folder: str, *parts: pa.Table, **options: Any) -> tuple[str, int]:
         """The new file's path and size. A retried task writes another, which nothing names."""
         path = f"{folder}/{uuid.uuid4().hex}.parquet"
-        return path, self.replace_parquet(path, table, **options)
+        return path, self.replace_parquet(path, *parts, **options)
 
-    def replace_parquet(self, path: str, table: pa.Table, **options: Any) -> int:
+    def replace_parquet(
+        self, path: str, *parts: pa.Table, row_group_size: int | None = None, **options: Any
+    ) -> int:
+        """Each part starts a row group."""
         sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, compression="zstd", **options)
+        with pq.ParquetWriter(sink, parts[0].schema, compression="zstd", **options) as writer:
+            for part in parts:
+                writer.write_table(part, row_group_size)
         data = sink.getvalue().to_pybytes()
         self.store.write(path, data)
         return len(data)
@@ -70,7 +75,7 @@ class Lake:
         filesystem, name = self.locate(path)
         try:
             with pa.OSFile(name) if self.is_local else filesystem.open(name) as stream:
-                yield pq.ParquetFile(stream)
+                yield pq.ParquetFile(stream, pre_buffer=not self.is_local)
         except (OSError, pa.ArrowInvalid) as error:
             raise InputError(f"{self.url(path)}: cannot be read: {error}") from error
 
@@ -128,7 +133,7 @@ class Lake:
 
 def row_groups_within(parquet: pq.ParquetFile, column: str, bounds: tuple[int, int]) -> list[int]:
     """The row groups in which a column may have a value within these bounds."""
-    place = [leaf.path for leaf in parquet.schema].index(column)
+    place = next(place for place, leaf in enumerate(parquet.schema) if leaf.path == column)
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     ranges = (group.column(place).statistics for group in groups)
     return [

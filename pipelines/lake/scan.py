@@ -63,7 +63,7 @@ class Scan:
             times = pl.concat(frame["time"] for frame in frames)
         kept, rejected, filtered = frames
 
-        days = self._days(pl.concat([kept["time"], rejected["time"]])).unique()
+        days = pl.concat(self._days(f["time"]).rle().struct[1] for f in (kept, rejected)).unique()
         counted = [
             (day, entry, rows)
             for day, rows in self._days(filtered["time"]).value_counts().iter_rows()
@@ -115,6 +115,10 @@ class Scan:
 def _lacking(rows: pl.DataFrame) -> list[str]:
     """Which of the two ids some row lacks while it has the other."""
     ids = {"user_id": "request_id", "request_id": "user_id"}
-    column = {name: pl.col(name) if name in rows.columns else pl.lit(None) for name in ids}
-    lacks = {name: (column[name].is_null() & column[ids[name]].is_not_null()).any() for name in ids}
-    return [name for name, found in rows.select(**lacks).row(0, named=True).items() if found]
+    has = {name: rows[name].is_not_null() for name in ids if name in rows.columns}
+    absent = pl.Series([False])
+    return [
+        name
+        for name, other in ids.items()
+        if (~has.get(name, absent) & has.get(other, absent)).any()
+    ]

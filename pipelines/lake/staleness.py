@@ -1,6 +1,6 @@
 """Which days' units and examples no longer follow from the logs and the config, and why."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import date, timedelta
 from functools import cached_property
 from math import ceil
@@ -50,7 +50,7 @@ class Staleness:
     """It reads nothing itself. Make a new one when the survey or the table has changed."""
 
     def __init__(
-        self, survey: Survey, records: Records, files: dict[date, list[UnitsFile]]
+        self, survey: Survey, records: Records, files: Mapping[date, list[UnitsFile]]
     ) -> None:
         self._survey, self._records, self._files = survey, records, files
         self._config, self._watermarks = survey.config, survey.watermarks

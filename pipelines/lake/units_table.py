@@ -1,20 +1,22 @@
 """The Delta table of units. Tasks write its Parquet files, and one commit makes them count."""
 
 import json
+import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from itertools import pairwise
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from deltalake import DeltaTable, Schema
 from deltalake.exceptions import CommitFailedError, TableNotFoundError
 from deltalake.transaction import AddAction
 
 from ctxunits.pipelines.lake.files import Lake, row_groups_within
+from ctxunits.pipelines.stages.grouping import Ints, run_starts
 from ctxunits.pipelines.stages.nesting import conform
 from ctxunits.schemas.errors import CtxunitsError
 from ctxunits.schemas.tables import FORMAT_VERSION
@@ -23,8 +25,9 @@ FOLDER = "units"
 ALL_HASHES = (-(2**63), 2**63 - 1)
 
 _VERSION_PROPERTY = "ctxunits.formatVersion"
+_VARIED = ("user_hash", "request_id", "item_id")
 _ROW_GROUP_UNITS = 8_192
-"""Small enough that a bucket reads little more than its own share of a day's file."""
+"""At most, unless the hashes cluster. A group has a fixed cost of about a thousand units."""
 
 
 @dataclass(frozen=True)
@@ -42,30 +45,46 @@ class UnitsFile:
 
 def write_units(lake: Lake, day: date, units: pa.Table) -> UnitsFile:
     """Writes some of one day's units, which are in order of `user_hash`."""
-    stored = units.drop_columns("day")
+    stored, keys = units.drop_columns("day"), units["user_hash"].to_numpy()
     leaves = dict(_leaves(stored.schema))
     times = [path for path, kind in leaves.items() if kind == pa.int64() and path != "user_hash"]
+    # A file has too few repeats of these to pay for a dictionary.
+    varied = [p for p, kind in leaves.items() if kind == pa.float64() or p.endswith(_VARIED)]
     path, size = lake.write_parquet(
         f"{FOLDER}/day={day}",
-        stored,
-        row_group_size=_ROW_GROUP_UNITS,
+        *(stored.slice(start, stop - start) for start, stop in pairwise(_row_groups(keys))),
         write_statistics=["user_hash"],
-        use_dictionary=[path for path in leaves if path not in (*times, "request_id")],
+        use_dictionary=[path for path in leaves if path not in (*times, *varied)],
         column_encoding=dict.fromkeys(times, "DELTA_BINARY_PACKED"),
+        write_batch_size=2**16,
+        store_schema=False,
     )
-    bounds = pc.min_max(units["user_hash"])
-    return UnitsFile(path, day, size, len(units), (bounds["min"].as_py(), bounds["max"].as_py()))
+    return UnitsFile(path, day, size, len(units), (int(keys.min()), int(keys.max())))
+
+
+def _row_groups(keys: Ints) -> list[int]:
+    """Their offsets. They end where buckets do, so a later task reads no other's units."""
+    first, last = int(keys[0]), int(keys[-1])
+    groups = len(keys) / _ROW_GROUP_UNITS
+    if groups <= 1 or first == last:
+        return [0, len(keys)]
+    shift = max(0, math.floor(math.log2((last - first) / groups)))
+    return [*np.flatnonzero(run_starts(keys >> shift)).tolist(), len(keys)]
+
+
+def most_readers(units: float) -> int:
+    """How many equal ranges of the hash a day of this size can be read in, with none read twice."""
+    return 1 << max(0, math.ceil(math.log2(max(units, 1) / _ROW_GROUP_UNITS)))
 
 
 def read_units(
     lake: Lake, files: Iterable[UnitsFile], schema: pa.Schema, hashes: tuple[int, int] = ALL_HASHES
 ) -> pa.Table:
     """The units in these files whose `user_hash` lies in a range."""
-    tables = []
+    tables, names = [], schema.names
     for file in (file for file in files if file.overlaps(hashes)):
         with lake.open_parquet(file.path) as parquet:
             wanted = row_groups_within(parquet, "user_hash", hashes)
-            names = [name for name in parquet.schema_arrow.names if name in schema.names]
             units = parquet.read_row_groups(wanted, names, use_threads=False)
         units = units.add_column(0, "day", pa.repeat(pa.scalar(file.day), len(units)))
         tables.append(conform(within(units, hashes), schema))
@@ -73,11 +92,15 @@ def read_units(
 
 
 def within(units: pa.Table, hashes: tuple[int, int]) -> pa.Table:
+    """Files are in order of `user_hash`, so this is a slice of each, and copies nothing."""
     keys = units["user_hash"].to_numpy()
-    inside = np.flatnonzero((hashes[0] <= keys) & (keys <= hashes[1]))
-    if len(inside) and inside[-1] - inside[0] + 1 == len(inside):
-        return units.slice(inside[0], len(inside))
-    return units.take(inside)
+    inside = (hashes[0] <= keys) & (keys <= hashes[1])
+    if inside.all():
+        return units
+    runs = np.flatnonzero(np.diff(inside, prepend=False, append=False)).reshape(-1, 2)
+    if not len(runs) or 16 * len(runs) > len(units):  # Another tool may have rewritten the files.
+        return units.filter(inside)
+    return pa.concat_tables(units.slice(start, stop - start) for start, stop in runs)
 
 
 class UnitsTable:
@@ -86,6 +109,7 @@ class UnitsTable:
     def __init__(self, lake: Lake) -> None:
         self._lake = lake
         self._table: DeltaTable | None = None
+        self._files: dict[date, list[UnitsFile]] | None = None
         try:
             if not lake.is_local or lake.find(f"{FOLDER}/_delta_log"):
                 self._table = DeltaTable(lake.url(FOLDER))
@@ -104,7 +128,12 @@ class UnitsTable:
     def schema(self) -> pa.Schema:
         return pa.schema([] if self._table is None else self._table.schema().to_arrow())
 
-    def files(self) -> dict[date, list[UnitsFile]]:
+    def files(self) -> Mapping[date, list[UnitsFile]]:
+        if self._files is None:
+            self._files = self._list_files()
+        return self._files
+
+    def _list_files(self) -> dict[date, list[UnitsFile]]:
         by_day: dict[date, list[UnitsFile]] = {}
         if self._table is None:
             return by_day
@@ -149,7 +178,7 @@ class UnitsTable:
             raise CtxunitsError(
                 f"{self._lake.url(FOLDER)}: another writer changed the table; run again: {error}"
             ) from error
-        self._table = DeltaTable(self._lake.url(FOLDER))
+        self._table, self._files = DeltaTable(self._lake.url(FOLDER)), None
 
     def vacuum(self, hours: int, *, dry_run: bool = False) -> list[str]:
         """Removes the files that left the table that long ago, or never entered it."""

@@ -19,9 +19,9 @@ fractions, so a day's metrics are the same to the bit however its units were div
 """
 
 from collections.abc import Iterator
-from datetime import date
 from typing import Any
 
+import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,6 +29,8 @@ from numpy.typing import NDArray
 
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import day_start
+from ctxunits.pipelines.stages.grouping import Ints, ints
+from ctxunits.pipelines.stages.nesting import lengths_of, whole
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR, SECOND
 from ctxunits.schemas.tables import ACTION, FEATURE, MASKED
@@ -49,28 +51,21 @@ LAST_POSITION = 100
 _HASH_BINS = 32
 _FLOAT32_EXPONENT_SHIFT = 23
 
-Ints = NDArray[np.int64]
-Flags = NDArray[np.bool_] | np.bool_
-Entry = tuple[date, str, str, str, float]
+Flags = NDArray[np.bool_]
 
 
 def measure(units: pa.Table, config: Config) -> pa.Table:
     """The `METRICS` of these units, which hold all of a user's units on any of their days."""
-    entries = list(_Bucket(units, config).entries()) if len(units) else []
-    columns = zip(*entries, strict=True) if entries else [[]] * len(METRICS)
-    return pa.table(dict(zip(METRICS.names, columns, strict=True)), METRICS)
+    entries = _Bucket(units, config).entries() if len(units) else ()
+    return pa.concat_tables([METRICS.empty_table(), *entries]).combine_chunks()
 
 
-def _whole(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+def _flags(array: pa.Array) -> Flags:
+    return np.asarray(array.fill_null(False) if array.null_count else array)
 
 
-def _flags(array: pa.Array) -> NDArray[np.bool_]:
-    return np.asarray(pc.fill_null(array, False))
-
-
-def _lengths(lists: pa.Array) -> Ints:
-    return np.asarray(pc.fill_null(pc.list_value_length(lists), 0), np.int64)
+def _valid_rows(array: pa.Array) -> Ints:
+    return np.asarray(pc.indices_nonzero(array.is_valid())).view(np.int64)
 
 
 def _octaves(values: NDArray[Any]) -> Ints:
@@ -83,124 +78,131 @@ def _octaves(values: NDArray[Any]) -> Ints:
 class _Bucket:
     def __init__(self, units: pa.Table, config: Config) -> None:
         self.units, self.config = units, config
-        days = pc.dictionary_encode(_whole(units["day"]))
-        domains = pc.dictionary_encode(_whole(units["domain"]))
-        self.days: list[date] = days.dictionary.to_pylist()
-        self.domains: list[str] = domains.dictionary.to_pylist()
+        days = pc.dictionary_encode(whole(units["day"]))
+        domains = pc.dictionary_encode(whole(units["domain"]))
+        self.days, self.domains = days.dictionary, domains.dictionary
         self.day = np.asarray(days.indices, np.int64)
         self.cell = self.day * len(self.domains) + np.asarray(domains.indices)
         """Each unit's day and domain, as one number."""
-        self.request = ~_flags(_whole(units["event"]))
-        items = _whole(units["items"])
-        self.items, self.lengths = items.flatten(), _lengths(items)
+        self.request = ~_flags(whole(units["event"]))
+        items = whole(units["items"])
+        self.items, self.lengths = items.flatten(), lengths_of(items)
         self.owner = np.repeat(np.arange(len(units)), self.lengths)
         """Each item's unit."""
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[pa.Table]:
         yield from self._lists()
+        yield from self._positions()
         yield from self._actions()
         yield from self._features()
-        yield from self._heaviest_users()
+        yield self._heaviest_users()
+
+    def _entries(
+        self, day: Ints, metric: str, subject: str | pa.Array, key: str | pa.Array, value: Any
+    ) -> pa.Table:
+        texts = [
+            pa.repeat(t, len(day)) if isinstance(t, str) else t for t in (metric, subject, key)
+        ]
+        return pa.table([self.days.take(day), *texts, pa.array(value, pa.float64())], METRICS)
 
     def _by_domain(
         self, metric: str, cell: Ints, key: Ints | None = None, weight: NDArray[Any] | None = None
-    ) -> Iterator[Entry]:
-        for group, name, value in _tally(cell, key, weight):
-            day, domain = divmod(group, len(self.domains))
-            yield self.days[day], metric, self.domains[domain], name, value
+    ) -> pa.Table:
+        groups, keys, values = _tally(cell, key, weight)
+        day, domain = np.divmod(groups, len(self.domains))
+        return self._entries(day, metric, self.domains.take(domain), keys, values)
 
-    def _by_day(
-        self, metric: str, subject: str, day: Ints, key: Ints | None = None
-    ) -> Iterator[Entry]:
-        for group, name, value in _tally(day, key):
-            yield self.days[group], metric, subject, name, value
+    def _by_day(self, metric: str, subject: str, day: Ints, key: Ints | None = None) -> pa.Table:
+        days, keys, values = _tally(day, key)
+        return self._entries(days, metric, subject, keys, values)
 
-    def _extremes(self, subject: str, day: Ints, values: NDArray[Any]) -> Iterator[Entry]:
-        for metric, pick, start in ("lowest", np.fmin, np.inf), ("highest", np.fmax, -np.inf):
-            found = np.full(len(self.days), start)
-            pick.at(found, day, values.astype(np.float64, copy=False))
-            for index in np.flatnonzero(np.isfinite(found)):
-                yield self.days[index], metric, subject, "", float(found[index])
+    def _extremes(self, subject: str, day: Ints, values: NDArray[Any]) -> Iterator[pa.Table]:
+        found = _extremes(ints(day), values.astype(np.float64), len(self.days))
+        for metric, extremes in zip(("lowest", "highest"), found, strict=True):
+            days = np.flatnonzero(np.isfinite(extremes))
+            yield self._entries(days, metric, subject, "", extremes[days])
 
-    def _lists(self) -> Iterator[Entry]:
-        cell, request, lengths, owner = self.cell, self.request, self.lengths, self.owner
-        starts = np.array([day_start(day, self.config.timezone) for day in self.days])
+    def _lists(self) -> Iterator[pa.Table]:
+        cell, request, lengths = self.cell, self.request, self.lengths
+        starts = np.array([day_start(day, self.config.timezone) for day in self.days.to_pylist()])
         hour = (np.asarray(self.units["time"]) - starts[self.day]) // HOUR
-        target = _flags(_whole(self.units["target"]))
-        pool = _lengths(_whole(self.units["candidates"]))
-        yield from self._by_domain("units", cell)
-        yield from self._by_domain("requests", cell, hour, request)
-        yield from self._by_domain("shown", cell, hour, lengths * request)
-        yield from self._by_domain("targets", cell, None, target)
-        yield from self._by_domain(
-            "target_items", cell, None, np.where(pool, pool, lengths) * target
-        )
-        yield from self._by_domain("anonymous", cell[np.asarray(self.units["user_id"].is_null())])
-        yield from self._by_domain("list_length", cell, lengths.clip(0, LAST_POSITION), request)
+        target = _flags(whole(self.units["target"]))
+        pool = lengths_of(whole(self.units["candidates"]))
+        acted = self.owner[self._acted(self.config.action_names[0])]
+        yield self._by_domain("units", cell)
+        yield self._by_domain("requests", cell, hour, request)
+        yield self._by_domain("shown", cell, hour, lengths * request)
+        yield self._by_domain("acted", cell[acted], hour[acted])
+        yield self._by_domain("targets", cell, None, target)
+        yield self._by_domain("target_items", cell, None, np.where(pool, pool, lengths) * target)
+        yield self._by_domain("anonymous", cell[np.asarray(self.units["user_id"].is_null())])
+        yield self._by_domain("list_length", cell, lengths.clip(0, LAST_POSITION), request)
 
+    def _positions(self) -> Iterator[pa.Table]:
+        cell, owner, lengths = self.cell, self.owner, self.lengths
         logged = self.items.field("position")
-        placed = np.asarray(logged.is_valid())
-        position = np.asarray(pc.fill_null(logged, 0))
-        slot = position.clip(0, LAST_POSITION)
-        main = self.items.field(ACTION + self.config.action_names[0])
-        acted = np.flatnonzero(np.asarray(main.is_valid()))
-        acted = acted[request[owner[acted]]]
-        yield from self._by_domain("shown_at", cell[owner], slot, request[owner])
-        yield from self._by_domain("acted_at", cell[owner[acted]], slot[acted])
-        yield from self._by_domain("acted", cell[owner[acted]], hour[owner[acted]])
+        placed, position = np.asarray(logged.is_valid()), np.asarray(logged.fill_null(0))
+        slot, acted = position.clip(0, LAST_POSITION), self._acted(self.config.action_names[0])
+        yield self._by_domain("shown_at", np.where(self.request, cell, -1).repeat(lengths), slot)
+        yield self._by_domain("acted_at", cell[owner[acted]], slot[acted])
 
         # Items stand by position, so gaps lie between neighbours and extremes at the ends.
-        gap = placed[1:] & (owner[1:] == owner[:-1]) & (np.diff(position) != 1)
-        yield from self._by_domain("position_gaps", cell[np.unique(owner[1:][gap])])
         ends = np.cumsum(lengths)
-        edges = np.concatenate([ends - lengths, ends - 1]) if placed.all() else placed
+        gap = placed[1:] & (np.diff(position) != 1)
+        gap[ends[:-1] - 1] = False
+        yield self._by_domain("position_gaps", cell[np.unique(owner[1:][gap])])
+        starts = ends - lengths
+        counts = np.add.reduceat(placed, starts, dtype=np.int32)
+        edges = np.concatenate([starts[counts > 0], (starts + counts - 1)[counts > 0]])
         yield from self._extremes("position", self.day[owner[edges]], position[edges])
 
-    def _actions(self) -> Iterator[Entry]:
+    def _acted(self, action: str) -> Ints:
+        """The items of requests on which it was taken."""
+        rows = _valid_rows(self.items.field(ACTION + action))
+        return rows[self.request[self.owner[rows]]]
+
+    def _actions(self) -> Iterator[pa.Table]:
         shown_at = np.asarray(self.items.field("time"))
         for action in self.config.actions:
-            known = self.items.field(ACTION + action)
-            rows = np.flatnonzero(np.asarray(known.is_valid()))
-            rows = rows[self.request[self.owner[rows]]]
-            seconds = (np.asarray(known.take(rows)) - shown_at[rows]).clip(0) // SECOND
-            day = self.day[self.owner[rows]]
+            rows = self._acted(action)
+            known = np.asarray(self.items.field(ACTION + action).take(rows), np.int64)
+            seconds, day = (known - shown_at[rows]).clip(0) // SECOND, self.day[self.owner[rows]]
             masked = self.owner[_flags(self.items.field(MASKED + action))]
-            yield from self._by_day("positives", action, day)
-            yield from self._by_day("delay", action, day, np.frexp(seconds)[1].astype(np.int64))
-            yield from self._by_day("masked", action, self.day[masked[self.request[masked]]])
+            yield self._by_day("positives", action, day)
+            yield self._by_day("delay", action, day, np.frexp(seconds)[1].astype(np.int64))
+            yield self._by_day("masked", action, self.day[masked[self.request[masked]]])
 
-    def _features(self) -> Iterator[Entry]:
+    def _features(self) -> Iterator[pa.Table]:
         """Of requests: an event has no context, and often none of an item's features."""
-        features, candidates = self.config.features, _whole(self.units["candidates"])
+        features, candidates = self.config.features, whole(self.units["candidates"])
+        day = np.where(self.request, self.day, -1)
         for name in (*features.context, *features.user):
-            values = _whole(self.units[FEATURE + name])
-            yield from self._feature(name, values, self.day, self.request)
-        lists: list[tuple[pa.Array, Ints, Flags]] = [
-            (self.items, self.day[self.owner], self.request[self.owner]),
-            (candidates.flatten(), np.repeat(self.day, _lengths(candidates)), np.True_),
-        ]
-        for rows, day, counted in lists:
+            yield from self._feature(name, whole(self.units[FEATURE + name]), day)
+        lists = [(self.items, self.lengths), (candidates.flatten(), lengths_of(candidates))]
+        for rows, lengths in lists:
+            of_rows = day.repeat(lengths)
             for name in features.item:
                 if len(rows) and FEATURE + name in rows.type.names:
-                    yield from self._feature(name, rows.field(FEATURE + name), day, counted)
+                    yield from self._feature(name, rows.field(FEATURE + name), of_rows)
 
-    def _feature(self, name: str, values: pa.Array, day: Ints, counted: Flags) -> Iterator[Entry]:
+    def _feature(self, name: str, values: pa.Array, day: Ints) -> Iterator[pa.Table]:
         match self.config.features.declared[name].kind:
             case "numeric":
                 numbers = values.to_numpy(zero_copy_only=False)
                 present, bins = np.isfinite(numbers), _octaves(numbers)
-                yield from self._extremes(name, day, np.where(present & counted, numbers, np.nan))
+                yield from self._extremes(name, day, numbers)
             case "categorical" | "text":
                 present, bins = np.asarray(values.is_valid()), hash_ids(values) & (_HASH_BINS - 1)
             case _:
-                lengths = _lengths(values)
+                lengths = lengths_of(values)
                 present, bins = lengths > 0, _octaves(lengths)
-        for group, key, value in _tally(day, bins, present & counted):
-            yield self.days[group], "present", name, key, value
-        yield from self._by_day("missing", name, day[~present & counted])
+        yield self._by_day(
+            "present", name, day if present.all() else np.where(present, day, -1), bins
+        )
+        yield self._by_day("missing", name, day[~present])
 
-    def _heaviest_users(self) -> Iterator[Entry]:
-        users = pc.dictionary_encode(_whole(self.units["user_id"]))
+    def _heaviest_users(self) -> pa.Table:
+        users = pc.dictionary_encode(whole(self.units["user_id"]))
         known = np.asarray(users.is_valid())
         user = np.asarray(users.indices.drop_null(), np.int64)
         pairs, counts = np.unique(user * len(self.days) + self.day[known], return_counts=True)
@@ -210,15 +212,39 @@ class _Bucket:
         order = np.lexsort((by_id, -counts, day))
         place = np.arange(len(order)) - np.searchsorted(day[order], day[order])
         top = order[place < HEAVIEST_USERS]
-        for row, name in zip(top, users.dictionary.take(user[top]).to_pylist(), strict=True):
-            yield self.days[day[row]], "user_units", "", name, float(counts[row])
+        return self._entries(
+            day[top], "user_units", "", users.dictionary.take(user[top]), counts[top]
+        )
 
 
 def _tally(
     group: Ints, key: Ints | None, weight: NDArray[Any] | None = None
-) -> Iterator[tuple[int, str, float]]:
-    """The total weight of each group and key that has any. Both are small and not negative."""
-    width = 1 if key is None else int(key.max(initial=0)) + 1
-    totals = np.bincount(group if key is None else group * width + key, weight)
-    for cell in np.flatnonzero(totals).tolist():
-        yield cell // width, "" if key is None else str(cell % width), float(totals[cell])
+) -> tuple[Ints, str | pa.Array, Ints]:
+    """The groups and keys that have any weight, and their totals. Group -1 is not counted."""
+    keys, weights = (ints(np.empty(0) if given is None else given) for given in (key, weight))
+    totals = np.zeros((group.max(initial=0) + 1, keys.max(initial=0) + 1), np.int64)
+    _add_up(totals, ints(group), keys, weights)
+    groups, found = totals.nonzero()
+    return groups, "" if key is None else pa.array(found).cast(pa.string()), totals[groups, found]
+
+
+@numba.njit(cache=True, nogil=True)
+def _add_up(totals: Ints, groups: Ints, keys: Ints, weights: Ints) -> None:
+    for row, group in enumerate(groups):
+        if group >= 0:
+            totals[group, keys[row] if len(keys) else 0] += weights[row] if len(weights) else 1
+
+
+@numba.njit(cache=True, nogil=True)
+def _extremes(groups: Ints, values: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+    """The least and the greatest finite value of each group."""
+    found = np.full((2, count), np.inf)
+    found[1] = -np.inf
+    for row, group in enumerate(groups):
+        value = values[row]
+        if group >= 0 and np.isfinite(value):
+            found[0, group], found[1, group] = (
+                min(found[0, group], value),
+                max(found[1, group], value),
+            )
+    return found

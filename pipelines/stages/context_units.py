@@ -1,6 +1,6 @@
 """The stage that is keyed by user: from a bucket's rows to its units, ledger and rejected rows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 
@@ -34,31 +34,45 @@ class ContextUnits:
     units: pa.Table
     """In the schema of the units table, by day and then by `user_hash`."""
     ledger: pl.DataFrame
-    rejected: pl.DataFrame
 
 
 def make_context_units(
-    rows: Rows,
+    pieces: Iterable[Rows],
     origins: Origins,
     watermarks: Watermarks,
     days: Collection[date] | None = None,
     lookups: Sequence[Lookup] = (),
     forgotten: Collection[int] = (),
+    keep_rejected: Callable[[pl.DataFrame], None] = lambda _: None,
 ) -> ContextUnits:
-    """The units of these days, or of all. `rows` holds all of a user's rows near those days."""
+    """The units of these days, or of all. `pieces` hold all of a user's rows near those days.
+
+    Rejected rows go to `keep_rejected` piece by piece, so a flood never gathers in memory.
+    """
     config, ledger = origins.config, Ledger(origins)
-    ledger.count(READ, *rows.parts.values())
-    rows = limit_users(drop_timeless(drop_forgotten(rows, forgotten)), config)
+
+    def reject(rejected: pl.DataFrame) -> None:
+        if len(rejected):
+            ledger.count_rejected(rejected)
+            keep_rejected(list_rejected(rejected, origins))
+
+    rows = Rows()
+    for piece in pieces:
+        rows = limit_users(rows, config, more_to_come=True)
+        reject(rows.rejected)
+        ledger.count(READ, *piece.parts.values())
+        piece = drop_timeless(drop_forgotten(piece, forgotten))
+        rows = Rows.concat([replace(rows, rejected=rows.rejected.clear()), piece])
+    rows = limit_users(rows, config)
 
     lists, unlisted = form_units(rows.listed, config)
     matched = match_actions(lists, rows.actions, config)
     unmatched, orphans = keep_unmatched(matched.unmatched, config)
     events, repeats = event_units(stack([rows.events, unmatched]), config)
 
-    rejected = stack([rows.rejected, unlisted, matched.rejected, orphans, repeats])
+    reject(stack([rows.rejected, unlisted, matched.rejected, orphans, repeats]))
     ledger.count(KEPT, rows.requests, lists.items, lists.candidates, matched.kept, events.items)
     ledger.count(MISPLACED, matched.kept.filter("misplaced"))
-    ledger.count(pl.col("reason"), rejected)
 
     deeds = [
         matched.kept.select("user_hash", time="made"),
@@ -68,7 +82,7 @@ def make_context_units(
     lists = mask_open_labels(lists, config, watermarks)
     units = _arrange(time_outcomes(Units.concat([lists, events]), config), config, days)
     units = join_tables(units, lookups, config)
-    return ContextUnits(nest(units, config), ledger.entries, list_rejected(rejected, origins))
+    return ContextUnits(nest(units, config), ledger.entries)
 
 
 def _arrange(units: Units, config: Config, days: Collection[date] | None) -> Units:
@@ -84,4 +98,6 @@ def _arrange(units: Units, config: Config, days: Collection[date] | None) -> Uni
     order = by_user[order_by(ranks_of(day[by_user]))]
     if days is not None:
         order = order[np.isin(day[order], ints(pl.Series(list(days), dtype=pl.Date)))]
-    return replace(units, units=described).take(order)
+    origin = ("source", "file", "user_hash")
+    items, candidates = (f.drop(origin, strict=False) for f in (units.items, units.candidates))
+    return Units(described, items, candidates).take(order)

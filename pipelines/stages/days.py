@@ -5,10 +5,12 @@ from datetime import date, datetime, time, timedelta
 from typing import cast
 from zoneinfo import ZoneInfo
 
+import numba
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from ctxunits.pipelines.stages.grouping import ints, run_starts
+from ctxunits.pipelines.stages.grouping import Ints, ints
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR
 
@@ -36,12 +38,8 @@ def days_of(times: pl.Series, timezone: str) -> pl.Series:
         return times.cast(pl.Date).alias("day")
     first, last = (day_of(cast(int, bound), timezone) for bound in (times.min(), times.max()))
     # A search among midnights is several times quicker than converting each time to the zone.
-    midnights = [day_start(day, timezone) for day in days_between(first, last)]
-    moments = ints(times)
-    starts = np.flatnonzero(run_starts(moments))
-    days = np.searchsorted(midnights, moments[starts], "right").astype(np.int32)
-    days = days.repeat(np.diff(starts, append=len(moments)))
-    found = pl.Series("day", days + ((first - _EPOCH).days - 1))
+    midnights = [day_start(day, timezone) for day in days_between(first, last + timedelta(1))]
+    found = pl.Series("day", _days(ints(times), ints(np.array(midnights)), (first - _EPOCH).days))
     return (found.set(times.is_null(), None) if times.has_nulls() else found).cast(pl.Date)
 
 
@@ -79,3 +77,14 @@ def margin_days(config: Config, day: date) -> tuple[date, date]:
     before = longest + NEAR_MISS + units.max_span + units.max_pause
     after = max(label_reach(config), NEAR_MISS) + config.matching.early_action
     return day_of(day_start(day, zone) - before, zone), day_of(day_end(day, zone) + after, zone)
+
+
+@numba.njit(cache=True, nogil=True)
+def _days(times: Ints, midnights: Ints, first: int) -> NDArray[np.int32]:
+    """Neighbours mostly share a day, and then need no search."""
+    days, day = np.empty(len(times), np.int32), 0
+    for row, moment in enumerate(times):
+        if not midnights[day] <= moment < midnights[day + 1]:
+            day = int(np.searchsorted(midnights[1:-1], moment, "right"))
+        days[row] = first + day
+    return days

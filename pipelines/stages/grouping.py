@@ -59,8 +59,7 @@ def offsets_of(groups: Ints, count: int) -> Ints:
 def order_by(groups: Ints, *keys: Ints) -> Ints:
     """The stable order of rows by group number, then by up to three keys."""
     first, second, third = (ints(key) for key in (*keys, groups, groups, groups)[:3])
-    offsets = offsets_of(groups, 0)
-    return ints(_order_by(ints(groups), offsets, first, second, third))
+    return ints(_order_by(ints(groups), offsets_of(groups, 0), first, second, third))
 
 
 def run_starts(*keys: Ints) -> Mask:
@@ -100,11 +99,9 @@ def as_text(rows: pl.DataFrame, columns: Sequence[str]) -> list[pl.Expr]:
     return keys
 
 
-def ranges(starts: Ints, lengths: Ints) -> Ints:
-    """The integers of each range, one range after another."""
-    return ints(
-        np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
-    )
+def take(frame: pl.DataFrame, rows: Ints) -> pl.DataFrame:
+    """`frame[rows]`, which takes fifteen times as long if the frame is in several chunks."""
+    return frame.rechunk()[pl.Series(rows.astype(np.uint32))]
 
 
 @numba.njit(cache=True, nogil=True)

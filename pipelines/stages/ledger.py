@@ -1,13 +1,15 @@
 """Counts rows by day, source and fate, and lists those that were set aside."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
+from typing import cast
 
+import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.stages.days import days_of
-from ctxunits.pipelines.stages.rows import stack
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import REJECTED
 
@@ -49,24 +51,36 @@ class Ledger:
 
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
-        self._counts = [pl.DataFrame(schema=ENTRIES)]
+        self._counts: Counter[tuple[int | None, str | None, str, str]] = Counter()
 
-    def count(self, entry: str | pl.Expr, *frames: pl.DataFrame) -> None:
+    def count(self, entry: str, *frames: pl.DataFrame) -> None:
         for rows in filter(len, frames):
-            keys: dict[str, pl.Series | pl.Expr] = {"day": self._origins.day(rows)}
-            if rows["time"].has_nulls():
-                keys["file"] = pl.when(pl.lit(keys["day"]).is_null()).then("file")
-            if isinstance(entry, pl.Expr):
-                keys["entry"] = entry
-            counts = rows.select("source", **keys).group_by(pl.all()).len("rows")
-            constants = {"file": pl.lit(None, pl.Int32), "entry": pl.lit(str(entry))}
-            counts = counts.with_columns(**{k: v for k, v in constants.items() if k not in keys})
-            self._counts.append(self._origins.named(counts).select(*ENTRIES).cast(ENTRIES))
+            days = self._origins.day(rows).to_physical()
+            sources = rows["source"]
+            if days.has_nulls():
+                undated = rows.filter(days.is_null())
+                for file, source, count in self._tally(undated["file"], undated["source"]):
+                    self._counts[None, self._origins.paths[file], source, entry] += count
+                days, sources = days.drop_nulls(), sources.filter(days.is_not_null())
+            for day, source, count in self._tally(days, sources):
+                self._counts[day, None, source, entry] += count
+
+    def count_rejected(self, rejected: pl.DataFrame) -> None:
+        for (reason,), rows in rejected.partition_by("reason", as_dict=True).items():
+            self.count(reason, rows)
 
     @property
     def entries(self) -> pl.DataFrame:
         """`LEDGER`, with the `file` of the rows that have no day."""
-        return stack(self._counts)
+        rows = [(*key, count) for key, count in self._counts.items()]
+        return pl.DataFrame(rows, ENTRIES, orient="row")
+
+    def _tally(self, keys: pl.Series, sources: pl.Series) -> Iterator[tuple[int, str, int]]:
+        """How many rows each key has from each source."""
+        names, least = list(self._origins.config.sources), cast(int, keys.min() or 0)
+        counts = np.bincount((keys.to_numpy() - least) * len(names) + sources.to_numpy())
+        for cell in np.flatnonzero(counts).tolist():
+            yield least + cell // len(names), names[cell % len(names)], int(counts[cell])
 
 
 def list_rejected(rejected: pl.DataFrame, origins: Origins) -> pl.DataFrame:

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from ctxunits.pipelines.stages.grouping import ints
+from ctxunits.pipelines.stages.grouping import Ints, ints
 from ctxunits.pipelines.stages.units import Units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.features import Feature
@@ -51,6 +52,12 @@ def conform(stored: pa.Table, schema: pa.Schema) -> pa.Table:
 
 def whole(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def lengths_of(lists: pa.Array | pa.ChunkedArray) -> Ints:
+    """A null list is empty."""
+    lengths = pc.list_value_length(lists)
+    return np.asarray(lengths.fill_null(0) if lengths.null_count else lengths, np.int64)
 
 
 def _lists(

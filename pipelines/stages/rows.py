@@ -145,7 +145,12 @@ def hash_range(bucket: int, buckets: int) -> tuple[int, int]:
 
 
 def _hash(ids: pl.Series) -> Ints:
-    return hash_ids(ids.to_arrow())
+    """A list's rows repeat its ids, so each run of them is hashed once."""
+    starts = np.flatnonzero(ids.ne_missing(ids.shift()).to_numpy()[1:]) + 1
+    if 2 * len(starts) >= len(ids):
+        return hash_ids(ids.to_arrow())
+    starts = np.append(0, starts)
+    return hash_ids(ids[starts].to_arrow()).repeat(np.diff(starts, append=len(ids)))
 
 
 def _fill(rows: pl.DataFrame, part: str) -> pl.DataFrame:

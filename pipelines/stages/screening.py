@@ -45,22 +45,29 @@ def drop_timeless(rows: Rows) -> Rows:
     return rows.rejecting(timeless, listed=rows.listed.drop_nulls("time"))
 
 
-def limit_users(rows: Rows, config: Config) -> Rows:
-    """Once a user has had the limit of rows on a day, that day's later rows are set aside.
+def limit_users(rows: Rows, config: Config, *, more_to_come: bool = False) -> Rows:
+    """Sets aside a user's rows of a day, from the time of the first that is past the limit.
 
-    The earliest are kept, so what happens later never changes a history.
+    The earliest are kept, so what happens later never changes a history. While there is more to
+    come that first row stays too, since it tells the time.
     """
     limit = config.limits.rows_per_user_day
     parts = {name: rows.parts[name] for name in _OF_USERS}
+    if sum(map(len, parts.values())) <= limit:
+        return rows
     keys = pl.concat(part.select("user_hash", "time") for part in parts.values())
-    if len(keys) <= limit or np.bincount(ints(keys["user_hash"]) & 0xFFFF).max() <= limit:
+    if np.bincount(ints(keys["user_hash"]) & 0xFFFF).max() <= limit:
         return rows
     time = ints(keys["time"])
     groups = group_ids(ints(keys["user_hash"]), ints(days_of(keys["time"], config.timezone)))
-    offsets = offsets_of(groups, 0)
-    last_kept = time[order_by(groups, time)[np.minimum(offsets[:-1] + limit, offsets[1:]) - 1]]
+    order, offsets = order_by(groups, time), offsets_of(groups, 0)
+    is_excess = np.zeros(len(keys), np.bool_)
+    for group in np.flatnonzero(np.diff(offsets) > limit):
+        own = order[offsets[group] : offsets[group + 1]]
+        kept = limit + 1 if more_to_come else np.searchsorted(time[own], time[own[limit]])
+        is_excess[own[kept:]] = True
     bounds = np.cumsum([len(part) for part in parts.values()])[:-1]
-    excess = dict(zip(parts, np.split(time > last_kept[groups], bounds), strict=True))
+    excess = dict(zip(parts, np.split(is_excess, bounds), strict=True))
     return rows.rejecting(
         *(set_aside(part.filter(excess[name]), Reason.HEAVY_USER) for name, part in parts.items()),
         **{name: part.filter(~excess[name]) for name, part in parts.items()},

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctxunits.pipelines.features import timeline_reach
+from ctxunits.pipelines.shards.runs import rows_of
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.stages.grouping import (
     Ints,
@@ -18,12 +19,11 @@ from ctxunits.pipelines.stages.grouping import (
     hashes,
     ints,
     order_by,
-    ranges,
     ranks_of,
     run_starts,
     tied_places,
 )
-from ctxunits.pipelines.stages.nesting import whole
+from ctxunits.pipelines.stages.nesting import lengths_of, whole
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import ACTION, FEATURE, KNOWN, MASKED, WEIGHTS
 
@@ -77,6 +77,9 @@ def same_units(first: pa.Table, second: pa.Table) -> bool:
     """Whether two tables of one schema hold the same units, in whatever order."""
     if len(first) != len(second):
         return False
+    # The same build gives the same order. Sorting is for the rest, and Polars for any NaN.
+    if first.equals(second):
+        return True
     one, other = (pl.DataFrame(units.take(timeline_order(units))) for units in (first, second))
     return one.equals(other)
 
@@ -90,11 +93,11 @@ def make_timelines(units: pa.Table, days: Collection[date], config: Config) -> T
         order = order[_in_reach(units, order, is_target[order], config)]
     is_target = is_target[order]
 
-    shown, scored = (_lengths(units[name]) for name in ("items", "candidates"))
+    shown, scored = (lengths_of(units[name]) for name in ("items", "candidates"))
     # Candidates follow all shown items in `_rows`. A history has no use for them.
     starts = [shown.cumsum() - shown, shown.sum() + scored.cumsum() - scored]
     lengths = np.column_stack([shown[order], scored[order] * is_target])
-    rows = ranges(np.column_stack(starts)[order].ravel(), lengths.ravel())
+    rows = rows_of(np.column_stack(starts)[order].ravel(), lengths.ravel())
 
     dropped = ["day", "user_hash", "target", "items", "candidates"]
     described = (
@@ -120,10 +123,6 @@ def _in_reach(units: pa.Table, order: Ints, is_target: Mask, config: Config) -> 
     since = known[oldest] - (timeline_reach(config) - config.history.lookback)
     is_history: Mask = (since.repeat(lengths) <= known) & (known < last.repeat(lengths))
     return is_target | is_history
-
-
-def _lengths(lists: pa.ChunkedArray) -> Ints:
-    return ints(pc.list_value_length(lists).to_numpy())
 
 
 def _rows(units: pa.Table, config: Config) -> pa.Table:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import numba
 import numpy as np
 import polars as pl
 
+from ctxunits.pipelines.shards.runs import rows_of
 from ctxunits.pipelines.stages.grouping import (
     Ints,
     Mask,
@@ -19,9 +21,10 @@ from ctxunits.pipelines.stages.grouping import (
     mix,
     offsets_of,
     order_by,
-    ranges,
     ranks_of,
     run_starts,
+    take,
+    tied_places,
 )
 from ctxunits.pipelines.stages.rows import set_aside, stack
 from ctxunits.schemas.config import Config
@@ -56,12 +59,12 @@ class Units:
         return np.repeat(np.arange(len(self.units)), ints(self.units[rows]))
 
     def take(self, order: Ints) -> Self:
-        def rows_of(name: str) -> Ints:
+        def rows(name: str) -> pl.DataFrame:
             lengths = ints(self.units[name])
-            return ranges((lengths.cumsum() - lengths)[order], lengths[order])
+            starts = lengths.cumsum() - lengths
+            return take(getattr(self, name), rows_of(starts[order], lengths[order]))
 
-        items, candidates = self.items[rows_of("items")], self.candidates[rows_of("candidates")]
-        return type(self)(self.units[order], items, candidates)
+        return type(self)(take(self.units, order), rows("items"), rows("candidates"))
 
 
 def feature_columns(config: Config, rows: pl.DataFrame, *scopes: Scope) -> list[str]:
@@ -83,44 +86,47 @@ def form_units(listed: pl.DataFrame, config: Config) -> tuple[Units, pl.DataFram
     """
     time, position = ints(listed["time"]), ints(listed["position"], _LAST_POSITION)
     candidate = listed["candidate"].to_numpy()
-    item = ranks_of(hashes(listed["item_id"]), listed["item_id"])
+    item = hashes(listed["item_id"])
     request = hashes(listed["request_id"])
     request = mix(hashes(listed["domain"]), np.where(request == 0, time, request))
     groups = group_ids(ints(listed["user_hash"]), request)
     order = order_by(groups, time, position)
 
-    rules = config.units
-    unit, first, leads = _walk(
-        order, groups, time, ints(2 * item + candidate), rules.max_pause, rules.max_span
-    )
+    rules, bounds = config.units, offsets_of(groups, 0)
+    walked = order, bounds, time, ints(item + candidate)
+    unit, first, leads = _walk(*walked, rules.max_pause, rules.max_span)
     kept = _settle_repeats(listed, config, first, time, position)
     is_shown = np.zeros(len(leads), np.bool_)
     is_shown[unit[kept & ~candidate]] = True
     leads = _settle_context(listed, config, unit, leads, time)[is_shown]
 
-    rejected = [
-        set_aside(listed.filter(first < 0), Reason.PAST_SPAN),
-        set_aside(listed.filter((first >= 0) & ~kept), Reason.DUPLICATE),
-        set_aside(listed.filter(kept & ~is_shown[unit]), Reason.NOTHING_SHOWN),
-    ]
-    kept &= is_shown[unit]
-    unit = (is_shown.cumsum() - 1)[unit]
+    has_shown = is_shown[unit]
+    dropped = {
+        Reason.PAST_SPAN: first < 0,
+        Reason.DUPLICATE: (first >= 0) & ~kept,
+        Reason.NOTHING_SHOWN: kept & ~has_shown,
+    }
+    rejected = [set_aside(listed[np.flatnonzero(rows)], why) for why, rows in dropped.items()]
+    kept &= has_shown
 
-    def arranged(rows: Ints) -> tuple[Ints, Ints]:
-        rows = rows[order_by(unit[rows], position[rows], time[rows], item[rows])]
-        return rows, offsets_of(unit[rows], len(leads))
+    def arranged(chosen: Mask) -> tuple[Ints, Ints]:
+        """These rows by unit, position, time and id, and how many each unit has."""
+        rows, starts = _by_position(order, chosen, unit, position, time)
+        if len(tied := tied_places(starts)):
+            ranks = ranks_of(item[rows[tied]], listed["item_id"][rows[tied]])
+            rows[tied] = rows[tied][order_by(starts[tied].cumsum() - 1, ranks)]
+        return rows, np.bincount(unit[rows], minlength=len(is_shown))[is_shown]
 
-    shown, shown_offsets = arranged(np.flatnonzero(kept & ~candidate))
-    scored, scored_offsets = arranged(np.flatnonzero(kept & candidate))
+    (shown, items), (scored, candidates) = arranged(kept & ~candidate), arranged(kept & candidate)
     context = feature_columns(config, listed, "context", "user")
-    units = listed.select(*_UNIT_COLUMNS, *context)[leads].with_columns(
-        known=np.minimum.reduceat(time[shown], shown_offsets[:-1]),
+    units = take(listed.select(*_UNIT_COLUMNS, *context), leads).with_columns(
+        known=np.minimum.reduceat(time[shown], items.cumsum() - items),
         event=False,
-        items=np.diff(shown_offsets),
-        candidates=np.diff(scored_offsets),
+        items=items,
+        candidates=candidates,
     )
     of_items = listed.drop(*context, "user_id", "request_id", "domain", "candidate")
-    return Units(units, of_items[shown], of_items[scored]), stack(rejected)
+    return Units(units, take(of_items, shown), take(of_items, scored)), stack(rejected)
 
 
 def _settle_repeats(
@@ -144,12 +150,11 @@ def _settle_context(
 ) -> Ints:
     """The row that gives each unit its context: of its earliest, that with the least values."""
     context = feature_columns(config, listed, "context", "user")
-    lead = leads[unit]
-    differs = np.zeros(len(unit), np.bool_)
-    for column in context:
-        values = hashes(listed[column])
-        differs |= values != values[lead]
-    rivals = np.flatnonzero(differs & (time == time[lead]))
+    if not context:
+        return leads
+    lead, values = leads[unit], reduce(mix, (hashes(listed[column]) for column in context))
+    rivals = np.flatnonzero(values != values[lead])
+    rivals = rivals[time[rivals] == time[lead[rivals]]]
     tied = np.concatenate([np.unique(lead[rivals]), rivals])
     least = least_of(listed, tied, unit[tied], context)
     leads[unit[least]] = least
@@ -158,6 +163,8 @@ def _settle_context(
 
 def least_of(frame: pl.DataFrame, rows: Ints, groups: Ints, columns: Sequence[str]) -> Ints:
     """From each group of these rows, the one whose values are least as text."""
+    if len(rows) == 0:
+        return rows
     order = np.argsort(groups)
     starts = run_starts(groups[order])
     return break_ties(rows[order], starts, frame, as_text(frame, columns))[starts]
@@ -165,27 +172,58 @@ def least_of(frame: pl.DataFrame, rows: Ints, groups: Ints, columns: Sequence[st
 
 @numba.njit(cache=True, nogil=True)
 def _walk(
-    order: Ints, groups: Ints, time: Ints, item: Ints, max_pause: int, max_span: int
+    order: Ints, bounds: Ints, time: Ints, item: Ints, max_pause: int, max_span: int
 ) -> tuple[Ints, Ints, Ints]:
-    """Each row's unit, the first row of its item there (-1 past the span), and units' firsts."""
-    unit = np.empty(len(order), np.int64)
-    first = np.empty(len(order), np.int64)
-    leads = np.empty(len(order), np.int64)
-    items = item.max() + 1 if len(item) else 0
-    last_unit = np.full(items, -1, np.int64)
-    last_first = np.empty(items, np.int64)
-    current = previous = -1
-    for row in order:
-        if current < 0 or groups[row] != groups[previous] or time[row] - time[previous] > max_pause:
-            current += 1
-            leads[current] = row
-        previous = row
-        unit[row] = current
-        if time[row] - time[leads[current]] > max_span:
-            first[row] = -1
-            continue
-        if last_unit[item[row]] != current:
-            last_unit[item[row]] = current
-            last_first[item[row]] = row
-        first[row] = last_first[item[row]]
+    """Each row's unit, the first row of its item there (-1 past the span), and units' firsts.
+
+    `bounds` cuts `order` into requests, and `item` is a hash.
+    """
+    unit, first, leads = np.empty_like(order), np.empty_like(order), np.empty_like(order)
+    # A hash table of first rows. Those of earlier units count as empty, so it is never cleared.
+    size, longest = 64, np.diff(bounds).max() if len(order) else 0
+    while size < 2 * longest:
+        size *= 2
+    rows, owners = np.empty(size, np.int64), np.full(size, -1, np.int64)
+    current = -1
+    for request in range(len(bounds) - 1):
+        start, stop = bounds[request], bounds[request + 1]
+        mask = 63 if stop - start <= 32 else size - 1  # Most requests stay in the cache.
+        for place in range(start, stop):
+            row = order[place]
+            if place == start or time[row] - time[order[place - 1]] > max_pause:
+                current += 1
+                leads[current] = row
+            unit[row] = current
+            if time[row] - time[leads[current]] > max_span:
+                first[row] = -1
+                continue
+            slot = item[row] >> 20 & mask
+            while owners[slot] == current and item[rows[slot]] != item[row]:
+                slot = (slot + 1) & mask
+            if owners[slot] != current:
+                owners[slot], rows[slot] = current, row
+            first[row] = rows[slot]
     return unit, first, leads[: current + 1].copy()
+
+
+@numba.njit(cache=True, nogil=True)
+def _by_position(
+    order: Ints, chosen: Mask, unit: Ints, position: Ints, time: Ints
+) -> tuple[Ints, Mask]:
+    """Sorts the chosen rows of each unit, which `order` has by time, and marks where ties start."""
+    rows = order[chosen[order]]
+    starts = np.ones(len(rows), np.bool_)
+    start = 0
+    while start < len(rows):
+        stop, is_sorted = start + 1, True
+        while stop < len(rows) and unit[rows[stop]] == unit[rows[start]]:
+            is_sorted &= position[rows[stop - 1]] <= position[rows[stop]]
+            stop += 1
+        if not is_sorted:
+            own = rows[start:stop]
+            own[:] = own[np.argsort(position[own], kind="mergesort")]
+        for place in range(start + 1, stop):
+            row, before = rows[place], rows[place - 1]
+            starts[place] = position[row] != position[before] or time[row] != time[before]
+        start = stop
+    return rows, starts

@@ -36,7 +36,7 @@ def make(sources, whole_until=DAY, **settings):
         pieces.append(Rows.of_source(config, name, 0, mapped.rows, mapped.rejected))
     rows = assign_owners(rate_own_matches(Rows.concat(pieces), config), config)
     watermarks = dict.fromkeys(config.actions, NOON + whole_until)
-    made = make_context_units(rows, Origins(config, ["log"], [None]), watermarks)
+    made = make_context_units([rows], Origins(config, ["log"], [None]), watermarks)
     ledger = Counter()
     for name, entry, count in made.ledger.select("source", "entry", "rows").iter_rows():
         ledger[name, entry] += count
