@@ -12,7 +12,7 @@ from typing import Any
 
 import polars as pl
 
-from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources import numerals, values
 from ctxunits.pipelines.sources.delimited import read_delimited
 from ctxunits.pipelines.sources.files import SourceFile, partitions_of
 from ctxunits.pipelines.sources.json_lines import blocks
@@ -52,9 +52,9 @@ class Field:
     def numbers(self) -> pl.Series | None:
         """Its values, if all are numbers or flags."""
         try:
-            numbers = values.to_number(self.text)
+            numbers = numerals.to_number(self.text)
         except values.AmbiguousError:
-            numbers = values.to_number(self.text, decimal=".")
+            numbers = numerals.to_number(self.text, decimal=".")
         return None if numbers.has_nulls() or numbers.is_empty() else numbers
 
     @property
@@ -87,7 +87,9 @@ def sample_records(file: SourceFile) -> list[Record]:
 
 
 def _like_names(cells: list[str]) -> list[str]:
-    return [cell for cell in cells if re.match(r"\D", cell)]
+    """The cells that could name a column. None could in a row that was split at the wrong mark."""
+    is_unsplit = len(re.findall(r"[;\t|]", "".join(cells))) > 1
+    return [] if is_unsplit else [cell for cell in cells if re.match(r"\D", cell)]
 
 
 def _json_records(path: str) -> Iterator[Record]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from ctxunits.pipelines.sources.values import Decimal
+from ctxunits.pipelines.sources.numerals import Decimal
 from ctxunits.schemas.tables import Reason
 
 

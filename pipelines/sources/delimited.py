@@ -1,13 +1,10 @@
 """Parses CSV and its kin as people and spreadsheets save them. Every value is read as text."""
 
-import codecs
 import collections
-import contextlib
 import csv
 import io
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
@@ -16,30 +13,23 @@ import pyarrow.csv
 
 from ctxunits.pipelines.sources.batches import RawBatch
 from ctxunits.pipelines.sources.files import open_file
-from ctxunits.pipelines.sources.values import Decimal, letters_of
+from ctxunits.pipelines.sources.headers import (
+    Header,
+    Pick,
+    dialect_of,
+    find_header,
+    require_distinct,
+)
+from ctxunits.pipelines.sources.numerals import Decimal
+from ctxunits.pipelines.sources.values import letters_of
 from ctxunits.schemas.config.sources import Csv
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
 
-Pick = Callable[[list[str]], list[str]]
-"""Chooses the wanted ones among a file's column names."""
-
-_SEPARATORS = [",", ";", "\t", "|"]
-_HEAD_LINES = 50
-_HEAD_BYTES = 2**18
-
-
-@dataclass(frozen=True)
-class _Header:
-    separator: str
-    names: list[str]
-    lines: int
-    """The lines above the first row."""
-
 
 def read_delimited(path: str, options: Csv, pick: Pick, line_length: int) -> Iterator[RawBatch]:
     try:
-        header = _find_header(path, options, pick)
+        header = find_header(path, options, pick)
         if header is not None:
             yield from _read_rows(path, options, header, pick(header.names), line_length)
     except UnicodeError:
@@ -49,59 +39,8 @@ def read_delimited(path: str, options: Csv, pick: Pick, line_length: int) -> Ite
         ) from None
 
 
-def require_distinct(path: str, columns: list[str]) -> None:
-    if repeated := [name for name, count in collections.Counter(columns).items() if count > 1]:
-        raise InputError(f"{path}: the header has the column {repeated[0]} twice")
-
-
-def _find_header(path: str, options: Csv, pick: Pick) -> _Header | None:
-    with open_file(path) as stream:
-        head = codecs.getincrementaldecoder(options.encoding)().decode(stream.read(_HEAD_BYTES))
-    lines = list(itertools.islice(io.StringIO(head.lstrip("\ufeff"), newline=""), _HEAD_LINES))
-    if not "".join(lines).strip():
-        return None
-    if options.names:
-        return _Header(options.separator or _sniff(lines), list(options.names), 0)
-    header = _best_header(lines, options.separator or ",", options, pick)
-    only_commas = not any(other in line for line in lines for other in _SEPARATORS[1:])
-    if options.separator or only_commas or 1 < len(pick(header.names)) < len(header.names):
-        return header
-    # Odd text in the rows can mislead a sniffer, so its word is held against the wanted columns.
-    headers = (_best_header(lines, one, options, pick) for one in (_sniff(lines), *_SEPARATORS))
-    return max(headers, key=lambda found: len(pick(found.names)))
-
-
-def _sniff(lines: list[str]) -> str:
-    from clevercsv import Detector  # Slow to import, and a plain comma needs no sniffing.
-
-    sample = "".join(line[:2000].rstrip("\r\n") + "\n" for line in lines if line.strip())
-    dialect = Detector().detect(sample, delimiters=_SEPARATORS)
-    return (dialect and dialect.delimiter) or ","
-
-
-def _best_header(lines: list[str], separator: str, options: Csv, pick: Pick) -> _Header:
-    """The first row that names the most wanted columns, which passes over a title."""
-    reader = csv.reader(lines, **_dialect(separator, options))
-    rows = []
-    with contextlib.suppress(csv.Error):
-        for row in reader:
-            rows.append(_Header(separator, [name.strip() for name in row], reader.line_num))
-    filled = [row for row in rows if any(row.names)] or [_Header(separator, [""], 0)]
-    return max(filled, key=lambda row: len(pick(row.names)))
-
-
-def _dialect(separator: str, options: Csv) -> dict[str, Any]:
-    quoting = csv.QUOTE_MINIMAL if options.quote else csv.QUOTE_NONE
-    return {
-        "delimiter": separator,
-        "quotechar": options.quote,
-        "quoting": quoting,
-        "skipinitialspace": separator != " ",
-    }
-
-
 def _read_rows(
-    path: str, options: Csv, header: _Header, wanted: list[str], line_length: int
+    path: str, options: Csv, header: Header, wanted: list[str], line_length: int
 ) -> Iterator[RawBatch]:
     require_distinct(path, wanted)
     numbered = [str(index) for index in range(len(header.names))]
@@ -134,7 +73,7 @@ def _read_rows(
 
 
 def _mend(
-    lines: list[str], options: Csv, header: _Header
+    lines: list[str], options: Csv, header: Header
 ) -> tuple[list[list[bytes | None]], list[tuple[Reason, str]]]:
     """Of rows with too few or too many fields: those that are sound after all, and the others.
 
@@ -143,7 +82,7 @@ def _mend(
     mended, bad, width = [], [], len(header.names)
     for line in lines:
         try:
-            cells = next(csv.reader([line], **_dialect(header.separator, options)), [])
+            cells = next(csv.reader([line], **dialect_of(header.separator, options)), [])
         except csv.Error:
             cells = [line]
         if len(cells) >= width and not "".join(cells[width:]).strip():
@@ -153,7 +92,7 @@ def _mend(
     return mended, bad
 
 
-def _as_text(frame: pl.DataFrame, options: Csv, header: _Header, wanted: list[str]) -> pl.DataFrame:
+def _as_text(frame: pl.DataFrame, options: Csv, header: Header, wanted: list[str]) -> pl.DataFrame:
     """The wanted columns of the rows that are not blank."""
     if frame[:, 0].has_nulls():
         frame = frame.filter(pl.any_horizontal(pl.all().is_not_null()))
@@ -175,7 +114,7 @@ def _as_text(frame: pl.DataFrame, options: Csv, header: _Header, wanted: list[st
 def _parse(
     stream: pa.NativeFile,
     options: Csv,
-    header: _Header,
+    header: Header,
     names: list[str],
     line_length: int,
     on_uneven_row: Callable[[Any], str],
@@ -211,14 +150,14 @@ def _parse(
             raise
 
 
-def _check_quotes(path: str, options: Csv, header: _Header, line_length: int) -> None:
+def _check_quotes(path: str, options: Csv, header: Header, line_length: int) -> None:
     """A stray quote swallows the rows up to the next quote, and Arrow's parser does not mind."""
     csv.field_size_limit(max(csv.field_size_limit(), line_length))
     like_rows, unlike_rows, place = 0, 0, ""
     with open_file(path) as stream:
         text = io.TextIOWrapper(stream, options.encoding)
         rows = itertools.islice(text, header.lines, None)
-        reader = csv.reader(rows, **_dialect(header.separator, options), strict=True)
+        reader = csv.reader(rows, **dialect_of(header.separator, options), strict=True)
         try:
             for cells in (cells for cells in reader if "\n" in "".join(cells)):
                 spanning = [cell if "\n" in cell else "" for cell in cells]

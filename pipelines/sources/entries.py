@@ -7,7 +7,7 @@ from functools import partial
 
 import polars as pl
 
-from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources import numerals, values
 from ctxunits.pipelines.sources.batches import RawBatch
 from ctxunits.pipelines.sources.expressions import (
     Expression,
@@ -32,7 +32,7 @@ class Entries:
         self.layout, self.batch, self.file = layout, batch, file
         self.to_id = partial(values.to_text, typeless=batch.typeless, from_json=batch.sparse)
         self.to_number = partial(
-            values.to_number, decimal=layout.source.csv.decimal or batch.decimal
+            numerals.to_number, decimal=layout.source.csv.decimal or batch.decimal
         )
         folders, frame = partitions_of(file), batch.frame
         for name in layout.columns_among(folders):

@@ -12,7 +12,7 @@ from typing import Literal
 
 import polars as pl
 
-from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources import numerals, values
 
 Path = tuple[str, ...]
 Use = Literal["any", "text", "number", "equal", "ordered", "flag", "list", "ids"]
@@ -68,7 +68,7 @@ def as_used(
     if use == "text":
         return to_id(column)
     if use == "flag":
-        return values.to_flag(column)
+        return numerals.to_flag(column)
     if use == "list":
         return values.to_list(column)
     if use == "ids":

@@ -99,8 +99,9 @@ def decode_text(
 def _parse(block: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame:
     if not block or block.isspace():
         return pl.DataFrame(schema=schema)
+    block = _with_large_floats_quoted(block)
     # Here `ignore_errors` only makes a field of another shape null; bad syntax still raises.
-    return pl.read_ndjson(_with_large_floats_quoted(block), schema=schema, ignore_errors=True)
+    return pl.read_ndjson(block, schema=schema, ignore_errors=True).rechunk()
 
 
 def _with_large_floats_quoted(block: bytes) -> bytes:

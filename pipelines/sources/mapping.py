@@ -11,7 +11,7 @@ from functools import partial
 
 import polars as pl
 
-from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources import numerals, values
 from ctxunits.pipelines.sources.batches import Mapped
 from ctxunits.pipelines.sources.entries import Entries
 from ctxunits.pipelines.sources.fields import DETAIL_LENGTH, Fault
@@ -47,10 +47,12 @@ def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
     _require_keys(config, entries, columns)
     columns |= _position(entries, order)
     for action in source.labels:
-        columns[LABEL + action] = entries.read(f"labels.{action}", values.to_flag).fill_null(False)
+        columns[LABEL + action] = entries.read(f"labels.{action}", numerals.to_flag).fill_null(
+            False
+        )
     columns |= read_features(entries, absent)
 
-    rows, rejected = _set_aside(pl.DataFrame(columns), fields.faults)
+    rows, rejected = _set_aside(pl.DataFrame(columns).rechunk(), fields.faults)
     if bad_lines := entries.batch.bad_lines:
         plain = [(reason.value, detail) for reason, detail in bad_lines]
         rejected.append(pl.DataFrame(plain, schema=["reason", "detail"], orient="row"))
@@ -89,7 +91,7 @@ def _apply_where(entries: Entries, clock: Clock) -> tuple[pl.Series | None, pl.S
     if entries.layout.source.where is None:
         return None, no_times
     with entries.blame("where"):
-        condition = values.to_flag(entries.raw("where"))
+        condition = numerals.to_flag(entries.raw("where"))
     kept = condition.fill_null(False)
     for fault in entries.fields.faults:
         # A condition that is unknown because the row is broken must not hide the fault.

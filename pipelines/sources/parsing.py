@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.delimited import Pick, read_delimited, require_distinct
+from ctxunits.pipelines.sources.delimited import read_delimited
 from ctxunits.pipelines.sources.files import SourceFile, open_file
+from ctxunits.pipelines.sources.headers import Pick, require_distinct
 from ctxunits.pipelines.sources.json_lines import read_json_lines
 from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.schemas.errors import InputError
@@ -125,6 +126,6 @@ def read_delta(file: SourceFile, pick: Pick, values: int) -> Iterator[RawBatch]:
         table = table.select(pl.selectors.by_name(pick(list(header))))
         yield RawBatch(pl.DataFrame(schema=table.collect_schema()), header=header)
         for frame in table.collect_batches(chunk_size=max(1, values // 32)):
-            yield RawBatch(frame, header=header)
+            yield RawBatch(frame.rechunk(), header=header)
     except (DeltaError, OSError, pl.exceptions.PolarsError) as error:
         raise InputError(f"{file.path}: cannot be read: {str(error).splitlines()[0]}") from error

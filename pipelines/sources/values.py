@@ -1,31 +1,21 @@
-"""Turns a column of any type into ids, numbers, flags or lists. What cannot be read becomes null.
+"""Turns a column of any type into ids or lists. What cannot be read becomes null.
 
 A value gives the same result whichever type its file happened to store it in.
 """
 
 from collections.abc import Callable
-from typing import Literal
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-Decimal = Literal[".", ",", "either"] | None
-"""The decimal mark. With none, it is a dot unless a value shows a comma."""
-
 Convert = Callable[[pl.Series], pl.Series]
 
-_TRUE = ("true", "t", "yes", "y", "on")
-_FALSE = ("false", "f", "no", "n", "off")
-_WORDS = {**dict.fromkeys(_TRUE, "1"), **dict.fromkeys(_FALSE, "0")}
 _BLANKS = ("", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n", "-", "–", "—")
 _SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
 _SPACE = "\0 \t\r\n\x0b\x0c\x85\xa0\u2007\u2009\u202f\u3000\u200b\ufeff"
 _GROUPING_SPACES = "\xa0\u202f"
 
-_ONE_GROUP = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"
-_DECIMAL_COMMA = r"^[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+(e[+-]?\d+)?$"
-_GROUPED = r"^[+-]?[1-9]\d{0,2}(%s\d{2,3})*%s\d{3}(%s\d*)?$"
 _ROUNDED = r"^-?(\d[.,]\d+[eE]\+?\d+|\d[eE]\+\d+|(9\d{15}|\d{17,})\.0+)$"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _LITERAL = rf"{_QUOTED}|[-+.\d][-+.\deE]*|-?inf|nan|None|True|False"
@@ -128,78 +118,6 @@ def to_text(values: pl.Series, typeless: bool = False, from_json: bool = False) 
         grouped = text.str.contains(rf"^\d{{1,3}}([{_GROUPING_SPACES}]\d{{3}})+$")
         text = text.str.replace_all(r"\s", "").zip_with(grouped, text) if grouped.any() else text
     return null_where(text, text == "")
-
-
-def to_number(values: pl.Series, decimal: Decimal = None) -> pl.Series:
-    """Int64 where the column holds only whole numbers, so that they stay exact, else Float64."""
-    if values.dtype.is_nested():
-        raise TypeError(f"it holds {values.dtype}, where one number is needed")
-    if isinstance(values.dtype, pl.Duration):
-        return values.dt.total_seconds(fractional=True)
-    if not is_text(values):
-        exact = values.dtype.is_integer() or values.dtype == pl.Boolean
-        whole = values.cast(pl.Int64, strict=False) if exact else None
-        fits = whole is not None and whole.null_count() == values.null_count()
-        return whole if whole is not None and fits else values.cast(pl.Float64)
-    text = values.cast(pl.String)
-    if decimal == "either":
-        _require_decimal_dots(text)
-        decimal = None
-    plain = (pl.Int64,) if decimal == "," else (pl.Int64, pl.Float64)
-    for dtype in plain:
-        numbers = text.cast(dtype, strict=False)
-        if numbers.null_count() == text.null_count():
-            return numbers
-    text = _respell(null_where(text, is_blank(text)), decimal)
-    numbers = text.cast(pl.Int64, strict=False)
-    if numbers.null_count() == text.null_count():
-        return numbers
-    percent = text.str.ends_with("%").cast(pl.Float64)
-    return text.str.strip_suffix("%").cast(pl.Float64, strict=False) / (1 + 99 * percent)
-
-
-def _require_decimal_dots(text: pl.Series) -> None:
-    """Where 1.234 may be a German 1234, some value such as 0.5 must show that it is not."""
-    for some in (text.head(100), text):
-        dotted = some.filter(some.str.contains(".", literal=True))
-        if not dotted.str.contains(r"^[^\d.]*[1-9]\d{0,2}\.\d{3}[^\d.,]*$").all():
-            return
-    if len(dotted):
-        raise _either_mark(dotted[0])
-
-
-def _either_mark(number: str) -> AmbiguousError:
-    return AmbiguousError(f'{number} may hold decimals or thousands; set csv.decimal to "." or ","')
-
-
-def _respell(text: pl.Series, decimal: Decimal) -> pl.Series:
-    """Numbers as spreadsheets show them, such as `€1.234,50` or `(3)`, in plain digits."""
-    text = text.str.normalize("NFKC").str.to_lowercase()
-    text = text.str.replace_all(r"[\s'\u2019\p{Sc}]", "").replace(_WORDS)
-    text = text.str.replace("−", "-").str.replace(r"^\((.+)\)$|^(.+)-$", "-${1}${2}")
-    digits = text.str.strip_suffix("%")
-    commas = digits.str.contains(_DECIMAL_COMMA)
-    dotted = digits.str.contains(_GROUPED % (r"\.", r"\.", ","))
-    if decimal is None:
-        either = digits.str.contains(_ONE_GROUP % ",")
-        one_dot = digits.str.contains(_ONE_GROUP % r"\.")
-        if commas.any() and (unsure := either | one_dot).any():
-            raise _either_mark(text.filter(unsure)[0])
-        dotted &= ~one_dot
-    marked = text.str.replace_all(",", "", literal=True).zip_with(
-        digits.str.contains(_GROUPED % (",", ",", r"\.")), text
-    )
-    if decimal == ".":
-        return marked
-    swapped = text.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True)
-    return swapped.zip_with(commas | dotted, marked)
-
-
-def to_flag(values: pl.Series) -> pl.Series:
-    """True for `true`, `yes` and numbers above zero, in any case."""
-    if values.dtype == pl.Boolean:
-        return values
-    return to_number(values).cast(pl.Float64).fill_nan(None) > 0
 
 
 def to_list(values: pl.Series) -> pl.Series:

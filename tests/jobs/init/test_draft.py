@@ -48,6 +48,13 @@ def rows_of(config, name):
     )
 
 
+@pytest.mark.parametrize("title", ["", "Export of March, week 2, draft\n"])
+def test_commas_in_the_rows_do_not_hide_the_separator(draft, title):
+    rows = "".join(f"r;u;{item};2021-03-13;1,5;red, warm, soft\n" for item in "ab")
+    config = draft({"search.csv": f"{title}req;uid;sku;ts;price;title\n{rows}"})
+    assert rows_of(config, "search")["feature_price"].to_list() == [1.5, 1.5]
+
+
 def test_three_csv_files(draft, tmp_path):
     config = draft(
         {

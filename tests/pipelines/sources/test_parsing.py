@@ -32,6 +32,7 @@ SAVED = {
     "title": "Export of 1 March, 2026\n\n" + CLEAN,
     "flag words": CLEAN.replace(",1\n", ",YES\n").replace(",0\n", ",False\n"),
     "tabs": f"req\tuid\tsku\tts\tprice\thit\nr1\t7\ta,b\t{T}\t1234.5\t1\nr2\t\té\t{T}\t-.25\t\n",
+    "nul": f"req|uid|sku|ts|price|hit\nr1|7|a,b\0|{T}|1234.5|1\nr2||é|{T}|-.25|\n",
     "european": (
         f"sep=;\nreq;uid;sku;ts;price;hit\nr1;7;a,b;{T};1.234,50 €;TRUE\nr2;;é;{T};-0,25;no\n"
     ),
@@ -130,6 +131,10 @@ def test_a_dot_may_mark_thousands_where_commas_do_not_part_the_fields(write, sep
     assert prices(999, "1.234", decimal=",") == [999, 1234]
     assert prices(999, "1.234", decimal=".") == [999, 1.234]
     assert prices("0.125", "1.234") == [0.125, 1.234]
+    assert prices("19,99", "2.500", "1,234") == [19.99, 2500, 1.234]
+    assert prices("19.99", "2.500", "1,234") == [19.99, 2.5, 1234]
+    with pytest.raises(InputError, match=r"csv\.decimal"):
+        prices("19.99", "0,5", "2.500")
 
 
 @pytest.mark.parametrize("size", [50, 2**20])

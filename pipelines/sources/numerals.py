@@ -1,0 +1,89 @@
+"""Turns a column of any type into numbers or flags, however a spreadsheet has spelt them."""
+
+from typing import Literal
+
+import polars as pl
+
+from ctxunits.pipelines.sources.values import AmbiguousError, is_blank, is_text, null_where
+
+Decimal = Literal[".", ",", "either"] | None
+"""The decimal mark. Unless values show it, None is taken for a dot and "either" is an error."""
+
+_TRUE = ("true", "t", "yes", "y", "on")
+_FALSE = ("false", "f", "no", "n", "off")
+_WORDS = {**dict.fromkeys(_TRUE, "1"), **dict.fromkeys(_FALSE, "0")}
+_ONE_GROUP = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"
+_DECIMAL_COMMA = r"^[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+(e[+-]?\d+)?$"
+_GROUPED = r"^[+-]?[1-9]\d{0,2}(%s\d{2,3})*%s\d{3}(%s\d*)?$"
+
+
+def to_number(values: pl.Series, decimal: Decimal = None) -> pl.Series:
+    """Int64 where the column holds only whole numbers, so that they stay exact, else Float64."""
+    if values.dtype.is_nested():
+        raise TypeError(f"it holds {values.dtype}, where one number is needed")
+    if isinstance(values.dtype, pl.Duration):
+        return values.dt.total_seconds(fractional=True)
+    if not is_text(values):
+        exact = values.dtype.is_integer() or values.dtype == pl.Boolean
+        whole = values.cast(pl.Int64, strict=False) if exact else None
+        fits = whole is not None and whole.null_count() == values.null_count()
+        return whole if whole is not None and fits else values.cast(pl.Float64)
+    text = values.cast(pl.String)
+    if decimal == "either" and not _has_grouping_dots(text):
+        decimal = None
+    for dtype in (pl.Int64,) if decimal in (",", "either") else (pl.Int64, pl.Float64):
+        numbers = text.cast(dtype, strict=False)
+        if numbers.null_count() == text.null_count():
+            return numbers
+    text = _respell(null_where(text, is_blank(text)), decimal)
+    numbers = text.cast(pl.Int64, strict=False)
+    if numbers.null_count() == text.null_count():
+        return numbers
+    percent = text.str.ends_with("%").cast(pl.Float64)
+    return text.str.strip_suffix("%").cast(pl.Float64, strict=False) / (1 + 99 * percent)
+
+
+def _has_grouping_dots(text: pl.Series) -> bool:
+    """Whether a value such as 1.234 is there, with none such as 0.5 to show that it is no 1234."""
+    for some in (text.head(100), text):
+        dotted = some.filter(some.str.contains(".", literal=True))
+        if not dotted.str.contains(r"(^|[^\d.,])[1-9]\d{0,2}(\.\d{3})+($|\D)").all():
+            return False
+    return len(dotted) > 0
+
+
+def _respell(text: pl.Series, decimal: Decimal) -> pl.Series:
+    """Numbers as spreadsheets show them, such as `€1.234,50` or `(3)`, in plain digits."""
+    text = text.str.normalize("NFKC").str.to_lowercase()
+    text = text.str.replace_all(r"[\s'\u2019\p{Sc}]", "").replace(_WORDS)
+    text = text.str.replace("−", "-").str.replace(r"^\((.+)\)$|^(.+)-$", "-${1}${2}")
+    digits = text.str.strip_suffix("%")
+    commas = digits.str.contains(_DECIMAL_COMMA)
+    dotted = digits.str.contains(_GROUPED % (r"\.", r"\.", ","))
+    if decimal in (None, "either"):
+        one_comma, one_dot = (digits.str.contains(_ONE_GROUP % mark) for mark in (",", r"\."))
+        if (decimal or commas.any()) and (unsure := one_comma | one_dot).any():
+            # The other values may settle it, as 19,99 does for 2.500.
+            by_comma = ((commas & ~one_comma) | (dotted & ~one_dot)).any()
+            if by_comma == (digits.str.contains(r"\.\d+$") & ~dotted).any():
+                raise AmbiguousError(
+                    f"{text.filter(unsure)[0]} may hold decimals or thousands; "
+                    'set csv.decimal to "." or ","'
+                )
+            decimal = "," if by_comma else "."
+        else:
+            dotted &= ~one_dot
+    marked = text.str.replace_all(",", "", literal=True).zip_with(
+        digits.str.contains(_GROUPED % (",", ",", r"\.")), text
+    )
+    if decimal == ".":
+        return marked
+    swapped = text.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True)
+    return swapped.zip_with(commas | dotted, marked)
+
+
+def to_flag(values: pl.Series) -> pl.Series:
+    """True for `true`, `yes` and numbers above zero, in any case."""
+    if values.dtype == pl.Boolean:
+        return values
+    return to_number(values).cast(pl.Float64).fill_nan(None) > 0
