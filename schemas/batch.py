@@ -9,7 +9,7 @@ A actions.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 Array = TypeVar("Array")
@@ -80,7 +80,6 @@ class Batch(Generic[Array]):
 def _map_arrays(value: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {name: _map_arrays(part, convert) for name, part in value.items()}
-    if is_dataclass(value) and not isinstance(value, type):
-        parts = (_map_arrays(getattr(value, field.name), convert) for field in fields(value))
-        return type(value)(*parts)
+    if isinstance(value, (Batch, Units, Items, Labels, Lists)):
+        return type(value)(**_map_arrays(vars(value), convert))
     return None if value is None else convert(value)

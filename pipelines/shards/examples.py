@@ -21,6 +21,7 @@ class Examples(NamedTuple):
     ids: Array  # int64 [E]
     request_keys: Array  # int64 [E]
     units: Array  # int64 [E]: the target's row in `units`
+    pooled: Array  # bool [E]: whether the target's candidates were logged
     offsets: Array  # int64 [E + 1]: each example's candidates
     rows: Array  # int32 [C]: the row that gives a candidate its features
     shown_rows: Array  # int32 [C]: the row that gives it its labels, or NOT_SHOWN
@@ -53,7 +54,8 @@ def find_examples(units: UnitArrays, items: ItemArrays) -> Examples:
 
     keys = mix_each(units.domains[targets], units.users[targets])
     keys = mix_each(mix_each(keys, requests), units.times[targets])[owners]
-    return Examples(mix_each(keys, numbers), keys, targets[owners], offsets, rows, shown_rows)
+    ids = mix_each(keys, numbers)
+    return Examples(ids, keys, targets[owners], pooled[owners], offsets, rows, shown_rows)
 
 
 @njit(cache=True, nogil=True)

@@ -101,7 +101,7 @@ class Gatherer:
             instance_offsets=unit_offsets[selection.example_offsets],
             units=Units(selection.item_offsets, selection.ages, unit_features),
             items=Items(positions, selection.feedback, self._take_items(selection, times)),
-            labels=self._labels(targets, offsets, copy_runs(self.examples.shown_rows, candidates)),
+            labels=self._labels(indices, offsets, candidates),
         )
         if self._counts:
             shown, actions = copy_runs(self._shown, selection.items), len(self.schema.actions)
@@ -154,41 +154,50 @@ class Gatherer:
                 features[name] = decode(column.table, codes)
         return features
 
-    def _labels(self, targets: Array, offsets: Array, shown_rows: Array) -> Labels[Array]:
-        items = self.items
-        logged = items.candidate_offsets[1:][targets] > items.candidate_offsets[targets]
-        return Labels(
+    def _labels(self, indices: Array, offsets: Array, candidates: Runs) -> Labels[Array]:
+        items, examples = self.items, self.examples
+        columns = _look_up_labels(
+            copy_runs(examples.shown_rows, candidates),
             offsets,
-            shown_rows != NOT_SHOWN,
-            np.repeat(logged, np.diff(offsets)),
-            *_look_up_labels(
-                shown_rows,
-                (items.positions, items.feedback, items.closed, self._delays),
-                len(self.schema.actions),
-            ),
+            examples.pooled.take(indices),
+            (items.positions, items.feedback, items.closed, self._delays),
+            len(self.schema.actions),
         )
+        return Labels(offsets, *columns)
 
 
 @njit(cache=True, nogil=True)
 def _look_up_labels(
-    rows: Array, columns: tuple[Array, ...], action_count: int
-) -> tuple[Array, Array, Array, Array]:
+    rows: Array, offsets: Array, pooled: Array, columns: tuple[Array, ...], action_count: int
+) -> tuple[Array, Array, Array, Array, Array, Array]:
+    """The fields of `Labels` that follow its offsets."""
     row_positions, feedback, closed, row_delays = columns
     positions, delays = np.empty(len(rows), np.int16), np.empty(len(rows), np.float32)
-    actions = np.empty((len(rows), action_count), np.bool_)
-    known = np.empty_like(actions)
-    for candidate in range(len(rows)):
-        coming = rows[min(candidate + 4 * AHEAD, len(rows) - 1)]
+    taken, settled = np.empty(len(rows), np.int16), np.empty(len(rows), np.int16)
+    exposure_known = np.empty(len(rows), np.bool_)
+    for example in range(len(pooled)):
+        coming = rows[offsets[min(example + AHEAD, len(pooled) - 1)]]
         prefetch(row_positions, coming)
         prefetch(row_delays, coming)
         prefetch(feedback, coming)
         prefetch(closed, coming)
-        row = rows[candidate]
-        positions[candidate] = UNKNOWN_POSITION if row == NOT_SHOWN else row_positions[row]
-        delays[candidate] = np.nan if row == NOT_SHOWN else row_delays[row]
-    for action in range(action_count):
-        for candidate in range(len(rows)):
-            row = rows[candidate]
-            actions[candidate, action] = (row != NOT_SHOWN) & (feedback[row] >> action)
-            known[candidate, action] = (row != NOT_SHOWN) & (closed[row] >> action)
-    return positions, actions, known, delays
+        for place in range(np.uint64(offsets[example]), np.uint64(offsets[example + 1])):
+            exposure_known[place] = pooled[example]
+            if rows[place] == NOT_SHOWN:
+                positions[place], delays[place] = UNKNOWN_POSITION, np.nan
+                taken[place] = settled[place] = 0
+            else:
+                row = np.uint64(rows[place])
+                positions[place], delays[place] = row_positions[row], row_delays[row]
+                taken[place], settled[place] = feedback[row], closed[row]
+    actions, known = _bits(taken, action_count), _bits(settled, action_count)
+    return rows != NOT_SHOWN, exposure_known, positions, actions, known, delays
+
+
+@njit
+def _bits(numbers: Array, count: int) -> Array:
+    bits = np.empty((len(numbers), count), np.bool_)
+    for bit in range(count):
+        for row in range(len(numbers)):
+            bits[row, bit] = numbers[row] >> bit & 1
+    return bits
