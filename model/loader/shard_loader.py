@@ -95,6 +95,8 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         self._threads = _within("threads", threads, 0, 256)
         self._device = None if device is None else torch.device(device)
         self._pin = pin_memory or (self._device is not None and self._device.type == "cuda")
+        if self._pin and not torch.accelerator.is_available():
+            raise ConfigError(f"{'pin_memory' if pin_memory else 'device'}: there is no GPU here")
 
         self._plan: EpochPlan | None = None
         self._passes = Passes(Start(0, 0, self._data_hash()))

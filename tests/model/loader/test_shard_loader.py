@@ -287,6 +287,7 @@ def test_a_state_is_refused_by_a_loader_that_would_order_batches_otherwise(lake,
         {"days": "3/1/2026"},
         {"times": (datetime(2026, 3, 1), None)},
         {"rank": 2, "world_size": 2},
+        *([] if torch.cuda.is_available() else [{"device": "cuda"}, {"pin_memory": True}]),
     ],
 )
 def test_a_wrong_option_is_named(lake, wrong):
