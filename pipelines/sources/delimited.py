@@ -21,7 +21,6 @@ from ctxunits.pipelines.sources.headers import (
     require_distinct,
 )
 from ctxunits.pipelines.sources.numerals import Decimal
-from ctxunits.pipelines.sources.values import letters_of
 from ctxunits.schemas.config.sources import Csv
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
@@ -57,18 +56,20 @@ def _read_rows(
     with open_file(path) as stream:
         batches = _parse(stream, options, header, numbered, line_length, keep_aside)
         # The parser may find uneven rows after its last batch, so an empty one follows.
-        for index, frame in enumerate(itertools.chain(batches, [no_rows])):
+        for index, (frame, letters) in enumerate(itertools.chain(batches, [(no_rows, b"")])):
             lines = [uneven.popleft() for _ in range(len(uneven))]
             if index and not lines and frame.is_empty():
                 continue
-            texts = itertools.chain(["".join(lines).encode()], map(letters_of, frame))
-            if not quotes_checked and any(b"\n" in text or b"\r" in text for text in texts):
+            letters += "".join(lines).encode()
+            if not quotes_checked and (b"\n" in letters or b"\r" in letters):
                 _check_quotes(path, options, header, line_length)
                 quotes_checked = True
             mended, bad = _mend(lines, options, header)
             if mended:
                 frame = pl.concat([frame, pl.DataFrame(mended, no_rows.schema, orient="row")])
-            named = _as_text(frame, options, header, wanted)
+            named = _as_text(frame, header, wanted)
+            if options.quote and options.quote.encode() in letters:
+                named = pl.DataFrame({text.name: _unquoted(text, options.quote) for text in named})
             yield RawBatch(named, bad, typeless=True, decimal=decimal, header=tuple(header.names))
 
 
@@ -92,23 +93,24 @@ def _mend(
     return mended, bad
 
 
-def _as_text(frame: pl.DataFrame, options: Csv, header: Header, wanted: list[str]) -> pl.DataFrame:
+def _as_text(frame: pl.DataFrame, header: Header, wanted: list[str]) -> pl.DataFrame:
     """The wanted columns of the rows that are not blank."""
     if frame[:, 0].has_nulls():
         frame = frame.filter(pl.any_horizontal(pl.all().is_not_null()))
-    columns = {}
-    for name in wanted:
-        try:
-            text = frame[:, header.names.index(name)].cast(pl.String)
-        except pl.exceptions.PolarsError:
-            raise UnicodeError from None
-        # Arrow takes a quote after a space, as in `a, "b"`, for part of the value.
-        if options.quote and (padded := text.str.starts_with(f" {options.quote}")).any():
-            inner = text.str.strip_chars().str.slice(1).str.strip_suffix(options.quote)
-            inner = inner.str.replace_all(2 * options.quote, options.quote, literal=True)
-            text = inner.zip_with(padded & text.str.ends_with(options.quote), text)
-        columns[name] = text
-    return pl.DataFrame(columns)
+    try:
+        texts = {name: frame[:, header.names.index(name)].cast(pl.String) for name in wanted}
+    except pl.exceptions.PolarsError:
+        raise UnicodeError from None
+    return pl.DataFrame(texts)
+
+
+def _unquoted(text: pl.Series, quote: str) -> pl.Series:
+    """Arrow takes a quote after a space, as in `a, "b"`, for part of the value."""
+    if not (padded := text.str.starts_with(f" {quote}")).any():
+        return text
+    inner = text.str.strip_chars().str.slice(1).str.strip_suffix(quote)
+    inner = inner.str.replace_all(2 * quote, quote, literal=True)
+    return inner.zip_with(padded & text.str.ends_with(quote), text)
 
 
 def _parse(
@@ -118,7 +120,8 @@ def _parse(
     names: list[str],
     line_length: int,
     on_uneven_row: Callable[[Any], str],
-) -> Iterator[pl.DataFrame]:
+) -> Iterator[tuple[pl.DataFrame, bytes]]:
+    """Each batch, with all the bytes of its values, which are quicker to search than they are."""
     reading = pa.csv.ReadOptions(
         use_threads=False,
         block_size=line_length,
@@ -138,7 +141,7 @@ def _parse(
     try:
         with pa.csv.open_csv(stream, reading, parsing, converting) as batches:
             for batch in batches:
-                yield pl.DataFrame(batch)
+                yield pl.DataFrame(batch), b"".join(column.buffers()[2] for column in batch.columns)
     except pa.ArrowInvalid as error:
         if "straddl" in str(error):
             raise OSError(

@@ -41,7 +41,7 @@ def blocks(path: str, size: int, line_length: int) -> Iterator[tuple[bytes, list
             following = stream.read(size)
             if b"\n" not in piece:
                 piece = piece.replace(b"\r", b"\n")
-            if not following:
+            if not following and not piece.endswith(b"\n"):
                 # As a batch of its own, one bad last line would pass for a wrong mapping.
                 piece += b"\n"
             end, too_long = piece.find(b"\n"), []
@@ -53,9 +53,11 @@ def blocks(path: str, size: int, line_length: int) -> Iterator[tuple[bytes, list
                 )
             if skipping:
                 piece, skipping = (b"", True) if end < 0 else (piece[end:], False)
-            block, newline, rest = (rest + piece).rpartition(b"\n")
-            if newline or too_long:
-                yield block, too_long
+            cut = piece.rfind(b"\n") + 1
+            if cut or too_long:
+                yield b"".join([rest, memoryview(piece)[:cut]]), too_long
+                rest = b""
+            rest += piece[cut:]
         if rest.strip():
             yield rest, []
 
@@ -107,7 +109,9 @@ def _parse(block: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame:
 def _with_large_floats_quoted(block: bytes) -> bytes:
     """Polars would spell 1.23e18 as 1230000000000000000, which passes for an exact id."""
     text = pl.Series([block]).cast(pl.String)
-    if not text.str.contains(rf"[:,\[]\s*{_LARGE_FLOAT}").item():
+    # Searching for these two takes half as long as for the whole pattern.
+    hinted = any(text.str.contains(hint).item() for hint in (r"[0-9][eE]\+?[0-9]", r"[0-9]{16}\."))
+    if not hinted or not text.str.contains(rf"[:,\[]\s*{_LARGE_FLOAT}").item():
         return block
     # Strings and other numbers are matched only to be passed over, with two marks in a row.
     marked = text.str.replace_all(rf"({_LARGE_FLOAT})|({_STRING}|[\d.]+)", "\1${1}\1${2}")
