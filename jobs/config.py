@@ -56,6 +56,8 @@ def read_yaml(file: Path) -> object:
         raise ConfigError(f"{file}: line {line}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{file}: {str(error).splitlines()[0]}; save it as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{file}: its lists or mappings are nested too deeply") from None
 
 
 def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml") -> Config:
@@ -102,6 +104,8 @@ def first_problem(error: ValidationError) -> str:
         message = "this key is required"
     elif problem["type"] != "value_error":
         message = f"{message[0].lower()}{message[1:]}, not {problem['input']!r:.60}"
+        if problem["type"] == "string_type" and isinstance(problem["input"], bool | None):
+            message += "; write a word such as null or true in quotes"
     elif not key or message.split(" ")[0].endswith(":"):
         # A section's own check starts its message with the key inside the section.
         return f"{key}.{message}".removeprefix(".")

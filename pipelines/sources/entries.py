@@ -30,9 +30,13 @@ class Entries:
 
     def __init__(self, layout: Layout, batch: RawBatch, file: str) -> None:
         self.layout, self.batch, self.file = layout, batch, file
-        self.to_id = partial(values.to_text, typeless=batch.typeless, from_json=batch.sparse)
-        self.to_number = partial(
-            numerals.to_number, decimal=layout.source.csv.decimal or batch.decimal
+        decimal = layout.source.csv.decimal or batch.decimal
+        self.to_number = partial(numerals.to_number, decimal=decimal)
+        self.to_id = partial(
+            values.to_text,
+            typeless=batch.typeless,
+            from_json=batch.sparse,
+            dots_group=decimal in (",", "either"),
         )
         folders, frame = partitions_of(file), batch.frame
         for name in layout.columns_among(folders):

@@ -31,16 +31,24 @@ def to_number(values: pl.Series, decimal: Decimal = None) -> pl.Series:
     text = values.cast(pl.String)
     if decimal == "either" and not _has_grouping_dots(text):
         decimal = None
-    for dtype in (pl.Int64,) if decimal in (",", "either") else (pl.Int64, pl.Float64):
-        numbers = text.cast(dtype, strict=False)
-        if numbers.null_count() == text.null_count():
-            return numbers
-    text = _respell(null_where(text, is_blank(text)), decimal)
+    if (numbers := _of_plain(text, decimal)) is not None:
+        return numbers
+    text = null_where(text, is_blank(text))
+    if (numbers := _of_plain(text, decimal)) is not None:
+        return numbers
+    text = _respell(text, decimal)
     numbers = text.cast(pl.Int64, strict=False)
     if numbers.null_count() == text.null_count():
         return numbers
     percent = text.str.ends_with("%").cast(pl.Float64)
     return text.str.strip_suffix("%").cast(pl.Float64, strict=False) / (1 + 99 * percent)
+
+
+def _of_plain(text: pl.Series, decimal: Decimal) -> pl.Series | None:
+    """The numbers, if none needs respelling."""
+    dtypes = (pl.Int64,) if decimal in (",", "either") else (pl.Int64, pl.Float64)
+    casts = (text.cast(dtype, strict=False) for dtype in dtypes)
+    return next((found for found in casts if found.null_count() == text.null_count()), None)
 
 
 def _has_grouping_dots(text: pl.Series) -> bool:
@@ -86,4 +94,15 @@ def to_flag(values: pl.Series) -> pl.Series:
     """True for `true`, `yes` and numbers above zero, in any case."""
     if values.dtype == pl.Boolean:
         return values
-    return to_number(values).cast(pl.Float64).fill_nan(None) > 0
+    if not is_text(values):
+        return _is_positive(values)
+    text = values.cast(pl.String)
+    if (whole := _of_plain(text, ",")) is not None:
+        return whole > 0
+    distinct = text.unique()
+    return text.replace_strict(distinct, _is_positive(distinct), return_dtype=pl.Boolean)
+
+
+def _is_positive(values: pl.Series) -> pl.Series:
+    # A number's sign is the same under either decimal mark.
+    return to_number(values, decimal=",").cast(pl.Float64).fill_nan(None) > 0

@@ -79,12 +79,14 @@ def letters_of(text: pl.Series) -> bytes:
     return bytes(text.to_arrow().buffers()[2] or b"")
 
 
-def to_text(values: pl.Series, typeless: bool = False, from_json: bool = False) -> pl.Series:
+def to_text(
+    values: pl.Series, typeless: bool = False, from_json: bool = False, dots_group: bool = False
+) -> pl.Series:
     """Trimmed text, as an id is: `7`, `7.0` and `" 7"` all give `"7"`, and blank is null.
 
     A float too large to hold every whole number has lost digits, so it is null. In a `typeless`
     file, such as CSV, text that is spelt as a float is taken for one. From JSON only the large
-    floats come so spelt.
+    floats come so spelt. Where dots may group thousands, `7.000` is not 7.
     """
     if values.dtype.is_nested():
         raise TypeError(f"it holds {values.dtype}, where one value is needed")
@@ -111,7 +113,10 @@ def to_text(values: pl.Series, typeless: bool = False, from_json: bool = False) 
         text = text.str.strip_chars(_SPACE)
         text = null_where(text, text.str.contains(_ROUNDED))
         if typeless:
-            text = text.str.replace(r"^(0|-?[1-9]\d*)\.0+$", "${1}")
+            whole = text.str.replace(r"^(0|-?[1-9]\d*)\.0+$", "${1}")
+            text = (
+                text.zip_with(text.str.contains(r"^\d{1,3}\.000$"), whole) if dots_group else whole
+            )
     elif codes.min(initial=127) <= ord(" "):
         text = text.str.strip_chars(_SPACE)
     if typeless and codes.min(initial=0) < 0:

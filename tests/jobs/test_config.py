@@ -79,6 +79,8 @@ def test_a_domain_may_be_a_number_and_stand_alone(load):
         (BASE + "features: {item: {price: float}}", "features.item.price.kind: input should be"),
         (BASE + "sources: {}", "line 6: the key sources is repeated"),
         (BASE + "history: [", "line 6: "),
+        (BASE + "null_ids: [NULL]", "null_ids.0: input should be a valid string, not None; write"),
+        pytest.param("a: " + 999 * "[", "its lists or mappings are nested too deeply", id="deep"),
         ("output: lake", "sources: this key is required"),
         ("", "a config is a mapping"),
     ],

@@ -137,6 +137,12 @@ def test_a_dot_may_mark_thousands_where_commas_do_not_part_the_fields(write, sep
         prices("19.99", "0,5", "2.500")
 
 
+def test_nor_is_the_id_1000_then_taken_for_1(write):
+    rows = "".join(f"r;{user};a;{T};1,000\n" for user in ("1.000", "1.0", "1"))
+    result = read(write("log.csv", f"req;uid;sku;ts;hit\n{rows}"), labels={"click": "hit"})
+    assert (result["user_id"], result["label_click"]) == (["1.000", "1", "1"], [True] * 3)
+
+
 @pytest.mark.parametrize("size", [50, 2**20])
 def test_polars_and_arrow_read_plain_parquet_alike(tmp_path, size):
     count = pa.array([*range(99), None])
