@@ -76,4 +76,10 @@ def _history_lengths(lake: Lake, days: Collection[date]) -> dict[date, list[int]
 def _sample_rejected(lake: Lake, record: DayRecord) -> list[dict[str, Any]]:
     rows = pl.DataFrame(lake.read_parquet(record.rejected[:_SAMPLED_FILES], REJECTED))
     keys = ["source", "reason"]
-    return rows.group_by(keys).head(_ROWS_PER_REASON).sort(*keys, "time").to_dicts()
+    return (
+        rows.select(REJECTED.names)
+        .group_by(keys)
+        .head(_ROWS_PER_REASON)
+        .sort(*keys, "time")
+        .to_dicts()
+    )

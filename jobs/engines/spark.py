@@ -35,6 +35,8 @@ Parcels = Iterator[tuple[int, bytes]]
 _PARCELS = "bucket int, payload binary"
 _RESULT = -1
 _TASK_BYTES = 128 * 2**20
+_FAN_OUT = 1024
+"""A task spends a millisecond on each bucket that it deals to, so far more take two steps."""
 
 
 class SparkEngine:
@@ -152,13 +154,18 @@ class Shuffled:
 
     def by_bucket(self, key: Key, buckets: int) -> DataFrame:
         """A partition for each bucket."""
+        is_wide = buckets >= 4 * _FAN_OUT
+        parcels = _shuffle(self.parcels, key, _FAN_OUT) if is_wide else self.parcels
+        return _shuffle(parcels, key, buckets)
 
-        def split(batches: Batches) -> Parcels:
-            parcels = (Parcel.decode(payload) for _, payload in _unpacked(batches))
-            return ((bucket, share.encode()) for bucket, share in deal(parcels, key, buckets))
 
-        shares = _map(self.parcels, split, to_driver=False)
-        return shares.repartitionById(buckets, shares.bucket)
+def _shuffle(parcels: DataFrame, key: Key, buckets: int) -> DataFrame:
+    def split(batches: Batches) -> Parcels:
+        decoded = (Parcel.decode(payload) for _, payload in _unpacked(batches))
+        return ((bucket, share.encode()) for bucket, share in deal(decoded, key, buckets))
+
+    shares = _map(parcels, split, to_driver=False)
+    return shares.repartitionById(buckets, shares.bucket)
 
 
 def scan_frame(table: DataFrame, scan: Scan) -> DataFrame:

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from ctxunits.jobs.steps.plan import Plan
-from ctxunits.jobs.steps.units import Bucket, choose_snapshots
+from ctxunits.jobs.steps.units import Bucket, Made, choose_snapshots
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.pipelines.lake.staleness import Staleness, baseline_days
@@ -26,7 +26,7 @@ from ctxunits.schemas.tables import LEDGER
 _log = logging.getLogger(__name__)
 
 
-def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> list[date]:
+def commit_units(work: Workspace, plan: Plan, made: Made) -> list[date]:
     """Returns the days that were judged. A stopped day keeps the version that it had.
 
     The table is committed before the records are written. If the job dies in between, the two
@@ -38,15 +38,15 @@ def commit_units(work: Workspace, plan: Plan, buckets: list[Bucket]) -> list[dat
         # No build can mend it any more, so it would fail every one.
         if staleness.is_frozen(day) and staleness.expired_logs(day):
             work.records.serve(work.records.served[day])
-    built = _judge_days(work, plan, buckets) if plan.stale else {}
-    _commit(work, plan, built, buckets, published)
+    built = _judge_days(work, plan, made) if plan.stale else {}
+    _commit(work, plan, built, made.buckets, published)
     again = {
         day: _judge_again(work, plan, day)
         for day in sorted(plan.history)
         if staleness.verdict(day, is_published=day in published)
     }
     _commit(work, plan, again, [], published)
-    for bucket in buckets:
+    for bucket in made.buckets:
         work.held.update(bucket.held)
     return [*built, *again]
 
@@ -105,8 +105,9 @@ def _may_replace(record: DayRecord, served: DayRecord | None) -> bool:
     return record.verdict.feeds_history and bool(record.targets or not served or not served.targets)
 
 
-def _judge_days(work: Workspace, plan: Plan, buckets: list[Bucket]) -> dict[date, DayRecord]:
-    survey, gate, present = plan.survey, Gate(work.config), work.table.files()
+def _judge_days(work: Workspace, plan: Plan, made: Made) -> dict[date, DayRecord]:
+    survey, buckets = plan.survey, made.buckets
+    gate, present = Gate(work.config), work.table.files()
     metrics = pa.concat_tables([METRICS.empty_table(), *(bucket.metrics for bucket in buckets)])
     ledger = _whole_ledger(plan, buckets)
     dated = ledger.select(LEDGER.names).to_arrow().cast(LEDGER)
@@ -123,9 +124,7 @@ def _judge_days(work: Workspace, plan: Plan, buckets: list[Bucket]) -> dict[date
             and sum(f.units for f in files) == sum(f.units for f in present.get(day, ()))
             and not any(day in bucket.changed for bucket in buckets)
         )
-        rejected = (
-            path for b in buckets for key in (day, None) for path in b.rejected.get(key, ())
-        )
+        rejected = (path for key in (day, None) for path in made.rejected.get(key, ()))
         latest[day] = DayRecord(
             day=day,
             as_of=survey.as_of,
@@ -134,7 +133,7 @@ def _judge_days(work: Workspace, plan: Plan, buckets: list[Bucket]) -> dict[date
             version=served.version if served and is_same else uuid.uuid4().hex,
             memory=sum(bucket.memory.get(day, 0) for bucket in buckets),
             units=served.units if served and is_same else tuple(file.path for file in files),
-            counts=tuple(bucket.counts[day] for bucket in buckets if day in bucket.counts),
+            counts=tuple(made.counts.get(day, ())),
             rejected=(*rejected, *(path for facts in near for path in facts.rejected)),
             snapshots=choose_snapshots(work, plan, day),
             undated=_undated(ledger, [facts.path for facts in near]),

@@ -2,18 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from ctxunits.jobs.engines.base import Dataset, choose_buckets
+from ctxunits.jobs.steps.parts import Day, Part, Room, by_day, store_counts, store_rejected
 from ctxunits.jobs.steps.plan import Plan
 from ctxunits.jobs.steps.workspace import Workspace
-from ctxunits.pipelines.features import count_items, counts_schema
+from ctxunits.pipelines.features import count_items
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.records import Snapshot
@@ -31,29 +31,35 @@ from ctxunits.pipelines.stages.timelines import same_units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import REJECTED
 
-_FEW_BUCKETS = 2
-_COUNTS_AT_ONCE = 64
+_DATED = REJECTED.append(pa.field("day", pa.date32()))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Bucket:
     """What one task wrote and measured."""
 
     metrics: pa.Table
     ledger: pl.DataFrame
-    rejected: dict[date | None, list[str]]
+    counts: list[tuple[Day, Part]]
+    rejected: list[tuple[Day, Part]]
     units: dict[date, UnitsFile] = field(default_factory=dict)
     memory: dict[date, int] = field(default_factory=dict)
-    counts: dict[date, str] = field(default_factory=dict)
     changed: set[date] = field(default_factory=set)
     """The days on which these units differ from those in the table."""
     held: dict[str, pa.Table] = field(default_factory=dict)
 
 
-def make_units(work: Workspace, plan: Plan) -> list[Bucket]:
+@dataclass(frozen=True)
+class Made:
+    buckets: list[Bucket] = field(default_factory=list)
+    counts: dict[Day, list[str]] = field(default_factory=dict)
+    rejected: dict[Day, list[str]] = field(default_factory=dict)
+
+
+def make_units(work: Workspace, plan: Plan) -> Made:
     config, survey, rows = work.config, plan.survey, plan.rows
     if rows is None or not plan.stale:
-        return []
+        return Made()
     buckets = work.buckets or choose_buckets(rows.size, work.engine)
     scans = survey.scans.values()
     files = work.table.files()
@@ -68,27 +74,11 @@ def make_units(work: Workspace, plan: Plan) -> list[Bucket]:
         room=work.engine.spare_memory // buckets,
     )
     made = find_owners(rows, config, survey.logs_near(plan.stale), buckets).reduce(buckets, task)
-    _merge_counts(work, made)
-    return made
-
-
-def _merge_counts(work: Workspace, buckets: list[Bucket]) -> None:
-    """Every bucket counts the same popular items, and every process that packs reads all counts."""
-    days = sorted(set().union(*(bucket.counts for bucket in buckets)))
-    if len(buckets) <= _FEW_BUCKETS or not days:
-        return
-    parts = [[b.counts.pop(day) for b in buckets if day in b.counts] for day in days]
-    task = partial(_sum_counts, work.lake, counts_schema(work.config.action_names))
-    buckets[0].counts = dict(zip(days, work.engine.map(task, parts), strict=True))
-    work.lake.remove(path for paths in parts for path in paths)
-
-
-def _sum_counts(lake: Lake, schema: pa.Schema, paths: list[str]) -> str:
-    sums = pl.DataFrame(schema.empty_table())
-    for start in range(0, len(paths), _COUNTS_AT_ONCE):
-        more = pl.DataFrame(lake.read_parquet(paths[start : start + _COUNTS_AT_ONCE], schema))
-        sums = pl.concat([sums, more]).group_by("day", "item", "period").sum()
-    return lake.write_parquet(f"counts/{sums['day'][0]}", sums.to_arrow().cast(schema))[0]
+    return Made(
+        [replace(bucket, counts=[], rejected=[]) for bucket in made],
+        store_counts(work, (part for bucket in made for part in bucket.counts)),
+        store_rejected(work, (part for bucket in made for part in bucket.rejected)),
+    )
 
 
 def find_owners(rows: Dataset, config: Config, files: Iterable[FileFacts], buckets: int) -> Dataset:
@@ -134,38 +124,34 @@ class _UnitsTask:
     forgotten: frozenset[int]
     buckets: int
     room: int
-    """The most bytes of units that a task keeps in memory for packing."""
 
     def __call__(self, bucket: int, pieces: Iterable[Rows]) -> Bucket:
-        config, days, lookups = self.origins.config, list(self.snapshots), self._lookups()
-        rejected: dict[date | None, list[str]] = defaultdict(list)
-        keep = partial(self._keep_rejected, rejected)
+        config, days, room = self.origins.config, list(self.snapshots), Room(self.lake, self.room)
+        rejected: list[tuple[Day, Part]] = []
+
+        def keep(rows: pl.DataFrame) -> None:
+            wanted = rows.filter(pl.col("day").is_in(days).fill_null(True))
+            rejected.extend(room.keep("rejected", wanted.to_arrow().cast(_DATED)))
+
         made = make_context_units(
-            pieces, self.origins, self.watermarks, days, lookups, self.forgotten, keep
+            pieces, self.origins, self.watermarks, days, self._lookups(), self.forgotten, keep
         )
-        result = Bucket(measure(made.units, config), made.ledger, dict(rejected))
-        hold = made.units.nbytes <= self.room
-        for day, units in _by_day(made.units).items():
+        is_held = room.holds(made.units)
+        counts = room.keep("counts", count_items(made.units, config))
+        result = Bucket(measure(made.units, config), made.ledger, counts, rejected)
+        hashes = hash_range(bucket, self.buckets)
+        for day, units in by_day(made.units):
+            assert day is not None
             file = result.units[day] = write_units(self.lake, day, units)
             result.memory[day] = units.nbytes
-            if hold:
+            if is_held:
                 result.held[file.path] = units
-            present = self.present.get(day, ())
-            hashes = hash_range(bucket, self.buckets)
-            if not same_units(units, read_units(self.lake, present, units.schema, hashes)):
+            present = self.present.get(day)
+            if not present or not same_units(
+                units, read_units(self.lake, present, units.schema, hashes)
+            ):
                 result.changed.add(day)
-        for day, counts in _by_day(count_items(made.units, config).sort_by("day")).items():
-            result.counts[day] = self.lake.write_parquet(f"counts/{day}", counts)[0]
         return result
-
-    def _keep_rejected(self, paths: dict[date | None, list[str]], rejected: pl.DataFrame) -> None:
-        rejected = rejected.sort("day", maintain_order=True)
-        table, start = rejected.drop("day").to_arrow().cast(REJECTED), 0
-        for length, day in rejected["day"].rle().struct.unnest().iter_rows():
-            if day is None or day in self.snapshots:
-                folder, rows = f"rejected/{day or 'undated'}", table.slice(start, length)
-                paths[day].append(self.lake.write_parquet(folder, rows)[0])
-            start += length
 
     def _lookups(self) -> list[Lookup]:
         days_of: dict[Snapshot, list[date]] = defaultdict(list)
@@ -177,9 +163,3 @@ class _UnitsTask:
             Lookup(snapshot.source, days_of[snapshot], partial(read_snapshot, self.lake, snapshot))
             for snapshot in sorted(days_of, key=lambda snapshot: sources.index(snapshot.source))
         ]
-
-
-def _by_day(table: pa.Table) -> dict[date, pa.Table]:
-    """A table that is in order of day, cut at each new day."""
-    days, starts, lengths = np.unique(table["day"].to_numpy(), True, return_counts=True)
-    return {day.item(): table.slice(*run) for day, *run in zip(days, starts, lengths, strict=True)}

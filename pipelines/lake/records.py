@@ -153,7 +153,7 @@ def discard_pages(lake: Lake, days: Iterable[date | str]) -> None:
 
 def read_rejected(lake: Lake, record: DayRecord) -> pa.Table:
     """The day's rejected rows, and those of its files that belong to no day."""
-    return lake.read_parquet(record.rejected, REJECTED)
+    return lake.read_parquet(record.rejected, REJECTED).select(REJECTED.names)
 
 
 def read_ledger(records: Iterable[DayRecord]) -> pa.Table:

@@ -1,6 +1,6 @@
 """Interleaves each user's units, of all days and domains, into the timelines that shards hold."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from datetime import date
 
 import numpy as np
@@ -23,7 +23,7 @@ from ctxunits.pipelines.stages.grouping import (
     run_starts,
     tied_places,
 )
-from ctxunits.pipelines.stages.nesting import lengths_of, whole
+from ctxunits.pipelines.stages.nesting import LISTS, lengths_of, whole
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import ACTION, FEATURE, KNOWN, MASKED, WEIGHTS
 
@@ -77,11 +77,20 @@ def same_units(first: pa.Table, second: pa.Table) -> bool:
     """Whether two tables of one schema hold the same units, in whatever order."""
     if len(first) != len(second):
         return False
-    # The same build gives the same order. Sorting is for the rest, and Polars for any NaN.
-    if first.equals(second):
-        return True
-    one, other = (pl.DataFrame(units.take(timeline_order(units))) for units in (first, second))
-    return one.equals(other)
+    one, other = (_flat(units.take(timeline_order(units))) for units in (first, second))
+    return all(map(pl.DataFrame.equals, one, other))
+
+
+def _flat(units: pa.Table) -> Iterator[pl.DataFrame]:
+    """Polars compares these many times faster than lists of structs."""
+    lengths = (pl.Series(name, lengths_of(units[name])) for name in LISTS)
+    yield pl.DataFrame(units.drop_columns([*LISTS])).with_columns(lengths)
+    for name in LISTS:
+        yield pl.DataFrame(_members(units[name]))
+
+
+def _members(lists: pa.ChunkedArray) -> pa.Table:
+    return pa.Table.from_struct_array(pc.list_flatten(lists))
 
 
 def make_timelines(units: pa.Table, days: Collection[date], config: Config) -> Timelines:
@@ -93,7 +102,7 @@ def make_timelines(units: pa.Table, days: Collection[date], config: Config) -> T
         order = order[_in_reach(units, order, is_target[order], config)]
     is_target = is_target[order]
 
-    shown, scored = (lengths_of(units[name]) for name in ("items", "candidates"))
+    shown, scored = (lengths_of(units[name]) for name in LISTS)
     # Candidates follow all shown items in `_rows`. A history has no use for them.
     starts = [shown.cumsum() - shown, shown.sum() + scored.cumsum() - scored]
     lengths = np.column_stack([shown[order], scored[order] * is_target])
@@ -127,9 +136,7 @@ def _in_reach(units: pa.Table, order: Ints, is_target: Mask, config: Config) -> 
 
 def _rows(units: pa.Table, config: Config) -> pa.Table:
     """Every shown item, then every candidate."""
-    shown, scored = (
-        pa.Table.from_struct_array(pc.list_flatten(units[name])) for name in ("items", "candidates")
-    )
+    shown, scored = (_members(units[name]) for name in LISTS)
     closed = np.zeros(len(shown), np.int16)
     for bit, action in enumerate(config.action_names):
         is_closed = pc.invert(shown[MASKED + action].fill_null(True)).to_numpy()

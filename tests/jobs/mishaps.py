@@ -15,7 +15,7 @@ from itertools import count
 import ctxunits.jobs.build
 import ctxunits.jobs.compact
 import ctxunits.jobs.forget  # noqa: F401
-from ctxunits.jobs.cli import main
+from ctxunits.jobs.cli import lake, main
 from ctxunits.pipelines.quality import gate
 
 
@@ -51,5 +51,5 @@ def run(mishap, write, *arguments):
 
 if __name__ == "__main__":
     validator = gate.shared_validator()
-    gate.shared_validator = lambda: validator
+    gate.shared_validator = lake.shared_validator = lambda: validator
     print(json.dumps([run(*case) for case in json.loads(sys.argv[1])]))

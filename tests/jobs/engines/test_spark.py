@@ -37,6 +37,13 @@ def test_a_task_that_is_retried_after_writing_gives_each_example_once(spark, tmp
     assert shop.examples() == shop.afresh()
 
 
+def test_a_shuffle_in_two_steps_gives_the_same_examples(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr("ctxunits.jobs.engines.spark._FAN_OUT", 2)
+    shop = Shop(tmp_path).trade(1, 2)
+    assert shop.build(engine=SparkEngine(spark), buckets=8).published == days(1, 2)
+    assert shop.examples() == shop.afresh()
+
+
 def test_bad_input_in_a_task_is_the_readers_own_error(spark, tmp_path):
     shop = Shop(tmp_path).trade(1, 2)
     (tmp_path / "shown" / "2026-03-01.csv").write_text("req,uid,sku,pos\nr,u,i,1\n")

@@ -161,6 +161,35 @@ def test_a_users_rows_past_the_daily_limit_are_set_aside():
     assert ledger["shown", "heavy user"] == 997
 
 
+def test_a_flood_is_set_aside_piece_by_piece_whatever_its_order():
+    keys, frame = source(
+        "exposures", "r u i t", *((f"r{n}", "bot", "a", n // 2) for n in range(900))
+    )
+    settings = {"sources": {"shown": keys}, "limits": {"rows_per_user_day": 5}}
+    config = parse_config(settings, "pipeline.yaml")
+    rejected, held = [], []
+
+    def pieces():
+        for number, piece in enumerate(
+            frame.sample(fraction=1, shuffle=True, seed=0).iter_slices(100)
+        ):
+            held.append(100 * number - sum(map(len, rejected)))
+            mapped = SourceReader(config, "shown").map(piece, "shown")
+            yield Rows.of_source(config, "shown", 0, mapped.rows, mapped.rejected)
+
+    origins = Origins(config, ["log"], [None])
+    made = make_context_units(pieces(), origins, {}, keep_rejected=rejected.append)
+    # The sixth row shares its time with the fifth.
+    assert sorted(made.units["request_id"].to_pylist()) == ["r0", "r1", "r2", "r3"]
+    assert pl.concat(rejected)["request_id"].n_unique() == 896
+    assert dict(made.ledger.select("entry", "rows").rows()) == {
+        "read": 900,
+        "kept": 4,
+        "heavy user": 896,
+    }
+    assert max(held) == 106
+
+
 def test_a_domain_may_be_history_only():
     mail = source("exposures", "r u i t", ("r", "u", "a", 0), domain="mail")
     feed = source("exposures", "r u i t", ("r", "u", "a", 1), domain="feed")
