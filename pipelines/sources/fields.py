@@ -88,11 +88,11 @@ class Fields:
     ) -> None:
         if not rows.any():
             return
-        if shown is not None:
-            shown = (
-                None if shown.dtype.is_nested() else shown.cast(pl.String).str.head(DETAIL_LENGTH)
-            )
-        self.faults.append(Fault(rows.fill_null(False), reason, detail, shown))
+        if shown is None or shown.dtype.is_nested():
+            start = None
+        else:
+            start = shown.cast(pl.String).str.head(DETAIL_LENGTH)
+        self.faults.append(Fault(rows.fill_null(False), reason, detail, start))
 
     def list_of(self, path: Path) -> Path:
         """The innermost exploded list that holds this field, or () if none does."""

@@ -91,7 +91,9 @@ def _apply_where(entries: Entries, clock: Clock) -> tuple[pl.Series | None, pl.S
     if entries.layout.source.where is None:
         return None, no_times
     with entries.blame("where"):
-        condition = numerals.to_flag(entries.raw("where"))
+        condition = entries.fields.once_per_entry(
+            entries.layout.paths_of("where"), lambda: numerals.to_flag(entries.raw("where"))
+        )
     kept = condition.fill_null(False)
     for fault in entries.fields.faults:
         # A condition that is unknown because the row is broken must not hide the fault.
