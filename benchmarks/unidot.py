@@ -127,7 +127,7 @@ def step_times(kind: type[UniDot], options: argparse.Namespace) -> tuple[float, 
     torch.manual_seed(0)
     network, ranks = kind(replace(config, embeddings=small_tables), TAAC), Ranks(device)
     tables = place_network(network, ranks, sharded=False)
-    optimizers = Optimizers(network, tables, Training(learning_rate=1e-4))
+    optimizers = Optimizers(network, tables, Training(optimizer="adamw", learning_rate=1e-4))
     optimizers.reset_tables(epoch=0)
     accelerate(network, compile=device.type == "cuda", recompute=False)
     batches = [

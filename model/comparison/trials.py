@@ -1,6 +1,7 @@
 """A trial is one entry trained with one seed. Trials resume, and can run in several processes."""
 
 import json
+import math
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -17,11 +18,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ctxunits.model.kernels import backend
 from ctxunits.model.training import SplitRule, Training, load_network, train
-from ctxunits.model.training.checkpoints import write_json
+from ctxunits.model.training.checkpoints import Checkpoint, write_json
 from ctxunits.model.training.reports import HEADINGS
 from ctxunits.model.training.splits import DayRange, split_lake
 from ctxunits.schemas.errors import ConfigError
 
+LIMITS = ("epochs", "max_steps", "patience")
+"""Raising one of these lets a trial go on from where it stopped."""
 FLOP_BATCHES = 4
 FLOP_BATCH_TOKENS = 4_096
 
@@ -92,7 +95,8 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
         if stored["asked"] == asked:
             return stored
 
-    # If the settings have changed, the trainer goes on where it can and says so where it cannot.
+    if stopped := Checkpoint.latest(folder):
+        _require_same_course(stopped, entry.training)
     metrics = train(
         entry.lake,
         folder,
@@ -125,6 +129,17 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
     return trial
 
 
+def _require_same_course(stopped: Checkpoint, training: Training) -> None:
+    """The trainer would resume despite these, with results that are not of the new settings."""
+    for name in (*LIMITS, "accumulate", "validate_every"):
+        old, new = getattr(stopped.run.training, name), getattr(training, name)
+        is_raised = name in LIMITS and (new or math.inf) > (old or math.inf)
+        if new != old and not is_raised:
+            raise ConfigError(
+                f"{stopped.path}: its {name} is {old}, not {new}; rename the entry to change it"
+            )
+
+
 @torch.no_grad()
 def _count_flops(lake: str, folder: Path) -> float:
     """Counts the matrix products in scoring a fixed sample of validation examples.
@@ -137,11 +152,8 @@ def _count_flops(lake: str, folder: Path) -> float:
         lake, schema=schema, max_tokens=FLOP_BATCH_TOKENS, max_units=run.training.max_units
     )
     batches = list(islice(loader, FLOP_BATCHES))
-    backend.choose("torch")
-    try:
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            for batch in batches:
-                network(batch)
-    finally:
-        backend.choose(run.training.kernels)
+    backend.choose("auto")  # Each training chooses again.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        for batch in batches:
+            network(batch)
     return float(counter.get_total_flops() / sum(len(batch.labels.exposed) for batch in batches))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctxunits.model.kernels.segments import lengths_of, segment_ids
+from ctxunits.model.networks.options import require_positive
 from ctxunits.schemas.batch import Batch, Lists
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.features import ITEM_ID, MISSING_ID, Feature, FeatureSchema
@@ -21,6 +22,8 @@ from ctxunits.schemas.features import ITEM_ID, MISSING_ID, Feature, FeatureSchem
 # Small, so that an id which training never saw says next to nothing.
 TABLE_INIT_STD = 0.01
 FIT_ROWS = 200_000
+OLDEST_SECONDS = 1.5 * 365 * 86_400
+"""Older units and events are embedded as if of this age."""
 
 Weights = Literal["logarithms", "counts", "similarities"]
 
@@ -42,6 +45,7 @@ class EmbeddingConfig:
     number_bins: int = 8
 
     def __post_init__(self) -> None:
+        require_positive(self, "size", "number_bins")
         if min(self.item_rows, self.rows, self.shared_rows, *self.tables.values()) < 2:
             raise ValueError("a table needs at least 2 rows")
 
@@ -185,6 +189,14 @@ class VectorEmbedding(nn.Module):
         if len(whole) > 1:
             self.mean.copy_(whole.mean(0))
             self.deviation.copy_(whole.std(0).clamp(min=1e-6))
+
+
+class FeedbackEmbedding(nn.Linear):
+    """A linear map of the actions that an item got, which come as the bits of one integer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        bits = input[:, None] >> torch.arange(self.in_features, device=input.device)
+        return super().forward((bits & 1).to(self.weight.dtype))
 
 
 def encoder_for(feature: Feature, config: EmbeddingConfig, shared: nn.Module | None) -> nn.Module:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ctxunits.model.networks.options import require_positive
 from ctxunits.model.networks.ranker import LossTerm, Predictions
 from ctxunits.schemas.batch import UNKNOWN_POSITION, Labels
 from ctxunits.schemas.errors import ConfigError
@@ -34,8 +35,7 @@ class HeadConfig:
     logit_limit: float | None = None
 
     def __post_init__(self) -> None:
-        if min(self.experts, self.hidden, self.positions) < 1:
-            raise ValueError("experts, hidden and positions must each be at least 1")
+        require_positive(self, "experts", "hidden", "positions")
 
 
 class Heads(nn.Module):

@@ -35,12 +35,6 @@ class NetworkConfig:
     paths: PathConfig = field(default_factory=PathConfig)
 
 
-def require_positive(config: object, *names: str) -> None:
-    for name in names:
-        if getattr(config, name) <= 0:
-            raise ValueError(f"{name} must be above 0")
-
-
 def matrix_flops(*modules: nn.Module | None) -> int:
     """The FLOPs of taking one row through each of these modules' linear maps."""
     parts = (part for module in modules if module is not None for part in module.modules())

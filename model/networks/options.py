@@ -1,11 +1,13 @@
-"""Applies a user's options to a network's config, with no pydantic, which a GPU host may lack."""
+"""Applies and checks a network's options, with no pydantic, which a GPU host may lack."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from ctxunits.model.kernels.attention import MAX_HEAD_SIZE
 from ctxunits.schemas.errors import ConfigError
 
 
@@ -18,7 +20,7 @@ def with_options(config: Any, options: Mapping[str, Any], path: str = "") -> Any
         if is_dataclass(getattr(config, name)) and isinstance(value, Mapping):
             changes[name] = with_options(getattr(config, name), value, f"{path}{name}.")
             continue
-        changes[name] = _as_meant(value)
+        changes[name] = _as_meant(value, hints[name])
         if not _fits(changes[name], hints[name]):
             expected = (
                 getattr(hints[name], "__name__", "")
@@ -28,16 +30,28 @@ def with_options(config: Any, options: Mapping[str, Any], path: str = "") -> Any
             raise ConfigError(f"{path}{name}: expected {expected}, got {value!r}")
     try:
         return replace(config, **changes)
-    except (ValueError, ZeroDivisionError) as error:
+    except ValueError as error:
         raise ConfigError(f"{path}{error}") from None
 
 
-def _as_meant(value: Any) -> Any:
-    """YAML and JSON have no tuples, and YAML reads `1e-3` as text."""
+def require_positive(config: object, *names: str) -> None:
+    for name in names:
+        if getattr(config, name) <= 0:
+            raise ValueError(f"{name} must be above 0")
+
+
+def require_heads(width: int, heads: int) -> None:
+    if width % heads or width > MAX_HEAD_SIZE * heads:
+        raise ValueError(f"attention_heads must cut width into parts of up to {MAX_HEAD_SIZE}")
+
+
+def _as_meant(value: Any, hint: Any) -> Any:
+    """YAML and JSON have no tuples, and YAML reads `1e-3` as text. A name stays text."""
     if isinstance(value, list):
-        return tuple(map(_as_meant, value))
-    with suppress(ValueError):
-        return float(value) if isinstance(value, str) else value
+        return tuple(_as_meant(member, hint) for member in value)
+    if isinstance(value, str) and str not in get_args(hint):
+        with suppress(ValueError):
+            return float(value)
     return value
 
 
@@ -52,5 +66,5 @@ def _fits(value: Any, hint: Any) -> bool:
     if origin is dict:
         return isinstance(value, dict) and all(_fits(member, parts[1]) for member in value.values())
     if hint in (int, float):
-        return type(value) in (int, hint) and value >= 0
+        return type(value) in (int, hint) and 0 <= value < math.inf
     return isinstance(value, hint)

@@ -17,7 +17,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctxunits.model.kernels.segments import lengths_of, offsets_of, read_sizes, segment_ids
-from ctxunits.model.networks.embeddings import EmbeddingConfig, Embeddings
+from ctxunits.model.networks.embeddings import (
+    OLDEST_SECONDS,
+    EmbeddingConfig,
+    Embeddings,
+    FeedbackEmbedding,
+)
 from ctxunits.model.networks.layout import (
     Runs,
     candidate_examples,
@@ -27,14 +32,13 @@ from ctxunits.model.networks.layout import (
     take_runs,
     target_units,
 )
-from ctxunits.model.networks.network import require_positive
+from ctxunits.model.networks.options import require_positive
 from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.features import DOMAIN, FeatureSchema
 
 AGE_BUCKETS = 64
-OLDEST_SECONDS = 1.5 * 365 * 86_400
 POSITIONS = 32
 
 
@@ -106,9 +110,9 @@ class SequenceReader(nn.Module):
         super().__init__()
         caps = config.caps(schema.domains)
         self.caps = [(None if name is None else hash_id(name), cap) for name, cap in caps.items()]
-        self.acted_only, self.actions = config.events == "acted", len(schema.actions)
+        self.acted_only = config.events == "acted"
         self.embeddings = groups = Embeddings(schema, embeddings)
-        self.feedback = nn.Linear(self.actions, embeddings.size)
+        self.feedback = FeedbackEmbedding(len(schema.actions), embeddings.size)
         self.position = nn.Embedding(1 + POSITIONS, embeddings.size)
         self.age = nn.Embedding(AGE_BUCKETS, embeddings.size)
         for lookup in (self.position, self.age):
@@ -181,10 +185,9 @@ class SequenceReader(nn.Module):
         return lengths, lengths[sequences.segments.flatten()]
 
     def _observed(self, batch: Batch[Tensor], events: Tensor, units: Tensor) -> Tensor:
-        bits = batch.items.feedback[events, None] >> torch.arange(self.actions, device=units.device)
         share = batch.units.ages[units].clamp(min=1).log() / math.log(OLDEST_SECONDS)
         fields = [
-            self.feedback((bits & 1).to(self.age.weight.dtype)),
+            self.feedback(batch.items.feedback[events]),
             self.position(batch.items.positions[events].long().clamp(max=POSITIONS)),
             self.age((share * AGE_BUCKETS).long().clamp(max=AGE_BUCKETS - 1)),
         ]

@@ -85,6 +85,7 @@ def measure(network: Ranker, run: Run, lake: str, part: Part, ranks: Ranks) -> d
         raise InputError(f"{lake}: {part} has no examples")
     loader = part.loader(lake, **options)
     domains = Snapshot.open(lake, part.days, versions=part.versions).schema.domains
+    seed_device(ranks.device, run.training.seed, ranks.rank)  # For a network that prunes at random.
     return report(network, loader, domains, ranks, Uploader(ranks.device, stand_in))
 
 

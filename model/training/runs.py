@@ -48,8 +48,8 @@ def open_run(
     # An unfinished run stays on the data that it started on. A finished one must not pass for new.
     if (folder / "metrics.json").exists():
         split = split_lake(lake, rule, days)
-        trained = run.split.train.versions.items()
-        if split.test != run.split.test or not trained <= split.train.versions.items():
+        same_held_out = (split.valid, split.test) == (run.split.valid, run.split.test)
+        if not (same_held_out and run.split.train.versions.items() <= split.train.versions.items()):
             raise ConfigError(
                 f"{folder}: holds a finished run on other data; train into another folder"
             )

@@ -1,7 +1,7 @@
 """A network's id tables: their first values, and how ranks share them and their gradients.
 
-An id table is an `nn.Embedding` or `nn.EmbeddingBag` with sparse gradients. DDP leaves them alone,
-since NCCL cannot reduce sparse tensors. Each rank holds either a copy of a table or a slice of it.
+An id table is an `nn.Embedding` with sparse gradients. DDP leaves them alone, since NCCL cannot
+reduce sparse tensors. Each rank holds either a copy of a table or a slice of it.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ ROWS_DRAWN_AT_ONCE = 2**16
 class Table:
     """An id table of which every rank holds a copy."""
 
-    def __init__(self, name: str, module: nn.Embedding | nn.EmbeddingBag, ranks: Ranks) -> None:
+    def __init__(self, name: str, module: nn.Embedding, ranks: Ranks) -> None:
         self.name, self._module, self._ranks = name, module, ranks
         self.rows = self._held_rows()
         shape = len(self.rows), module.embedding_dim
@@ -36,8 +36,6 @@ class Table:
             count = min(ROWS_DRAWN_AT_ONCE, self._module.num_embeddings - start)
             values = scale * torch.randn(count, self.weight.shape[1], generator=generator)
             self.copy_rows(self.weight, values, start)
-        if self._module.padding_idx is not None:
-            self.copy_rows(self.weight, torch.zeros_like(self.weight[:1]), self._module.padding_idx)
 
     def copy_rows(self, target: Tensor, values: Tensor, start: int) -> None:
         """Of values for the rows from `start` on, copies those held here into `target`."""
@@ -74,7 +72,7 @@ class ShardedTable(Table):
     shape on all ranks. So rows travel by `all_to_all_single`, and their gradients go back likewise.
     """
 
-    def __init__(self, name: str, module: nn.Embedding | nn.EmbeddingBag, ranks: Ranks) -> None:
+    def __init__(self, name: str, module: nn.Embedding, ranks: Ranks) -> None:
         self._edges = [module.num_embeddings * r // ranks.count for r in range(ranks.count + 1)]
         super().__init__(name, module, ranks)
         self._fetched: list[tuple[Tensor, Tensor, list[int], list[int]]] = []
@@ -93,10 +91,8 @@ class ShardedTable(Table):
     def _held_rows(self) -> range:
         return range(self._edges[self._ranks.rank], self._edges[self._ranks.rank + 1])
 
-    def _look_up(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-    ) -> Tensor:
-        module, ranks = self._module, self._ranks
+    def _look_up(self, input: Tensor) -> Tensor:
+        ranks = self._ranks
         asked, places = input.long().unique(return_inverse=True)
         asked_counts = torch.searchsorted(asked, asked.new_tensor(self._edges)).diff().tolist()
         served_counts = ranks.counts_to_receive(asked_counts)
@@ -104,20 +100,7 @@ class ShardedTable(Table):
         rows = ranks.exchange(self.weight.detach()[served], served_counts, asked_counts)
         if torch.is_grad_enabled():
             self._fetched.append((rows.requires_grad_(), served, asked_counts, served_counts))
-
-        is_padded = module.padding_idx is not None and module.padding_idx in asked
-        padding = int(torch.searchsorted(asked, module.padding_idx or 0)) if is_padded else None
-        if isinstance(module, nn.Embedding):
-            return F.embedding(places, rows, padding)
-        return F.embedding_bag(
-            places.to(input.dtype),
-            rows,
-            offsets,
-            mode=module.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=module.include_last_offset,
-            padding_idx=padding,
-        )
+        return F.embedding(places, rows)
 
 
 @contextmanager
@@ -125,7 +108,7 @@ def deferred_tables() -> Iterator[None]:
     """Keeps large embeddings that are built within from taking memory until `place_network`."""
 
     def defer(module: nn.Module, _: str, weight: nn.Parameter) -> nn.Parameter | None:
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and len(weight) >= ROWS_DRAWN_AT_ONCE:
+        if isinstance(module, nn.Embedding) and len(weight) >= ROWS_DRAWN_AT_ONCE:
             return nn.Parameter(torch.empty_like(weight, device="meta"))
         return None
 
@@ -139,7 +122,7 @@ def place_network(network: nn.Module, ranks: Ranks, sharded: bool) -> list[Table
     tables = [
         kind(name, module, ranks)
         for name, module in network.named_modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        if isinstance(module, nn.Embedding) and module.sparse
     ]
     network.to(ranks.device)
     return tables

@@ -7,11 +7,11 @@ import torch
 import yaml
 from typer.testing import CliRunner
 
-from benchmarks.batches import random_batch
 from ctxunits.jobs.build import build
 from ctxunits.jobs.cli import app
 from ctxunits.jobs.compare import compare, load_comparison
 from ctxunits.jobs.config import load_config
+from ctxunits.model.export.samples import random_batch
 from ctxunits.model.training import load_network
 from ctxunits.pipelines.simulator import Simulation, simulate
 from ctxunits.schemas.errors import ConfigError
@@ -76,10 +76,20 @@ def test_it_trains_only_what_is_missing_and_workers_agree(compared, tmp_path):
     assert not (out / "runs/unidot/seed-0/checkpoints").exists()
 
 
-def test_a_changed_entry_is_not_taken_for_the_finished_one(compared, shop, tmp_path):
-    file = write(tmp_path, shop, {"base": {"training": {"model": "base", "learning_rate": "1e-4"}}})
-    with pytest.raises(ConfigError, match=r"its learning_rate is .*, not 0\.0001"):
+@pytest.mark.parametrize(
+    ("name", "value"), [("learning_rate", 0.0001), ("max_steps", 2), ("accumulate", 2)]
+)
+def test_a_changed_entry_is_not_taken_for_the_finished_one(compared, shop, tmp_path, name, value):
+    file = write(tmp_path, shop, {"base": {"training": {"model": "base", name: value}}})
+    with pytest.raises(ConfigError, match=f"its {name} is .*, not {value}"):
         compare(file, compared[0] / "out")
+
+
+def test_a_trial_goes_on_when_its_limit_is_raised(compared, shop, tmp_path):
+    out = shutil.copytree(compared[0] / "out", tmp_path / "out")
+    entries = {"base": {"training": {"model": "base", "max_steps": 4, "patience": 9}}}
+    compare(write(tmp_path, shop, entries, seeds=[0]), out)
+    assert json.loads((out / "runs/base/seed-0/metrics.json").read_text())["steps"] == 4
 
 
 def test_either_path_of_a_trained_run_serves_alone(compared):

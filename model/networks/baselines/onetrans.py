@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctxunits.model.kernels import segment_attention
-from ctxunits.model.kernels.attention import MAX_HEAD_SIZE
 from ctxunits.model.kernels.segments import lengths_of
 from ctxunits.model.networks.embeddings import EmbeddingConfig
 from ctxunits.model.networks.heads import HeadConfig, Heads
 from ctxunits.model.networks.layout import Runs, take_runs
-from ctxunits.model.networks.network import Network, NetworkConfig, matrix_flops, require_positive
+from ctxunits.model.networks.network import Network, NetworkConfig, matrix_flops
+from ctxunits.model.networks.options import require_heads, require_positive
 from ctxunits.model.networks.parts import TokenwiseLinear, mlp, side_by_side, token_axis_first
 from ctxunits.model.networks.sequences import Inputs, SequenceReader, StreamConfig
 from ctxunits.schemas.batch import Batch
@@ -34,9 +34,7 @@ class OneTransConfig(NetworkConfig):
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "tokens", "layers", "attention_heads")
-        head_size, rest = divmod(self.width, self.attention_heads)
-        if rest or head_size > MAX_HEAD_SIZE:
-            raise ValueError(f"attention_heads must cut width into parts of up to {MAX_HEAD_SIZE}")
+        require_heads(self.width, self.attention_heads)
 
     @property
     def tails(self) -> list[int]:

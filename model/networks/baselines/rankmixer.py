@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ctxunits.model.networks.baselines.pooled import PooledFields
 from ctxunits.model.networks.embeddings import EmbeddingConfig
 from ctxunits.model.networks.heads import HeadConfig, Heads
-from ctxunits.model.networks.network import Network, NetworkConfig, matrix_flops, require_positive
+from ctxunits.model.networks.network import Network, NetworkConfig, matrix_flops
+from ctxunits.model.networks.options import require_positive
 from ctxunits.model.networks.parts import token_axis_first, tokenwise_mlp
 from ctxunits.model.networks.sequences import StreamConfig
 from ctxunits.schemas.batch import Batch

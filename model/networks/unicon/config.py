@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ctxunits.model.kernels.attention import MAX_HEAD_SIZE
 from ctxunits.model.kernels.moe import EXPERT_SIZE_STEP
 from ctxunits.model.networks.embeddings import EmbeddingConfig
 from ctxunits.model.networks.heads import HeadConfig
 from ctxunits.model.networks.network import NetworkConfig
+from ctxunits.model.networks.options import require_heads, require_positive
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,16 @@ class UniConConfig(NetworkConfig):
     """The paper's ablations. `flat` is `no_intra` with no compression, so units play no part."""
 
     def __post_init__(self) -> None:
-        head_size, rest = divmod(self.width, self.attention_heads)
-        if rest or head_size > MAX_HEAD_SIZE:
-            raise ValueError(f"attention_heads must cut width into parts of up to {MAX_HEAD_SIZE}")
+        require_positive(
+            self, "width", "blocks", "attention_heads", "experts", "expert_size", "temperature"
+        )
+        require_heads(self.width, self.attention_heads)
         if self.expert_size % EXPERT_SIZE_STEP:
             raise ValueError(f"expert_size must be a multiple of {EXPERT_SIZE_STEP}")
         if len(self.keep_ratios) != self.blocks - 1:
             raise ValueError("keep_ratio must be one number, or one for each block but the last")
         if not all(0 <= ratio <= 1 for ratio in self.keep_ratios):
             raise ValueError("keep_ratio must be from 0 to 1")
-        if self.temperature <= 0:
-            raise ValueError("temperature must be above 0")
 
     @property
     def keep_ratios(self) -> tuple[float, ...]:

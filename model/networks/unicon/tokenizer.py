@@ -10,23 +10,22 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctxunits.model.kernels.segments import ranges, segment_ids
-from ctxunits.model.networks.embeddings import Embeddings
+from ctxunits.model.networks.embeddings import OLDEST_SECONDS, Embeddings, FeedbackEmbedding
 from ctxunits.model.networks.layout import candidate_items
 from ctxunits.model.networks.unicon.config import UniConConfig
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import FeatureSchema
 
 AGE_KNOTS = 16
-OLDEST_SECONDS = 1.5 * 365 * 86_400
 
 
 class Tokenizer(nn.Module):
     def __init__(self, schema: FeatureSchema, config: UniConConfig) -> None:
         super().__init__()
         size, width = config.embeddings.size, config.width
-        self.actions, self.positions = len(schema.actions), config.heads.positions
+        self.positions = config.heads.positions
         self.embeddings = Embeddings(schema, config.embeddings)
-        self.feedback = nn.Linear(self.actions, size)
+        self.feedback = FeedbackEmbedding(len(schema.actions), size)
         self.position = nn.Embedding(1 + self.positions, size)
         nn.init.normal_(self.position.weight, std=0.1)
         # A candidate's feedback and position are labels, so it has these in their place.
@@ -45,9 +44,8 @@ class Tokenizer(nn.Module):
     def embed(self, batch: Batch[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """The inputs of the item [I, ·], context [U, fields, e] and user [U, ·] tokenizers."""
         fields, candidates = self.embeddings(batch), candidate_items(batch)
-        bits = batch.items.feedback[:, None] >> torch.arange(self.actions, device=candidates.device)
         dtype = self.placeholders.dtype
-        feedback = self.feedback((bits & 1).to(dtype)).to(dtype)
+        feedback = self.feedback(batch.items.feedback).to(dtype)
         position = self.position(batch.items.positions.long().clamp(max=self.positions))
 
         own = fields.candidate.flatten(1).to(dtype)

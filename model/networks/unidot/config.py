@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from ctxunits.model.kernels.attention import MAX_HEAD_SIZE
 from ctxunits.model.networks.embeddings import EmbeddingConfig
 from ctxunits.model.networks.heads import HeadConfig
-from ctxunits.model.networks.network import NetworkConfig, PathConfig, require_positive
+from ctxunits.model.networks.network import NetworkConfig, PathConfig
+from ctxunits.model.networks.options import require_positive
 from ctxunits.model.networks.sequences import SequenceConfig
 
 
@@ -19,7 +20,7 @@ class UniDotConfig(NetworkConfig):
     user_tokens: int = 4
     item_tokens: int = 4
     retrieval_tokens: int = 4
-    event_tokens: int = 2
+    event_tokens: int = 1
     """An event's tokens lie side by side, so the trunk is this many times as wide as d."""
     candidate_aware: tuple[str, ...] = ()
     """Id lists of the user or context that are pooled against each candidate (FAFE)."""

@@ -66,9 +66,10 @@ def tokenize(tokenizer, batch, targets):
             if u in targets:
                 rest = [tokenizer.placeholders, next(candidate_fields).flatten()]
             else:
-                bits = [batch.items.feedback[i].item() >> a & 1 for a in range(tokenizer.actions)]
+                linear = tokenizer.feedback
+                bits = [batch.items.feedback[i].item() >> a & 1 for a in range(linear.in_features)]
                 rest = [
-                    tokenizer.feedback(fields.item.new_tensor(bits)),
+                    F.linear(fields.item.new_tensor(bits), linear.weight, linear.bias),
                     tokenizer.position.weight[batch.items.positions[i].item()],
                     fields.item.new_zeros(tokenizer.embeddings.candidate.width),
                 ]

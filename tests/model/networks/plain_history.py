@@ -43,10 +43,10 @@ def plain_inputs(reader, batch):
 
 
 def event_fields(reader, batch, fields, unit, item):
-    bits = [batch.items.feedback[item].item() >> a & 1 for a in range(reader.actions)]
+    bits = [batch.items.feedback[item].item() >> a & 1 for a in range(reader.feedback.in_features)]
     bucket = AGE_BUCKETS * math.log(max(batch.units.ages[unit].item(), 1), OLDEST_SECONDS)
     observed = [
-        reader.feedback(fields.item.new_tensor(bits)),
+        F.linear(fields.item.new_tensor(bits), *reader.feedback.parameters()),
         reader.position.weight[batch.items.positions[item].item()],
         reader.age.weight[min(int(bucket), AGE_BUCKETS - 1)],
     ]

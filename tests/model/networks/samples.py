@@ -6,7 +6,8 @@ from itertools import pairwise
 
 import torch
 
-from benchmarks.batches import SCHEMA, random_batch
+from benchmarks.batches import SCHEMA
+from ctxunits.model.export.samples import random_batch
 from ctxunits.model.kernels.backend import uses_triton
 from ctxunits.model.kernels.segments import offsets_of
 from ctxunits.model.networks.catalog import build_network, network_config

@@ -7,10 +7,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.batches import random_batch, standard_batch
+from benchmarks.batches import standard_batch
 from benchmarks.unidot import TAAC
-from ctxunits.model.export.compiler import _Flat
-from ctxunits.model.export.inputs import blank_batch, flatten_inputs
+from ctxunits.model.export.compiler import trace
+from ctxunits.model.export.inputs import flatten_inputs
+from ctxunits.model.export.samples import random_batch
 from ctxunits.model.networks.catalog import FAMILIES, build_network, network_config
 from ctxunits.model.networks.layout import candidate_items
 from ctxunits.schemas.errors import ConfigError
@@ -71,12 +72,9 @@ def test_every_weight_trains_under_autocast(network, shape):
 
 @pytest.mark.parametrize("name", ["unidot-whole", "two-paths", "rankmixer", "onetrans"])
 def test_the_traced_program_scores_other_shapes(name):
-    network, traced = variant(name), flatten_inputs(blank_batch(RICH), RICH)
-    any_rows = [{0: torch.export.Dim.DYNAMIC} for _ in traced]
+    network = variant(name)
+    program = trace(network, RICH, torch.device("cpu"))[0].module(check_guards=False)
     with torch.no_grad():
-        program = torch.export.export(
-            _Flat(network, RICH, list(traced)), (list(traced.values()),), dynamic_shapes=(any_rows,)
-        ).module(check_guards=False)
         for batch in take(rich_batch(), [0, 0, 1, 2, 3]), rich_batch([[6], [3]]):
             found = program(list(flatten_inputs(batch, RICH).values()))
             torch.testing.assert_close(list(found), list(network(batch)))
@@ -144,6 +142,10 @@ def test_a_stored_config_comes_back_the_same(model):
         ("base", {"heads": {"action": "buy"}}, "heads.action: no action is named 'buy'"),
         ("base", {"heads": {"given": "click"}}, "is the action to be predicted"),
         ("base", {"paths": {"serve": "second"}}, "paths.serve: there is no second path"),
+        ("unicon", {"experts": 0}, "experts must be above 0"),
+        ("unicon", {"heads": {"exposure_weight": "inf"}}, "expected float, got 'inf'"),
+        ("base", {"embeddings": {"number_bins": 0}}, "embeddings.number_bins must be above 0"),
+        ("base", {"heads": {"action": "2"}}, "no action is named '2'"),
         ("rankmixer", {"tokens": 5}, "multiple of tokens"),
     ],
 )

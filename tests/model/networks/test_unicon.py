@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.batches import SCHEMA, random_batch
+from benchmarks.batches import SCHEMA
 from benchmarks.kernels.baselines import BaselineA, BaselineB
+from ctxunits.model.export.samples import random_batch
 from ctxunits.model.networks.layout import candidate_items
 from ctxunits.model.networks.unicon import layers
 from tests.model.networks.paper_unicon import paper_unicon
@@ -46,7 +47,7 @@ def test_dropped_units_skip_the_moe_and_the_last_layer_computes_only_candidates(
     network, rows = make(SCHEMA).eval(), []
     for layer in (*network.inter, network.last):
         layer.moe.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    network(random_batch([[7] * 12 + [5]]))
+    network(random_batch([[7] * 12 + [5]], SCHEMA))
     assert rows == [6 * 10 + 8, 3 * 10 + 8, 5]
 
 

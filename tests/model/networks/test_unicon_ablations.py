@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from benchmarks.batches import SCHEMA, random_batch
+from benchmarks.batches import SCHEMA
+from ctxunits.model.export.samples import random_batch
 from ctxunits.model.networks.unicon import layers
 from tests.model.networks.samples import make_network
 
@@ -29,14 +30,16 @@ def test_the_segments_of_keys_in_each_layer(monkeypatch, structure, expected):
         return attend(queries, keys_values, query_offsets, key_offsets, **options)
 
     monkeypatch.setattr(layers, "segment_attention", watched)
-    make_network("unicon", SCHEMA, structure=structure, keep_by="recency")(random_batch(SHAPE))
+    make_network("unicon", SCHEMA, structure=structure, keep_by="recency")(
+        random_batch(SHAPE, SCHEMA)
+    )
     assert seen == expected
 
 
 def test_without_organization_each_item_carries_its_units_other_tokens():
     network, batch = (
         make_network("unicon", SCHEMA, structure="no_organization"),
-        random_batch(SHAPE),
+        random_batch(SHAPE, SCHEMA),
     )
     tokens, offsets = network.tokenizer(*network.tokenizer.embed(batch), batch.units.item_offsets)
     expected = [unit[:-3] + unit[-3:].sum(0) for unit in tokens.split(offsets.diff().tolist())]
@@ -46,6 +49,6 @@ def test_without_organization_each_item_carries_its_units_other_tokens():
 def test_random_pruning_keeps_other_units_each_time():
     network, batch = (
         make_network("unicon", SCHEMA, keep_by="random", gumbel_scale=0).eval(),
-        random_batch([[2] * 30]),
+        random_batch([[2] * 30], SCHEMA),
     )
     assert not torch.equal(network(batch).click, network(batch).click)

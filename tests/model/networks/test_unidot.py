@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.batches import random_batch
 from benchmarks.unidot import PaddedUniDot
+from ctxunits.model.export.samples import random_batch
 from ctxunits.model.networks.catalog import build_network, network_config
 from ctxunits.schemas.features import Feature
 from tests.model.networks.paper_unidot import paper_unidot

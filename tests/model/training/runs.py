@@ -12,6 +12,8 @@ QUICK = Training(
     epochs=2,
     patience=5,
     max_tokens=4096,
+    optimizer="adamw",  # Muon rounds to bf16, which would blur the comparisons of weights.
+    learning_rate=2e-3,
     warmup_steps=3,
     device="cpu",
 )

@@ -88,5 +88,5 @@ def test_a_reset_redraws_tables_and_leaves_dense_weights():
 
 def test_a_huge_table_takes_no_memory_until_it_is_placed():
     with deferred_tables():
-        assert nn.EmbeddingBag(10**7, 8, sparse=True).weight.is_meta
+        assert nn.Embedding(10**7, 8, sparse=True).weight.is_meta
     assert not nn.Embedding(70_000, 1).weight.is_meta

@@ -2,9 +2,9 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
-import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -61,6 +61,12 @@ from ctxunits.jobs.cli import main
 main()
 """
 
+KILLED_IN_A_CHECKPOINT = """
+import itertools, os, signal
+writes, sync = itertools.count(1), os.fsync
+os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL) if next(writes) == 11 else sync(file)
+"""
+
 
 def write_config(config, folder, training):
     written = yaml.safe_load(Path(config.file).read_text())
@@ -70,22 +76,22 @@ def write_config(config, folder, training):
 
 
 def check_sharded_lookups(ranks):
-    """Runs on each rank: a sharded bag with a padding row acts as a whole one does."""
+    """Runs on each rank: a sharded table acts as a whole one does, even on a rank with no ids."""
     torch.manual_seed(ranks.rank)
-    ids, offsets = torch.randint(7, (12 * ranks.rank,)), torch.tensor([0, 5 * ranks.rank])
+    ids = torch.randint(7, (12 * ranks.rank,))
     found = []
     for sharded in (False, True):
-        network = nn.Sequential(nn.EmbeddingBag(7, 3, mode="mean", sparse=True, padding_idx=4))
+        network = nn.Sequential(nn.Embedding(7, 3, sparse=True))
         [table] = place_network(network, ranks, sharded)
         table.draw(1.0, seed=0)
-        bags = network[0](ids, offsets)
-        bags.square().sum().backward()
+        vectors = network[0](ids)
+        vectors.square().sum().backward()
         gradient = torch.zeros_like(table.weight).index_add_(0, *table.take_gradient())
-        found.append((bags, gradient))
-    (whole_bags, whole_gradient), (bags, gradient) = found
+        found.append((vectors, gradient))
+    (whole_vectors, whole_gradient), (vectors, gradient) = found
     assert len(table.weight) == 3 + ranks.rank
     assert whole_gradient.any()
-    torch.testing.assert_close(bags, whole_bags)
+    torch.testing.assert_close(vectors, whole_vectors)
     torch.testing.assert_close(gradient, whole_gradient[table.rows.start : table.rows.stop])
 
 
@@ -131,16 +137,16 @@ def test_a_killed_command_continues_to_the_same_weights_with_no_data_engine(
     config, unbroken, tmp_path
 ):
     file, run = write_config(config, tmp_path, quick(checkpoint_every=1)), tmp_path / "run"
-    command = [sys.executable, "-c", BARE_HOST, "train", file, "--out", run]
 
-    with subprocess.Popen(command) as process:
-        while not any(run.glob("checkpoints/*-step-*[3-9]")):
-            assert process.poll() is None
-            time.sleep(0.01)
-        process.kill()
-    assert not (run / "metrics.json").exists()
-    resumed = subprocess.run(command, check=True, capture_output=True, text=True)
+    def command(script):
+        arguments = [sys.executable, "-c", script, "train", file, "--out", run]
+        return subprocess.run(arguments, check=False, capture_output=True, text=True)
 
+    assert command(KILLED_IN_A_CHECKPOINT + BARE_HOST).returncode == -signal.SIGKILL
+    assert (run / "checkpoints" / "partial").exists()
+    resumed = command(BARE_HOST)
+
+    assert resumed.returncode == 0, resumed.stderr
     assert "Resuming" in resumed.stderr
     assert "without position" in resumed.stdout
     assert_same_weights(run, unbroken)
