@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from ctxunits.model.export.bundle import FORMAT_VERSION, METADATA_KEY, Bundle, load_bundle
 from ctxunits.model.export.inputs import flatten_inputs, rebuild_batch
@@ -28,6 +30,24 @@ TOLERANCE = {"cpu": 1e-4, "cuda": 5e-2}
 _TRACED_SHAPE = [[7] * 64] * 5
 
 
+class _LargeProductsByOneDnn(TorchFunctionMode):
+    """On an AMD EPYC, oneDNN multiplies twice as fast as MKL, which torch would call.
+
+    It prepares a kernel for each new number of rows, which only a large weight repays.
+    """
+
+    LARGE = 2**20
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is F.linear and not kwargs and torch.backends.mkldnn.is_available():
+            rows, weight, bias = (*args, None)[:3]
+            if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= self.LARGE:
+                return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return func(*args, **kwargs or {})
+
+
 class _Flat(nn.Module):
     def __init__(self, network: Ranker, schema: FeatureSchema, names: list[str]) -> None:
         super().__init__()
@@ -35,7 +55,7 @@ class _Flat(nn.Module):
 
     def forward(self, arrays: list[Tensor]) -> tuple[Tensor, ...]:
         batch = rebuild_batch(dict(zip(self.names, arrays, strict=True)), self.schema)
-        with mixed_precision(arrays[0].device):
+        with mixed_precision(arrays[0].device), _LargeProductsByOneDnn():
             return tuple(self.network(batch))
 
 
@@ -88,8 +108,9 @@ def trace(
 def _compile(program: ExportedProgram, path: Path, description: dict[str, Any]) -> None:
     options = {
         "aot_inductor.metadata": {METADATA_KEY: json.dumps(description)},
-        # Tuning at compile time feeds GPU kernels made-up offsets, which lead them out of bounds.
-        # Without it they are tuned in a real pass over the traced batch.
+        # Tuning at compile time feeds GPU kernels random offsets, which lead them out of bounds.
+        # Without it they are tuned in a real pass over the traced batch. It would not do to set
+        # `autotune_with_sample_inputs`: that spares our kernels, but not Inductor's own gathers.
         "triton.autotune_at_compile_time": False,
         "triton.autotune_pointwise": False,
         "online_softmax": False,
