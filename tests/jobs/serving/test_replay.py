@@ -50,33 +50,45 @@ def test_a_lake_that_holds_the_future_gives_evaluations_scores(shop, expected):
         assert gap(scores, expected, rows["req"][0]) < 1e-4
 
 
+def is_tied(ranking, own):
+    """Whether the user has something else at the very same time."""
+    others = (e for e in own if ranking["id"] not in (e["id"], e.get("ranking")))
+    return any(event["timestamp"] == ranking["timestamp"] for event in others)
+
+
+def precedes_late_click(ranking, own):
+    earlier = {event["id"] for event in own if event["timestamp"] < ranking["timestamp"]}
+    return any(e.get("ranking") in earlier and e["id"] not in earlier for e in own)
+
+
 @pytest.mark.real_data
 def test_ranklens_replays_from_the_lake_and_from_raw_events(data, tmp_path):
+    of_user = defaultdict(list)
     with gzip.open(data / "ranklens/events.jsonl.gz", "rt") as file:
-        events = [json.loads(line) for line in file]
-    events = [event for event in events if event.get("user", "0").startswith("0")]
-    (tmp_path / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
+        for event in map(json.loads, file):
+            of_user[event.get("user")].append(event)
+    rankings = [event for own in of_user.values() for event in own if event["event"] == "ranking"]
+    tied, late = (
+        [ranking for ranking in rankings if is_such(ranking, of_user[ranking["user"]])]
+        for is_such in (is_tied, precedes_late_click)
+    )
+    assert len(tied) > 10 < len(late)
+    rankings = [*tied, *late, *rankings[::250]]
+    users = dict.fromkeys([None, *(ranking["user"] for ranking in rankings)])
+    lines = (json.dumps(event) + "\n" for user in users for event in of_user[user])
+    (tmp_path / "events.jsonl").write_text("".join(lines))
     init([str(tmp_path / "events.jsonl")], "metarank", tmp_path / "pipeline.yaml")
     config = load_config(tmp_path / "pipeline.yaml")
     (day,) = build(config).published
     train(config, tmp_path / "run", max_steps=10, warmup_steps=0, ema=0, device="cpu")
     expected = evaluated_scores(config, tmp_path / "run", day)
 
-    of_user = defaultdict(list)
-    for event in events:
-        of_user[event.get("user")].append(event)
     scorer = Scorer(tmp_path / "run", config.output)
-    rankings = [event for event in events if event["event"] == "ranking"][-60:]
-    late_clicks = 0
     for ranking in rankings:
-        own = of_user[ranking["user"]]
+        history = dict.fromkeys(["rankings", "interactions"], of_user[ranking["user"]])
         from_lake = scorer.score({"fields": ranking})
-        history = {"rankings": own, "interactions": own}
         from_events = scorer.score(
             {"fields": ranking, "history": history}, Timeline(config, ranking["user"])
         )
         assert gap(from_lake, expected, ranking["id"]) < 1e-4
         assert gap(from_events, expected, ranking["id"]) < 1e-4
-        earlier = {event["id"] for event in own if event["timestamp"] < ranking["timestamp"]}
-        late_clicks += any(e.get("ranking") in earlier and e["id"] not in earlier for e in own)
-    assert late_clicks
