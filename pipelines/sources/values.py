@@ -70,8 +70,9 @@ def each_run(values: pl.Series, convert: Convert, fewest: int = 2000) -> pl.Seri
     starts = values.ne_missing(values.shift()).scatter(0, True)
     if starts.sum() > len(values) / 3:
         return convert(values)
-    runs = np.cumsum(starts.to_numpy(), dtype=np.uint32) - 1
-    return convert(values.filter(starts)).rechunk().gather(pl.Series(runs))
+    runs = np.cumsum(starts.to_numpy(), dtype=np.uint32)
+    runs -= 1
+    return convert(values.filter(starts)).rechunk()[runs]
 
 
 def letters_of(text: pl.Series) -> bytes:
