@@ -133,6 +133,9 @@ def _parts(lines: Iterable[Line]) -> Iterator[list[Line]]:
 def _parse(line: bytes) -> Any:
     try:
         return json.loads(line)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg} at character {error.pos + 1}"
+        raise InputError(f"not JSON: {cause}; each line must hold one whole request") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"not JSON: {error}") from None
 

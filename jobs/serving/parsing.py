@@ -45,16 +45,20 @@ def parse_rows(rows: LogRows, layout: Layout, where: str, most: int) -> pl.DataF
     return frame
 
 
-def with_shared(rows: pl.DataFrame, shared: pl.DataFrame) -> pl.DataFrame:
+def with_shared(rows: pl.DataFrame, shared: pl.DataFrame, where: str) -> pl.DataFrame:
     """Each row, with the values of the one `shared` row where it has none of its own."""
     columns = rows.to_dict()
     for column in shared:
         own, common = columns.get(column.name), column.new_from_index(0, len(rows))
         if own is None or own.null_count() == len(own):
             columns[column.name] = common
-        elif own.has_nulls() and (own.dtype == common.dtype or not _any_nested(own, common)):
-            own = own if own.dtype == common.dtype else values.to_text(own)
-            columns[column.name] = own.zip_with(own.is_not_null(), common)
+        elif own.has_nulls():
+            try:
+                own = own if own.dtype == common.dtype else values.to_text(own)
+                columns[column.name] = own.zip_with(own.is_not_null(), common)
+            except (TypeError, pl.exceptions.PolarsError):
+                cause = f"{column.name} is of another type here than under fields"
+                raise InputError(f"{where}: {cause}") from None
     return pl.DataFrame(list(columns.values()))
 
 
@@ -65,13 +69,13 @@ def _is_simple(array: bytes, rows: int) -> bool:
     return is_flat and not any(large in shape for large in _LARGE_FLOATS)
 
 
-def _any_nested(*columns: pl.Series) -> bool:
-    return any(column.dtype.is_nested() for column in columns)
-
-
 def _to_json(value: object, where: str) -> bytes:
     try:
-        return to_json(value, inf_nan_mode="strings", fallback=_plain)
+        text = to_json(value, fallback=_plain)
+        # A log's NaN is null too, but only after the slow reading of lines that are not JSON.
+        if b"NaN" in text and b"Infinity" not in text:
+            return to_json(value, fallback=_plain, inf_nan_mode="null")
+        return text
     except (PydanticSerializationError, ValueError) as error:
         raise InputError(f"{where}: {error}") from None
 

@@ -81,10 +81,11 @@ class RequestReader:
         reader, most = self._asked[self._source_of(request)], self._config.limits.list_length
         raw = _parse_fields(reader, request)
         if request.candidates is not None:
-            own = parse_rows(request.candidates, reader.layout, f"{_PLACE}.candidates", most)
+            where = f"{_PLACE}.candidates"
+            own = parse_rows(request.candidates, reader.layout, where, most)
             if own.is_empty():
-                raise InputError(f"{_PLACE}.candidates: there are none")
-            raw = with_shared(own, raw)
+                raise InputError(f"{where}: there are none")
+            raw = with_shared(own, raw, where)
         rows = self._complete(_map(reader, raw, _PLACE), request)
         if len(rows) > most:
             raise InputError(f"{_PLACE}: its {len(rows):,} candidates are over limits.list_length")

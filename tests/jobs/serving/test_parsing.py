@@ -1,4 +1,5 @@
 import json
+import math
 
 import polars as pl
 import pytest
@@ -19,8 +20,10 @@ VALUES = st.one_of(
     st.none(),
     st.booleans(),
     st.integers(-(2**63), 2**64 - 1),
-    st.floats(allow_nan=False, allow_infinity=False),
-    st.sampled_from([7.0, 1e15, 1.23e18, "007", " 7", "é\n", "[1]", [1, "a"], {"sku": 1}]),
+    st.floats(),
+    st.sampled_from(
+        [7.0, 1e15, 1.23e18, math.nan, "NaN", "007", " 7", "é\n", "[1]", [1, "a"], {"sku": 1}]
+    ),
 )
 ROWS = st.lists(st.dictionaries(st.sampled_from(["sku", "ts", "other"]), VALUES), min_size=1)
 
@@ -37,5 +40,6 @@ def test_rows_are_read_as_the_lines_of_a_log_would_be(rows):
 
 @pytest.mark.parametrize("own", [["7", None], [7, None], [7.0, None]])
 def test_a_row_takes_a_shared_value_only_where_it_has_none(own):
-    rows = with_shared(pl.DataFrame({"shop": own}), pl.DataFrame({"shop": ["8"], "uid": ["ann"]}))
+    shared = pl.DataFrame({"shop": ["8"], "uid": ["ann"]})
+    rows = with_shared(pl.DataFrame({"shop": own}), shared, "rows")
     assert rows.rows() == [("7", "ann"), ("8", "ann")]

@@ -66,6 +66,11 @@ def test_a_candidates_own_fields_hide_none_that_it_shares(scorer, small_request)
     np.testing.assert_array_equal(scorer.score(sparse).click, scorer.score(small_request).click)
 
 
+def test_nan_is_missing_as_it_is_in_a_log(scorer, small_request):
+    scores = (scorer.score(changed(small_request, uid=v, device=v)).click for v in (np.nan, None))
+    np.testing.assert_array_equal(*scores)
+
+
 def test_what_came_of_a_request_changes_nothing(scorer, small_request):
     request = small_request | {"source": "feed"}
     outcomes = [row | {"pos": 0, "watched": 99} for row in request["candidates"]]
