@@ -1,13 +1,12 @@
 """The schema and the shapes of batch that the networks are timed on."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctxunits.model.export import samples
+from ctxunits.model.export.samples import random_batch
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, Feature, FeatureSchema
 
@@ -25,12 +24,17 @@ SCHEMA = FeatureSchema(
 
 
 def standard_batch(
-    examples: int, candidates: int, seed: int = 0, schema: FeatureSchema = SCHEMA
+    examples: int,
+    candidates: int,
+    seed: int = 0,
+    schema: FeatureSchema = SCHEMA,
+    max_units: int = 256,
 ) -> Batch[Tensor]:
-    """Histories of 4 to 256 units, 130 on average, of 4 to 10 items each."""
+    """Histories of 4 to `max_units` units, evenly spread, of 4 to 10 items each."""
     rng = np.random.default_rng(seed)
     # One history from each stratum, so that small batches have the same average.
-    lengths = rng.permutation(4 + (np.arange(examples) + rng.random(examples)) * 253 // examples)
+    strata = np.arange(examples) + rng.random(examples)
+    lengths = rng.permutation(4 + strata * (max_units - 3) // examples)
     shape = [[*rng.integers(4, 11, int(length)), candidates] for length in lengths]
     return random_batch(shape, schema, seed)
 
@@ -39,16 +43,10 @@ def split_request(units: int, candidates: int) -> Batch[Tensor]:
     """One request, dealt into examples of up to 300 candidates that share its history."""
     history = np.random.default_rng(0).integers(4, 11, units).tolist()
     examples = -(-candidates // 300)
-    batch = random_batch([[*history, candidates // examples]] * examples)
+    batch = random_batch([[*history, candidates // examples]] * examples, SCHEMA)
     of_items = batch.items.positions, batch.items.feedback, *batch.items.features.values()
     of_units = batch.units.ages, *batch.units.features.values()
     for columns, shared in [(of_items, sum(history)), (of_units, units)]:
         for by_example in (column.unflatten(0, (examples, -1)) for column in columns):
             by_example[1:, :shared] = by_example[0, :shared]
     return replace(batch, request_keys=torch.zeros_like(batch.request_keys))
-
-
-def random_batch(
-    shape: Sequence[Sequence[int]], schema: FeatureSchema = SCHEMA, seed: int = 0
-) -> Batch[Tensor]:
-    return samples.random_batch(shape, schema, seed)

@@ -72,12 +72,13 @@ def scale_tests() -> Job:
 
 def training(lake: str) -> Job:
     """The real trainer, from shards to metrics. The warm-up tries activation checkpointing."""
+    adamw = dict(optimizer="adamw", learning_rate=3e-4)
     with tempfile.TemporaryDirectory() as runs:
         options = dict(size="small", max_tokens=16_384, max_steps=4, recompute=True)
-        train(lake, Path(runs, "warm"), Training(**options))
+        train(lake, Path(runs, "warm"), Training(**options, **adamw))
         yield
         options = dict(size="small", max_tokens=131_072, max_steps=80, log_every=20)
-        metrics = train(lake, Path(runs, "timed"), Training(**options, learning_rate=3e-4))
+        metrics = train(lake, Path(runs, "timed"), Training(**options, **adamw))
     yield {"test_auc": metrics["test"]["auc"], "speed": metrics["speed"]}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ctxunits.schemas.batch import Batch, Items, Labels, Lists, Units
-from ctxunits.schemas.features import Feature, FeatureSchema
+from ctxunits.schemas.features import FeatureSchema
 
 
 def flatten_inputs(batch: Batch[Tensor], schema: FeatureSchema) -> dict[str, Tensor]:
@@ -64,44 +64,4 @@ def rebuild_batch(inputs: Mapping[str, Tensor], schema: FeatureSchema) -> Batch[
         units=Units(sized("item_offsets", units + 1), ages, features["unit"]),
         items=Items(positions, sized("feedback", items), features["item"]),
         labels=Labels(sized("candidate_offsets", examples + 1), *[blank] * 6),
-    )
-
-
-def blank_batch(schema: FeatureSchema) -> Batch[Tensor]:
-    """A batch to trace with. Its sizes are typical, since tracing fixes 0 and 1 for good."""
-    examples, units, size = 5, 5 * 64, 7
-    items, candidates = units * size, examples * size
-
-    def offsets(segments: int, length: int) -> Tensor:
-        return torch.arange(segments + 1, dtype=torch.int32) * length
-
-    def column(feature: Feature) -> Tensor | Lists[Tensor]:
-        rows = (
-            candidates if feature.candidates_only else items if feature.scope == "item" else units
-        )
-        if feature.kind == "categorical":
-            return torch.arange(rows)
-        if feature.kind in ("ids", "text"):
-            weights = torch.ones(2 * rows) if feature.weighted else None
-            return Lists(torch.arange(2 * rows), offsets(rows, 2), weights)
-        is_single = feature.kind == "numeric" and feature.width == 1
-        return torch.zeros(rows) if is_single else torch.zeros(rows, feature.width)
-
-    keys, blank, tokens = (
-        torch.arange(examples),
-        torch.zeros(candidates),
-        size + schema.extra_tokens,
-    )
-    of_units = {f.name: column(f) for f in (*schema.of("context"), *schema.of("user"))}
-    of_items = {f.name: column(f) for f in schema.of("item")}
-    return Batch(
-        example_ids=keys,
-        request_keys=keys,
-        times=keys,
-        example_offsets=offsets(examples, units // examples),
-        unit_offsets=offsets(units, tokens),
-        instance_offsets=offsets(examples, units // examples * tokens),
-        units=Units(offsets(units, size), torch.zeros(units), of_units),
-        items=Items(torch.zeros(items).short(), torch.zeros(items).short(), of_items),
-        labels=Labels(offsets(examples, size), *[blank] * 6),
     )
