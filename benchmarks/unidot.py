@@ -1,6 +1,6 @@
 """A UniDot training step, against the padded form that treats each candidate separately.
 
-python -m benchmarks.unidot [--size d64] [--examples 4] [--candidates 8] [--device cuda]
+python -m benchmarks.unidot [--device cuda] [--rounds N]
 
 Both have the same weights, give the same scores and go through the trainer's own step, compiled on
 a GPU. The padded form pads each sequence only to its longest in the batch, not to its cap.
@@ -10,6 +10,7 @@ Shapes: C candidates, L the padded length, d width, w trunk width.
 import argparse
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +45,21 @@ TAAC = FeatureSchema(
 )
 """In the manner of the paper's data: four domains, many ids, and two pretrained vectors."""
 BATCHES = 3
+CANDIDATES = 8
+
+
+class Case(NamedTuple):
+    size: str
+    lists: int
+    max_units: int
+
+
+CASES = {
+    # The first three are about one batch of the trainer's. In long histories, every sequence of
+    # `tiny` is at its cap, so the padded form has no padding to pay for.
+    "cpu": [Case("d64", 4, 256), Case("tiny", 40, 16), Case("tiny", 4, 256), Case("tiny", 64, 256)],
+    "cuda": [Case("d128", 64, 256), Case("d64", 64, 256)],
+}
 
 
 def by_sequence(rows: Tensor, masks: list[Tensor]) -> list[Tensor]:
@@ -120,9 +136,11 @@ class PaddedUniDot(UniDot):
         return self.read(tokens, self.trunk(tokens.events, self.conditions(tokens), masks), masks)
 
 
-def step_times(kind: type[UniDot], options: argparse.Namespace) -> tuple[float, float]:
+def step_times(
+    kind: type[UniDot], case: Case, device: torch.device, rounds: int
+) -> tuple[float, float]:
     """A step's wall time and CPU time, in milliseconds."""
-    device, config = torch.device(options.device), SIZES[options.size]
+    config = SIZES[case.size]
     small_tables = replace(config.embeddings, item_rows=2**16, rows=2**10)
     torch.manual_seed(0)
     network, ranks = kind(replace(config, embeddings=small_tables), TAAC), Ranks(device)
@@ -131,7 +149,8 @@ def step_times(kind: type[UniDot], options: argparse.Namespace) -> tuple[float, 
     optimizers.reset_tables(epoch=0)
     accelerate(network, compile=device.type == "cuda", recompute=False)
     batches = [
-        standard_batch(options.examples, options.candidates, seed, TAAC) for seed in range(BATCHES)
+        standard_batch(case.lists, CANDIDATES, seed, TAAC, case.max_units)
+        for seed in range(BATCHES)
     ]
     step = Step(network, tables, optimizers, ranks, Uploader(device, batches[0]))
 
@@ -141,30 +160,28 @@ def step_times(kind: type[UniDot], options: argparse.Namespace) -> tuple[float, 
 
     run()
     started = time.process_time()
-    wall = median_ms(run, device.type, options.rounds)
-    return wall / BATCHES, 1000 * (time.process_time() - started) / options.rounds / BATCHES
+    wall = median_ms(run, device.type, rounds)
+    return wall / BATCHES, 1000 * (time.process_time() - started) / rounds / BATCHES
 
 
 def main() -> None:
-    on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda" if on_gpu else "cpu")
-    parser.add_argument("--size", choices=SIZES, default="d128" if on_gpu else "d64")
-    parser.add_argument("--examples", type=int, default=64 if on_gpu else 4)
-    parser.add_argument("--candidates", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=5 if on_gpu else 1)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print(
-        f"One path of UniDot {options.size} on {options.device}, "
-        f"{options.examples} lists of {options.candidates}"
-    )
-    print(f"{'':8}{'ms a step':>12}{'CPU ms':>12}")
-    walls = []
-    for name, kind in (("packed", UniDot), ("padded", PaddedUniDot)):
-        wall, cpu = step_times(kind, options)
-        walls.append(wall)
-        print(f"{name:8}{wall:12,.1f}{cpu:12,.1f}", flush=True)
-    print(f"Packed is {walls[1] / walls[0]:.2f}× as fast")
+    device = torch.device(options.device)
+    print(f"One path of UniDot on {device}, with lists of {CANDIDATES}\n")
+    print("| Size | Lists | Most units | Packed, ms | Padded, ms | Gain | Gain in CPU time |")
+    print("| --- " * 7 + "|")
+    for case in CASES[device.type]:
+        (packed, packed_cpu), (padded, padded_cpu) = (
+            step_times(kind, case, device, options.rounds) for kind in (UniDot, PaddedUniDot)
+        )
+        print(
+            f"| `{case.size}` | {case.lists} | {case.max_units} | {packed:,.0f} | {padded:,.0f} "
+            f"| {padded / packed:.1f}× | {padded_cpu / packed_cpu:.1f}× |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -10,11 +10,12 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from ctxunits.jobs.config import first_problem, load_config, read_yaml
+from ctxunits.jobs.train import split_rule
 from ctxunits.model.comparison import Entry, Row, run_trials, summarize, write_tables
-from ctxunits.model.comparison.summary import Part
+from ctxunits.model.comparison.summary import HeldOut
 from ctxunits.model.networks.catalog import build_network, network_config
 from ctxunits.model.networks.heads import HeadConfig
-from ctxunits.model.training import SplitRule, Training
+from ctxunits.model.training import Training
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.config.comparison import Comparison, Contender
 from ctxunits.schemas.errors import ConfigError
@@ -35,7 +36,7 @@ def compare(
     out: str | os.PathLike[str],
     *,
     workers: int = 1,
-    part: Part = "test",
+    part: HeldOut = "test",
 ) -> list[Row]:
     """Trains what `out` still lacks, writes the table and plot there, and returns their rows."""
     entries, seeds = load_comparison(file)
@@ -85,9 +86,13 @@ def _entry(file: Path, comparison: Comparison, name: str, contender: Contender) 
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from None
     first, last = (day.isoformat() if day else None for day in (contender.first, contender.last))
-    split = SplitRule(**config.splits.model_dump())
     return Entry(
-        name, config.output, training, split, (first, last), config.model_dump(mode="json")
+        name,
+        config.output,
+        training,
+        split_rule(config),
+        (first, last),
+        config.model_dump(mode="json"),
     )
 
 

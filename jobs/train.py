@@ -34,7 +34,7 @@ def train(
         out,
         options,
         days=days,
-        split=_rule(config),
+        split=split_rule(config),
         start_from=start_from,
         pipeline=config.model_dump(mode="json"),
     )
@@ -46,7 +46,7 @@ def retrain(config: Config, runs: str | os.PathLike[str], **changes: Any) -> dic
     DAY is the newest mature day. Neither run has trained or validated on it, so both are measured
     there. Returns what it writes to `comparison.json`, or None if there is nothing new to learn.
     """
-    split = split_lake(config.output, _rule(config))
+    split = split_lake(config.output, split_rule(config))
     day = split.test.days[-1]
     finished = sorted(file.parent for file in Path(runs).glob("*/comparison.json"))
     earlier = finished[-1] if finished else None
@@ -76,5 +76,5 @@ def retrain(config: Config, runs: str | os.PathLike[str], **changes: Any) -> dic
     return comparison
 
 
-def _rule(config: Config) -> SplitRule:
+def split_rule(config: Config) -> SplitRule:
     return SplitRule(**config.splits.model_dump())

@@ -24,7 +24,7 @@ class Training:
     """Changes to the model's own settings at that size."""
     seed: int = 0
 
-    epochs: int = 5
+    epochs: int = 4
     """The most passes over the training part."""
     max_steps: int | None = None
     """The most optimiser steps."""
@@ -39,9 +39,9 @@ class Training:
     accumulate: int = 1
     """Batches of each rank in one step."""
 
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: Literal["adamw", "muon"] = "muon"
     """What updates the dense matrices. Other dense weights always use AdamW."""
-    learning_rate: float = 2e-3
+    learning_rate: float = 4e-3
     weight_decay: float = 0.01
     max_gradient_norm: float = 1.0
     warmup_steps: int = 50
@@ -49,7 +49,7 @@ class Training:
     """The decay of the average of dense weights that is validated and served; 0 for none."""
     embedding_learning_rate: float = 0.05
     """Adagrad's, for the id tables."""
-    embedding_epsilon: float = 1e-3
+    embedding_epsilon: float = 5e-3
     """Added to Adagrad's divisor. An id whose gradients stay below it moves only a little."""
     embedding_scale: float = 0.01
     """The standard deviation of the id tables' first values."""

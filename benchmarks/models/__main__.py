@@ -1,6 +1,6 @@
 """Builds an experiment's lakes and runs its comparison. It resumes if it is stopped.
 
-python -m benchmarks.models {ranklens,kuairand,simulated} --out FOLDER
+python -m benchmarks.models {ranklens,kuairand,simulated,curves} --out FOLDER
 """
 
 import argparse
@@ -15,13 +15,13 @@ from ctxunits.model.comparison import as_markdown
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("experiment", choices=[*PRESETS, "simulated"])
+    parser.add_argument("experiment", choices=[*PRESETS, "simulated", "curves"])
     parser.add_argument("--out", type=Path, default=Path("runs/experiments"))
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     options = parser.parse_args()
     name, folder = options.experiment, options.out
 
-    if name == "simulated":
+    if name not in PRESETS:
         for shop, best in build_simulated(folder).items():
             print(f"{shop}: the best possible AUC is {best:.4f}")
     elif "CTXUNITS_DATA" in os.environ:

@@ -1,6 +1,6 @@
-# RankLens (Metarank Labs, CC BY-SA 4.0). Default settings, but for stopping sooner.
+# RankLens (Metarank Labs, CC BY-SA 4.0). Each model's defaults, which for UniDot include
+# the delay loss that a comparison otherwise turns off.
 config: ranklens/pipeline.yaml
-training: {patience: 1}
 entries:
   unicon: {training: {model: unicon}}
   unidot: {training: {model: unidot, options: {heads: {delay_weight: 0.01}}}}

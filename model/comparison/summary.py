@@ -13,7 +13,7 @@ from ctxunits.model.comparison.trials import Trial
 METRICS = {"auc": "AUC", "gauc": "GAUC", "logloss": "log loss"}
 CONFIDENCE = 0.95
 
-Part = Literal["valid", "test"]
+HeldOut = Literal["valid", "test"]
 
 
 class Estimate(NamedTuple):
@@ -34,7 +34,7 @@ class Row:
     tokens_per_second: float | None
 
 
-def summarize(trials: Sequence[Trial], part: Part = "test") -> list[Row]:
+def summarize(trials: Sequence[Trial], part: HeldOut = "test") -> list[Row]:
     """A row for each entry, in the order of the trials. Every entry must have the same seeds."""
     by_entry: dict[str, dict[int, Trial]] = {}
     for trial in trials:
@@ -53,7 +53,7 @@ def estimate(values: Sequence[float | None]) -> Estimate | None:
     return Estimate(statistics.fmean(known), _t_quantile(len(known) - 1) * error)
 
 
-def _row(name: str, own: dict[int, Trial], reference: dict[int, Trial], part: Part) -> Row:
+def _row(name: str, own: dict[int, Trial], reference: dict[int, Trial], part: HeldOut) -> Row:
     def difference(seed: int, metric: str) -> float | None:
         ours, theirs = own[seed], reference[seed]
         if own is reference or _rows_of(ours, part) != _rows_of(theirs, part):
@@ -76,7 +76,7 @@ def _row(name: str, own: dict[int, Trial], reference: dict[int, Trial], part: Pa
     )
 
 
-def _rows_of(trial: Trial, part: Part) -> tuple[object, ...]:
+def _rows_of(trial: Trial, part: HeldOut) -> tuple[object, ...]:
     """Tells sets of rows apart. Two lakes of the same logs may hold the same ones."""
     return (
         sorted(trial["asked"]["data"][part]["versions"]),

@@ -22,7 +22,7 @@ from torch import nn
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.splits import Split
-from ctxunits.model.training.tables import Table
+from ctxunits.model.training.tables import PlacedTable
 from ctxunits.schemas.errors import CtxunitsError, InputError
 from ctxunits.schemas.features import FeatureSchema
 from ctxunits.schemas.training import Training
@@ -112,7 +112,7 @@ class Checkpoint:
         return cls.open(latest.path.with_name(best["checkpoint"])) if best else latest
 
     def load(
-        self, network: nn.Module, tables: list[Table], optimizers: Optimizers | None = None
+        self, network: nn.Module, tables: list[PlacedTable], optimizers: Optimizers | None = None
     ) -> None:
         """With optimisers, restores training. Without, loads the averaged weights, for scoring."""
         dense = self._tensors("dense.pt")
@@ -142,7 +142,7 @@ def save_checkpoint(
     folder: Path,
     run: Run,
     network: nn.Module,
-    tables: list[Table],
+    tables: list[PlacedTable],
     optimizers: Optimizers,
     ranks: Ranks,
 ) -> None:

@@ -15,7 +15,7 @@ from ctxunits.model.training.ranks import Ranks, join_ranks
 from ctxunits.model.training.reports import report
 from ctxunits.model.training.seeds import seed_device
 from ctxunits.model.training.splits import DayRange, Part
-from ctxunits.model.training.tables import Table, deferred_tables, place_network
+from ctxunits.model.training.tables import PlacedTable, deferred_tables, place_network
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import FeatureSchema
@@ -67,7 +67,7 @@ def evaluate(
     }
 
 
-def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[Table]]:
+def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[PlacedTable]]:
     """The run's network on this rank's device, with its tables yet to be drawn or loaded."""
     training = run.training
     config = network_config(training.model, training.size, run.network_config)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ctxunits.model.training.seeds import derive_seed
-from ctxunits.model.training.tables import Table
+from ctxunits.model.training.tables import PlacedTable
 from ctxunits.schemas.training import Training
 
 BETAS = (0.9, 0.99)
@@ -17,7 +17,7 @@ BETAS = (0.9, 0.99)
 class Optimizers:
     """All that updates a network. Nothing in `step` waits for the GPU."""
 
-    def __init__(self, network: nn.Module, tables: list[Table], training: Training) -> None:
+    def __init__(self, network: nn.Module, tables: list[PlacedTable], training: Training) -> None:
         self._tables, self._training = tables, training
         in_tables = {id(table.weight) for table in tables}
         self._dense = {

@@ -11,7 +11,7 @@ from ctxunits.model.training.acceleration import Uploader, mixed_precision
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.seeds import seed_device
-from ctxunits.model.training.tables import Table
+from ctxunits.model.training.tables import PlacedTable
 from ctxunits.schemas.batch import Batch
 
 
@@ -30,7 +30,7 @@ class Step:
     def __init__(
         self,
         network: Ranker,
-        tables: list[Table],
+        tables: list[PlacedTable],
         optimizers: Optimizers,
         ranks: Ranks,
         uploader: Uploader,

@@ -18,7 +18,7 @@ from ctxunits.model.training.seeds import derive_seed
 ROWS_DRAWN_AT_ONCE = 2**16
 
 
-class Table:
+class PlacedTable:
     """An id table of which every rank holds a copy."""
 
     def __init__(self, name: str, module: nn.Embedding, ranks: Ranks) -> None:
@@ -65,7 +65,7 @@ class Table:
         return range(self._module.num_embeddings)
 
 
-class ShardedTable(Table):
+class ShardedTable(PlacedTable):
     """An id table cut by rows. A lookup fetches each distinct row from the rank that holds it.
 
     DTensor's row-wise embedding would give every slice a dense gradient, and wants inputs of one
@@ -116,9 +116,9 @@ def deferred_tables() -> Iterator[None]:
         yield
 
 
-def place_network(network: nn.Module, ranks: Ranks, sharded: bool) -> list[Table]:
+def place_network(network: nn.Module, ranks: Ranks, sharded: bool) -> list[PlacedTable]:
     """Moves the network to this rank's device. Its tables are left to be drawn or loaded."""
-    kind = ShardedTable if sharded and ranks.count > 1 else Table
+    kind = ShardedTable if sharded and ranks.count > 1 else PlacedTable
     tables = [
         kind(name, module, ranks)
         for name, module in network.named_modules()

@@ -52,6 +52,10 @@ def compress(block, x):
     return block[-1](x if len(block) == 2 else over_tokens(block[2], F.gelu(x)))
 
 
+def mlp(module, x):
+    return module[2](F.gelu(module[0](x)))
+
+
 def gram(a, b):
     return (a @ b.mT).flatten(1) / a.shape[-1] ** 0.5
 
@@ -98,7 +102,7 @@ def trunk(network, h, sequence, condition):
     lag, count = places[:, None] - places, config.attention_heads
     visible = (lag >= 0) & (lag < config.window)
     h = h + causal.output(attention(rope(q, count), rope(k, count), v, visible, count))
-    return h + causal.ffn(causal.ffn_norm(h))
+    return h + mlp(causal.ffn, causal.ffn_norm(h))
 
 
 def rope(x, count):
@@ -109,15 +113,17 @@ def rope(x, count):
 
 
 def layer(module, config, mixing, retrieval, encoded):
-    views, bus, found, dots = [(module.view(h), mask) for h, mask in encoded], mixing, [], []
+    bus, found, dots = mixing, [], []
+    views = [(F.gelu(module.view[1](module.view[0](h))), mask) for h, mask in encoded]
     if config.pooling:
         pool = module.pooling
         summaries = pool.of_summary(mixing.mean(1, keepdim=True)).chunk(len(views), 2)
         for (view, mask), summary in zip(views, summaries, strict=True):
-            sums = (pool.score(pool.of_view(view) + summary) * mask[..., None]).mT @ view
+            weights = pool.score[1](F.gelu(pool.of_view(view) + summary)).sigmoid()
+            sums = (weights * mask[..., None]).mT @ view
             bus = torch.cat([bus, pool.norm(F.normalize(sums, dim=2, eps=1e-6))], 1)
     for block in module.blocks:
-        dotted = block.mlp(block.dots_norm(gram(bus, over_tokens(block.low_rank, bus))))
+        dotted = mlp(block.mlp, block.dots_norm(gram(bus, over_tokens(block.low_rank, bus))))
         bus = block.norm(bus + compress(block.linear, bus) + dotted.view_as(bus))
 
     if config.cross_attention:

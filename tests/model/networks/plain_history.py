@@ -71,7 +71,9 @@ def din(module, query, keys, mask):
     query, eye = query[:, None].expand_as(keys), torch.eye(keys.shape[2]).to(keys)
     blocks = module.of_key.weight - eye, module.of_query.weight + eye, eye, module.of_product.weight
     joined = torch.cat([keys, query, keys - query, keys * query], 2)
-    scores = module.score(F.linear(joined, torch.cat(blocks, 1), module.of_key.bias))[..., 0]
+    scores = module.score[1](F.gelu(F.linear(joined, torch.cat(blocks, 1), module.of_key.bias)))[
+        ..., 0
+    ]
     return (masked_softmax(scores, mask)[..., None] * keys).sum(1)
 
 

@@ -6,6 +6,7 @@ import torch
 from benchmarks.unidot import PaddedUniDot
 from ctxunits.model.export.samples import random_batch
 from ctxunits.model.networks.catalog import build_network, network_config
+from ctxunits.model.networks.sequences import SequenceConfig
 from ctxunits.schemas.features import Feature
 from tests.model.networks.paper_unidot import paper_unidot
 from tests.model.networks.samples import (
@@ -21,6 +22,7 @@ from tests.model.networks.samples import (
 WHOLE = {
     "sequences": {"length": 9, "domain_length": 5, "domains": {"feed": 3}},
     "window": 4,
+    "event_tokens": 2,
     "attention_heads": 2,
     "candidate_aware": ["words"],
     "embeddings": {"shared": ["type", "category"], "shared_rows": 53},
@@ -53,6 +55,16 @@ def test_an_ablation_removes_its_part_and_leaves_the_rest(part):
     network = make_network("unidot", **WHOLE | ABLATIONS[part])
     assert size_of(network) < size_of(make_network("unidot", **WHOLE))
     assert_transcribed(network, paper_unidot)
+
+
+def test_each_domain_and_the_merged_stream_have_their_own_cap():
+    def caps(domains, **options):
+        return SequenceConfig(length=9, domain_length=5, **options).caps(domains)
+
+    assert caps(("a", "b")) == {"a": 5, "b": 5, None: 9}
+    assert caps(("a",)) == {None: 9}
+    assert caps(("a",), merged=False) == {"a": 5}
+    assert SequenceConfig(domains={"a": 0, "b": 3}).caps(("a", "b")) == {"b": 3, None: 32}
 
 
 def test_all_shown_items_can_be_events_and_a_users_vector_adds_two_tokens():

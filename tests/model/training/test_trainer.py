@@ -84,6 +84,16 @@ def test_a_resumed_run_keeps_the_data_that_it_started_on(config, unbroken, tmp_p
         train(lake, tmp_path / "run", QUICK)
 
 
+def test_a_finished_run_does_not_pass_for_one_with_another_validation_day(lake, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    file = Checkpoint.latest(run).path / "checkpoint.json"
+    stored = json.loads(file.read_text())
+    stored["split"]["valid"]["versions"]["2026-03-04"] = "since-replaced"
+    file.write_text(json.dumps(stored))
+    with pytest.raises(ConfigError, match="finished run on other data"):
+        train(lake, run, QUICK)
+
+
 def test_a_run_is_not_resumed_with_other_settings(lake, unbroken):
     with pytest.raises(ConfigError, match="its seed is 0, not 1"):
         train(lake, unbroken, quick(seed=1))
