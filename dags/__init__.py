@@ -13,8 +13,9 @@ from typing import NamedTuple
 from airflow.sdk import DAG
 
 from ctxunits.dags.daily import daily_dag
+from ctxunits.dags.maintenance import maintenance_dag
 from ctxunits.dags.pipeline import Failure, Notify, Pipeline
-from ctxunits.dags.upkeep import maintenance_dag, training_dag
+from ctxunits.dags.training import training_dag
 from ctxunits.jobs.config import load_config
 
 __all__ = ["Dags", "Failure", "airflow_dags"]

@@ -1,8 +1,8 @@
-"""The DAGs that follow the daily one: training on its asset, and maintenance of the lake."""
+"""The training DAG, which runs whenever the daily one has published."""
 
 from typing import Any
 
-from airflow.sdk import DAG, CronTriggerTimetable, task
+from airflow.sdk import DAG, task
 from airflow.sdk.exceptions import AirflowSkipException
 
 from ctxunits.dags.pipeline import Pipeline, no_vain_retries
@@ -26,24 +26,4 @@ def training_dag(pipeline: Pipeline) -> DAG:
     description = "Continues the last model on newly mature days, and compares the two."
     with pipeline.dag("training", description, schedule=[pipeline.asset]) as dag:
         train()
-    return dag
-
-
-def maintenance_dag(pipeline: Pipeline) -> DAG:
-    config = pipeline.config
-
-    @task
-    def compact() -> None:
-        with no_vain_retries():
-            schedule.compact(config)
-
-    @task
-    def clean() -> None:
-        with no_vain_retries():
-            schedule.clean(config)
-
-    description = "Merges daily shard sets, and removes files that nothing refers to."
-    timetable = CronTriggerTimetable(config.airflow.maintenance, timezone=config.timezone)
-    with pipeline.dag("maintenance", description, schedule=timetable) as dag:
-        compact() >> clean()
     return dag
