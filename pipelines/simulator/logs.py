@@ -14,9 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from ctxunits.pipelines.simulator.rows import CLICK_WINDOW_MS, MINUTE_MS, log_rows
-from ctxunits.pipelines.simulator.shop import DAY_MS, SEGMENTS, Shop
+from ctxunits.pipelines.simulator.rows import CLICK_WINDOW_MS, log_rows
+from ctxunits.pipelines.simulator.shop import SEGMENTS, Shop
 from ctxunits.pipelines.simulator.simulation import Simulation
+from ctxunits.schemas.config.base import DAY, MINUTE
 from ctxunits.schemas.errors import ConfigError
 
 CANDIDATES_AT_ONCE = 500_000
@@ -76,9 +77,7 @@ def _day_rows(shop: Shop, day: date) -> Iterator[tuple[str, pa.Table]]:
     for index in range(slices):
         rng = np.random.default_rng([simulation.seed, day.toordinal(), index])
         first, end = (simulation.requests * edge // slices for edge in (index, index + 1))
-        offsets = rng.integers(
-            DAY_MS * index // slices, DAY_MS * (index + 1) // slices, end - first
-        )
+        offsets = rng.integers(DAY * index // slices, DAY * (index + 1) // slices, end - first)
         requests = shop.serve(_midnight(day) + np.sort(offsets), rng)
         first_id = (day - simulation.start).days * simulation.requests + first + 1
         yield from log_rows(shop, requests, first_id, rng).items()
@@ -96,7 +95,7 @@ def _write_day(
                 path = _path(folder, name, day)
                 path.parent.mkdir(exist_ok=True)
                 writers[name] = open_files.enter_context(pq.ParquetWriter(path, table.schema))
-            is_today = table["ts"].cast(pa.int64()).to_numpy() < _midnight(day) + DAY_MS
+            is_today = table["ts"].cast(pa.int64()).to_numpy() < _midnight(day) + DAY
             if not is_today.all():
                 later.append((name, table.filter(~is_today)))
                 table = table.filter(is_today)
@@ -110,7 +109,7 @@ def _path(folder: Path, name: str, day: date) -> Path:
 
 
 def _midnight(day: date) -> int:
-    return (day - date(1970, 1, 1)).days * DAY_MS
+    return (day - date(1970, 1, 1)).days * DAY
 
 
 def _config(simulation: Simulation) -> dict[str, Any]:
@@ -141,7 +140,7 @@ def _config(simulation: Simulation) -> dict[str, Any]:
         "output": "lake",
         "timezone": "UTC",
         "sources": sources,
-        "actions": {"click": {"window": f"{CLICK_WINDOW_MS // MINUTE_MS}m"}},
+        "actions": {"click": {"window": f"{CLICK_WINDOW_MS // MINUTE}m"}},
         "features": features,
         "history": {"max_units": simulation.max_units, "lookback": "365d"},
     }

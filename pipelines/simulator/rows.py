@@ -7,12 +7,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctxunits.pipelines.simulator.shop import CATEGORIES, DEVICES, Requests, Shop
+from ctxunits.schemas.config.base import MINUTE, SECOND
 
-MINUTE_MS = 60_000
-CLICK_WINDOW_MS = 30 * MINUTE_MS
-PROMPT_CLICK_MS = (1_000, MINUTE_MS)
-LATE_CLICK_MS = (5 * MINUTE_MS, 60 * MINUTE_MS)
-MEAN_ORDER_DELAY_MS = 120 * MINUTE_MS
+CLICK_WINDOW_MS = 30 * MINUTE
+PROMPT_CLICK_MS = (SECOND, MINUTE)
+LATE_CLICK_MS = (5 * MINUTE, 60 * MINUTE)
+MEAN_ORDER_DELAY_MS = 120 * MINUTE
 TIME = pa.timestamp("ms", "UTC")
 
 

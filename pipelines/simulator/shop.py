@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxunits.pipelines.simulator.simulation import Simulation
+from ctxunits.schemas.config.base import DAY
 
 CATEGORIES = (
     "audio", "books", "cameras", "coffee", "garden", "kitchen",
@@ -17,10 +18,9 @@ CATEGORIES = (
 )  # fmt: skip
 DEVICES = ("phone", "tablet", "desktop")
 SEGMENTS = ("thrifty", "regular", "premium")
-DAY_MS = 86_400_000
 
 TASTE_DIMENSIONS = 4
-TASTE_PERIOD_MS = 120 * DAY_MS
+TASTE_PERIOD_MS = 120 * DAY
 """A user's taste turns full circle in this time, so a month's old history says little."""
 SEARCH_SHARE = 0.4
 BASE_LOGIT = -1.3
