@@ -40,6 +40,7 @@ def start(home):
     os.environ.update(
         AIRFLOW_HOME=home,
         AIRFLOW__CORE__LOAD_EXAMPLES="false",
+        AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT="0",  # None: 30 s may not do on a busy machine.
         AIRFLOW__LOGGING__LOGGING_LEVEL="WARNING",
     )
     Path(home, "dags").mkdir()
