@@ -17,18 +17,21 @@ from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema, timeline_reach
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.fingerprints import meaning
+from ctxunits.pipelines.lake.inventory import read_inventory
 from ctxunits.pipelines.lake.records import Records, Snapshot
 from ctxunits.pipelines.lake.units_table import UnitsTable, read_units
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import day_end, day_of, day_start
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import FEATURE, WEIGHTS
 
 CACHE_BYTES = 2**29
 """Of timelines' units. Those that have served a request take about as much again, encoded."""
 _TIMELINE_BYTES = 10_000  # Arrow's and Python's objects around even an empty one
+_SILENCE = 2 * DAY  # A log that stops this long before the lake's last day is taken to have ended.
 
 
 class LakeView:
@@ -49,9 +52,10 @@ class LakeView:
             raise InputError(f"{address}: its {changed[0]} is not what the model was trained with")
 
         ends = (last.as_of, day_end(self._last, config.timezone), *last.inputs.watermarks.values())
+        end = min(*ends, *self._ends_of_logs())
         # Rows just before the end may belong with later ones: a click that beat its exposure, or
         # the candidates of a list that had not been shown yet.
-        self.until: int = min(ends) - max(config.matching.early_action, config.units.max_pause)
+        self.until: int = end - max(config.matching.early_action, config.units.max_pause)
         """A request's `history` needs the user's rows from this time on, and no older ones."""
 
         self._timelines: OrderedDict[tuple[str, date], Timeline] = OrderedDict()
@@ -93,6 +97,16 @@ class LakeView:
             while self._cached_bytes > CACHE_BYTES:
                 self._cached_bytes -= _size(self._timelines.popitem(last=False)[1])
         return found
+
+    def _ends_of_logs(self) -> list[int]:
+        """The newest row of each log in use. A few clicks past midnight make no whole day."""
+        newest: dict[str, int] = {}
+        for facts in read_inventory(self._lake).values():
+            source = self._config.sources.get(facts.source)
+            if source and not source.is_table and facts.newest_kept is not None:
+                newest[facts.source] = max(facts.newest_kept, newest.get(facts.source, 0))
+        in_use = day_start(self._last, self._config.timezone) - _SILENCE
+        return [time for time in newest.values() if time >= in_use]
 
     def _day(self, time: int | None) -> date:
         """The last day that a request needs."""

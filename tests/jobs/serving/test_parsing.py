@@ -3,8 +3,6 @@ import math
 
 import polars as pl
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 from ctxunits.jobs.config import parse_config
@@ -16,21 +14,14 @@ COLUMNS = {"user_id": "uid", "item_id": "sku", "time": "ts"}
 SOURCE = {"role": "exposures", "path": "log", "columns": COLUMNS, "labels": {"click": "clicked"}}
 LAYOUT = Layout.of(parse_config({"sources": {"log": SOURCE}}, "pipeline.yaml"), "log")
 
-VALUES = st.one_of(
-    st.none(),
-    st.booleans(),
-    st.integers(-(2**63), 2**64 - 1),
-    st.floats(),
-    st.sampled_from(
-        [7.0, 1e15, 1.23e18, math.nan, "NaN", "007", " 7", "é\n", "[1]", [1, "a"], {"sku": 1}]
-    ),
-)
-ROWS = st.lists(st.dictionaries(st.sampled_from(["sku", "ts", "other"]), VALUES), min_size=1)
+NUMBERS = [7, -7, 2**64 - 1, 7.0, -0.0, 0.1, 1e-7, 1e15, 9.9e15, 1.23e18, 1e300, math.nan, math.inf]
+OTHERS = [None, True, "", "007", " 7", "é\n", "3e10", "[1]", [1.0, "a"], {"sku": 1}]
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
-@given(ROWS)
-def test_rows_are_read_as_the_lines_of_a_log_would_be(rows):
+@pytest.mark.parametrize("value", [*NUMBERS, *OTHERS], ids=repr)
+@pytest.mark.parametrize("beside", [{}, {"sku": "a"}, {"sku": 2**63 + 1}, {"sku": 0.5}], ids=repr)
+def test_rows_are_read_as_the_lines_of_a_log_would_be(value, beside):
+    rows = [beside, {"sku": value}]
     lines = "\n".join(map(json.dumps, rows)).encode()
     frames = parse_rows(rows, LAYOUT, "rows", 100), parse_block(lines, LAYOUT.json_schema, 64)[0]
     # Writers differ in whether an exponent has its sign.

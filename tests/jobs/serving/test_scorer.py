@@ -111,6 +111,12 @@ def test_a_refresh_takes_up_a_later_build(shop, tmp_path):
     assert len(scorer.lake.timeline("1")) > units
 
 
+def test_rows_are_asked_for_from_before_the_end_of_every_log(shop):
+    ends = [log["ts"].dt.epoch("ms").max() for log in shop.logs.values()]
+    until = LakeView(shop.config.output, shop.config).until
+    assert until == min(ends) - shop.config.units.max_pause
+
+
 @pytest.mark.s3
 def test_a_lake_on_s3_gives_the_same_scores_and_is_refreshed(shop, scorer, s3):
     fsspec.filesystem("s3").put(shop.morning_lake, f"{s3}/lake", recursive=True)
