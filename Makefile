@@ -16,7 +16,8 @@ demo: install
 	$(BIN)/ctxunits demo
 
 test: install
-	OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest --numprocesses 2 --dist loadfile \
+		--hypothesis-profile ci --durations 10
 
 lint: install build/linked
 	$(BIN)/ruff check .

@@ -32,7 +32,10 @@ class _Loader(yaml.SafeLoader):
 
     def plain(self, node: yaml.ScalarNode) -> object:
         """The value if it reads back as written, else the text, which a typed key still parses."""
-        value = yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+        try:
+            value = yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+        except (ValueError, LookupError):  # Such as `!!int x` or `0x_`.
+            return node.value
         return value if str(value).lower() == node.value.lower() else node.value
 
 
@@ -88,7 +91,10 @@ def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml"
 
 
 def _locate(path: str, folder: Path) -> str:
-    return path if "://" in path else os.path.normpath(folder / Path(path).expanduser())
+    if "://" in path:
+        return path
+    # `Path.expanduser` raises on a name such as `~old`, which a shell leaves as it is.
+    return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111
 
 
 def first_problem(error: ValidationError) -> str:

@@ -74,12 +74,11 @@ def _history_lengths(lake: Lake, days: Collection[date]) -> dict[date, list[int]
 
 
 def _sample_rejected(lake: Lake, record: DayRecord) -> list[dict[str, Any]]:
-    rows = pl.DataFrame(lake.read_parquet(record.rejected[:_SAMPLED_FILES], REJECTED))
-    keys = ["source", "reason"]
-    return (
-        rows.select(REJECTED.names)
-        .group_by(keys)
-        .head(_ROWS_PER_REASON)
-        .sort(*keys, "time")
-        .to_dicts()
-    )
+    """A batch at a time, since a flood leaves millions."""
+    keys, sample = ["source", "reason"], pl.DataFrame(REJECTED.empty_table())
+    for path in record.rejected[-_SAMPLED_FILES:]:
+        with lake.open_parquet(path) as parquet:
+            for batch in parquet.iter_batches(columns=REJECTED.names, use_threads=False):
+                rows = pl.concat([sample, pl.DataFrame(batch)], rechunk=True)
+                sample = rows.group_by(keys).head(_ROWS_PER_REASON).select(REJECTED.names)
+    return sample.sort(*keys, "time").to_dicts()

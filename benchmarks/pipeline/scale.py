@@ -1,11 +1,12 @@
 """How the embedded engine's cost follows the size and the shape of the logs.
 
-python -m benchmarks.pipeline.scale [size] [shapes] [commands] [lookback] [storage]
+python -m benchmarks.pipeline.scale [size] [shapes] [commands] [lookback] [storage] [flood]
 """
 
 import shutil
 from collections.abc import Callable
-from datetime import datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
+from functools import partial
 
 from benchmarks.pipeline import shapes
 from benchmarks.pipeline.measure import (
@@ -23,6 +24,8 @@ from ctxunits.jobs.clean import clean
 from ctxunits.jobs.compact import compact
 from ctxunits.jobs.config import load_config
 
+_LONG_AGO = date(2025, 1, 1)
+
 SHAPES: dict[str, Callable[[Bench], Workload]] = {
     "Standard": lambda bench: bench.workload(),
     "Derived features on": lambda bench: bench.workload("derived", 1, shapes.with_derived_features),
@@ -32,7 +35,7 @@ SHAPES: dict[str, Callable[[Bench], Workload]] = {
     "One user with 1% of rows": lambda bench: bench.workload("heavy", 1, shapes.with_heavy_user),
     "Pools of 300": lambda bench: bench.workload("pools", 0.025, pool=300, log_candidates=True),
     "100 features": lambda bench: bench.workload("wide", 0.1, shapes.with_100_features),
-    "A year of small days": lambda bench: bench.workload("year", 0.02, days=365),
+    "A year of small days": lambda bench: bench.workload("year", 0.02, days=365, start=_LONG_AGO),
 }
 
 
@@ -45,6 +48,16 @@ def size(bench: Bench) -> None:
 
 def shape(bench: Bench) -> None:
     _backfills("Shapes of logs", {name: make(bench) for name, make in SHAPES.items()})
+
+
+def flood(bench: Bench) -> None:
+    """The gate stops the flooded day, so the build overrides it."""
+    print_heading("A flood from one user on one day", "Its rows", *HEADINGS)
+    for millions in (10, 100):
+        rows = round(millions * 1e6 * bench.scale)
+        alter = partial(shapes.with_flood, rows=rows)
+        workload = bench.workload(f"flood{millions}", 1, alter, days=3)
+        print_row(f"{rows:,}", *workload.backfill("--override", "a flood").cells())
 
 
 def commands(bench: Bench) -> None:
@@ -105,4 +118,4 @@ def _backfills(title: str, workloads: dict[str, Workload]) -> None:
 
 if __name__ == "__main__":
     cases = {"size": size, "shapes": shape, "commands": commands, "lookback": lookback}
-    run_cases(__doc__, {**cases, "storage": storage})
+    run_cases(__doc__, {**cases, "storage": storage, "flood": flood})

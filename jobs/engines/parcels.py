@@ -17,7 +17,7 @@ import polars as pl
 
 from ctxunits.pipelines.shards.runs import rows_of
 from ctxunits.pipelines.stages.grouping import ints, offsets_of, run_starts, take
-from ctxunits.pipelines.stages.rows import Key, Rows, bucket_of, keys_of, size_of, stack
+from ctxunits.pipelines.stages.rows import WORTH_RUNS, Key, Rows, bucket_of, keys_of, size_of, stack
 
 _KEY, _LENGTH = "run key", "run length"
 
@@ -38,6 +38,9 @@ class _Runs:
     @classmethod
     def of(cls, part: str, rows: pl.DataFrame, key: Key) -> Self:
         keys = keys_of(rows, key)
+        if len(rows) < WORTH_RUNS:
+            added = [pl.Series(_KEY, keys), pl.Series(_LENGTH, np.ones_like(keys))]
+            return cls(part, rows.hstack(added), pl.DataFrame())
         is_start = run_starts(keys, ints(rows["time"]))
         starts, continues = np.flatnonzero(is_start), pl.Series(~is_start[1:])
         shared = pl.DataFrame([column for column in rows if _repeats(column, continues)])

@@ -6,6 +6,7 @@ cost more than all the stages together.
 """
 
 import pickle
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -60,6 +61,8 @@ class SparkEngine:
     @property
     def session(self) -> SparkSession:
         if self._session is None:
+            # The engine passes only Arrow batches, so Spark's doubts about pandas do not apply.
+            warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
             found = self._given or SparkSession.getActiveSession()
             self._session, self._is_own = found or self._start(), found is None
             self._settings = {key: self._session.conf.get(key) for key in SETTINGS}

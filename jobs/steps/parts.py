@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
+from typing import TypeAlias
 
 import polars as pl
 import pyarrow as pa
@@ -14,7 +15,7 @@ from ctxunits.pipelines.features import counts_schema
 from ctxunits.pipelines.lake.files import Lake
 
 Day = date | None
-Part = pa.Table | str
+Part: TypeAlias = pa.Table | str
 """Rows in memory, or the path of the file that holds them."""
 
 _FEW_FILES = 2

@@ -12,7 +12,7 @@ from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.pipelines.lake.scan import Scan
 from ctxunits.pipelines.lake.staleness import Staleness, baseline_days, history_days, is_of_source
 from ctxunits.pipelines.lake.survey import Survey
-from ctxunits.pipelines.quality.gate import Gate
+from ctxunits.pipelines.quality.validator import shared_validator
 from ctxunits.pipelines.sources import verify_columns
 from ctxunits.pipelines.stages.days import day_end, day_of, days_between
 from ctxunits.schemas.config import Config
@@ -152,7 +152,7 @@ def _read(
     if not scans:
         return rows
     if rows is None:
-        Gate(work.config)  # It starts to load now, while the logs are read.
+        shared_validator()  # It starts to load now, while the logs are read.
         verify_columns(work.config)
     rows, facts = work.engine.scan(scans, rows)
     survey.learn(facts)

@@ -31,7 +31,7 @@ class ErasedFile:
 
 def units_hold(lake: Lake, users: frozenset[str], file: UnitsFile) -> bool:
     with lake.open_parquet(file.path) as parquet:
-        return bool(_of_users(parquet.read(["user_id"]), users).any())
+        return bool(_of_users(parquet.read(["user_id"], use_threads=False), users).any())
 
 
 def erase_from_units(
@@ -78,7 +78,7 @@ def erase_from_rows(lake: Lake, users: frozenset[str], path: str) -> None:
     with lake.open_parquet(path) as parquet:
         if "user_id" not in parquet.schema_arrow.names:
             return
-        stored = parquet.read()
+        stored = parquet.read(use_threads=False)
     rows = pl.DataFrame(stored.filter(~_of_users(stored, users)))
     if "detail" in rows.columns:
         # A line that could not be read has no user, but is quoted.

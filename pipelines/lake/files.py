@@ -75,7 +75,7 @@ class Lake:
         filesystem, name = self.locate(path)
         try:
             with pa.OSFile(name) if self.is_local else filesystem.open(name) as stream:
-                yield pq.ParquetFile(stream, pre_buffer=not self.is_local)
+                yield pq.ParquetFile(stream, pre_buffer=False)
         except (OSError, pa.ArrowInvalid) as error:
             raise InputError(f"{self.url(path)}: cannot be read: {error}") from error
 
@@ -84,7 +84,7 @@ class Lake:
         tables = [empty.empty_table()]
         for path in paths:
             with self.open_parquet(path) as parquet:
-                tables.append(parquet.read())
+                tables.append(parquet.read(use_threads=False))
         return pa.concat_tables(tables, promote_options="permissive")
 
     def write_json(self, path: str, content: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The task that reads one file: its rows up to the as-of time, and the facts of what it holds."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
@@ -63,18 +64,19 @@ class Scan:
             times = pl.concat(frame["time"] for frame in frames)
         kept, rejected, filtered = frames
 
-        days = pl.concat(self._days(f["time"]).rle().struct[1] for f in (kept, rejected)).unique()
+        days = self._days(kept["time"]).keys() | self._days(rejected["time"]).keys()
+        dated = sorted(day for day in days if day)
         counted = [
             (day, entry, rows)
-            for day, rows in self._days(filtered["time"]).value_counts().iter_rows()
+            for day, rows in self._days(filtered["time"]).items()
             for entry in (READ, Reason.FILTERED.value)
         ]
         # Never any, unless the reader lost rows. Then the ledger does not balance.
         if missed := mapped.read - len(times) - len(later):
-            counted.append((self.file.day or days.max(), READ, missed))
+            counted.append((self.file.day or max(dated, default=None), READ, missed))
         facts = self.facts(
-            days=days.drop_nulls().to_list(),
-            is_undated=days.has_nulls() and (kept["time"].has_nulls() or len(days) == 1),
+            days=dated,
+            is_undated=None in days and (kept["time"].has_nulls() or len(days) == 1),
             newest=times.max(),
             newest_kept=kept["time"].max(),
             upcoming=later.min(),
@@ -84,9 +86,14 @@ class Scan:
         rows = Rows.of_source(self.config, self.source, self.number, kept, rejected)
         return drop_forgotten(rows, self.forgotten), facts
 
-    def _days(self, times: pl.Series) -> pl.Series:
-        days = days_of(times, self.config.timezone)
-        return days if self.file.day is None else days.fill_null(self.file.day)
+    def _days(self, times: pl.Series) -> Counter[date | None]:
+        """The rows of each day. One with no time belongs to its file's day."""
+        counts = Counter[date | None]()
+        if len(times):
+            runs = days_of(times, self.config.timezone).rle().struct.unnest()
+            for day, rows in runs.group_by("value").sum().iter_rows():
+                counts[day or self.file.day] += rows
+        return counts
 
     def _keep_table(self, mapped: Mapped) -> FileFacts:
         """A table's rows go to the lake, from where each bucket reads those that it needs."""

@@ -11,7 +11,7 @@ from statistics import median
 
 import numpy as np
 
-from ctxunits.pipelines.quality.day import Counts, DayMetrics, pooled
+from ctxunits.pipelines.quality.day import Counts, DayMetrics, added
 from ctxunits.pipelines.stages.days import day_end, day_start
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR
@@ -241,7 +241,7 @@ class _Day:
         if high is not None:
             yield "missing_rise", feature, missing - high
         now = self.today.counts("present", feature)
-        before = pooled(day.counts("present", feature) for day in self.baseline)
+        before = added(day.counts("present", feature) for day in self.baseline)
         if min(sum(now.values()), sum(before.values())) >= self.enough:
             yield "drift", feature, _stability_index(now, before)
 

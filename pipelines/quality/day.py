@@ -30,12 +30,15 @@ class DayMetrics:
     def counts(self, metric: str, subject: str | None = None) -> Counts:
         """A metric's values by key, for one subject or added over all."""
         subjects = self.metrics.get(metric, {})
-        return pooled(subjects.values()) if subject is None else subjects.get(subject, {})
+        return added(subjects.values()) if subject is None else subjects.get(subject, {})
 
     def total(self, metric: str, subject: str | None = None, hours: int | None = None) -> float:
         """The sum over keys. For a metric kept by hour, `hours` takes just the day's first."""
-        counts = self.counts(metric, subject)
-        return sum(value for key, value in counts.items() if hours is None or int(key) < hours)
+        subjects = self.metrics.get(metric, {})
+        chosen = subjects.values() if subject is None else [subjects.get(subject, {})]
+        if hours is None:
+            return sum(sum(counts.values()) for counts in chosen)
+        return sum(value for counts in chosen for key, value in counts.items() if int(key) < hours)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"day": self.day.isoformat()}
@@ -47,7 +50,7 @@ class DayMetrics:
         )
 
 
-def pooled(many: Iterable[Counts]) -> Counts:
+def added(many: Iterable[Counts]) -> Counts:
     total: Counts = {}
     for counts in many:
         for key, value in counts.items():

@@ -27,7 +27,7 @@ _GX_SEVERITY = {"block": "critical", "warn": "warning"}
 
 
 class Gate:
-    """Make one as early as possible: Great Expectations starts to load at once, in parallel."""
+    """It judges days one after another, and remembers the outcomes that repeat."""
 
     def __init__(self, config: Config) -> None:
         self._config = config

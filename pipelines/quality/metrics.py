@@ -117,7 +117,7 @@ class _Bucket:
         return self._entries(days, metric, subject, keys, values)
 
     def _extremes(self, subject: str, day: Ints, values: NDArray[Any]) -> Iterator[pa.Table]:
-        found = _extremes(ints(day), values.astype(np.float64), len(self.days))
+        found = _bounds(ints(day), values.astype(np.float64), len(self.days))
         for metric, extremes in zip(("lowest", "highest"), found, strict=True):
             days = np.flatnonzero(np.isfinite(extremes))
             yield self._entries(days, metric, subject, "", extremes[days])
@@ -236,7 +236,7 @@ def _add_up(totals: Ints, groups: Ints, keys: Ints, weights: Ints) -> None:
 
 
 @numba.njit(cache=True, nogil=True)
-def _extremes(groups: Ints, values: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+def _bounds(groups: Ints, values: NDArray[np.float64], count: int) -> NDArray[np.float64]:
     """The least and the greatest finite value of each group."""
     found = np.full((2, count), np.inf)
     found[1] = -np.inf

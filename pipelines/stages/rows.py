@@ -15,6 +15,9 @@ from ctxunits.schemas.tables import Reason
 
 Key = Literal["user", "request"]
 
+WORTH_RUNS = 8_192
+"""In fewer rows, finding the runs of repeated values costs more than it saves."""
+
 _COLUMNS = {
     "source": pl.Int16,
     "file": pl.Int32,
@@ -65,15 +68,12 @@ class Rows:
     ) -> Self:
         """What the reader made of one piece of a log."""
         role = config.sources[source].role
-        origin = {
-            "source": pl.lit(list(config.sources).index(source), pl.Int16),
-            "file": pl.lit(file, pl.Int32),
-        }
-        part = "listed" if role in ("exposures", "candidates") else role
-        if part == "listed":
-            rows = rows.with_columns(candidate=role == "candidates")
-        frames = {part: rows.with_columns(**origin), "rejected": rejected.with_columns(**origin)}
-        return cls(**{name: with_user_hash(_fill(frame, name)) for name, frame in frames.items()})
+        part: str = "listed" if role in ("exposures", "candidates") else role
+        origin = {"source": list(config.sources).index(source), "file": file}
+        parts = {part: _fill(rows, part, **origin, candidate=role == "candidates")}
+        if len(rejected):
+            parts["rejected"] = _fill(rejected.drop(*origin), "rejected", **origin)
+        return cls(**{name: with_user_hash(frame) for name, frame in parts.items()})
 
     @classmethod
     def concat(cls, pieces: Iterable["Rows"]) -> Self:
@@ -117,6 +117,8 @@ def stack(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
 
 def set_aside(rows: pl.DataFrame, reason: Reason | pl.Expr) -> pl.DataFrame:
     """These rows as rejected rows."""
+    if rows.is_empty():
+        return _empty("rejected")
     because = pl.lit(reason.value) if isinstance(reason, Reason) else reason
     return rows.select(*_COLUMNS, reason=because, detail=pl.lit(None, pl.String))
 
@@ -146,13 +148,13 @@ def hash_range(bucket: int, buckets: int) -> tuple[int, int]:
 
 def _hash(ids: pl.Series) -> Ints:
     """A list's rows repeat its ids, so each run of them is hashed once."""
-    starts = np.flatnonzero(ids.ne_missing(ids.shift()).to_numpy()[1:]) + 1
-    if 2 * len(starts) >= len(ids):
+    if len(ids) < WORTH_RUNS:
         return hash_ids(ids.to_arrow())
-    starts = np.append(0, starts)
+    starts = np.append(0, np.flatnonzero(ids.ne_missing(ids.shift()).to_numpy()[1:]) + 1)
     return hash_ids(ids[starts].to_arrow()).repeat(np.diff(starts, append=len(ids)))
 
 
-def _fill(rows: pl.DataFrame, part: str) -> pl.DataFrame:
+def _fill(rows: pl.DataFrame, part: str, **constants: int) -> pl.DataFrame:
+    """With each of the part's columns that they lack, as one of these constants or else null."""
     absent = {name: kind for name, kind in _PART_COLUMNS[part].items() if name not in rows.columns}
-    return rows.with_columns(pl.lit(None, kind).alias(name) for name, kind in absent.items())
+    return rows.with_columns(pl.lit(constants.get(n), kind).alias(n) for n, kind in absent.items())

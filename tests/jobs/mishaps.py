@@ -16,6 +16,7 @@ import ctxunits.jobs.build
 import ctxunits.jobs.compact
 import ctxunits.jobs.forget  # noqa: F401
 from ctxunits.jobs.cli import lake, main
+from ctxunits.jobs.steps import plan
 from ctxunits.pipelines.quality import gate
 
 
@@ -51,5 +52,6 @@ def run(mishap, write, *arguments):
 
 if __name__ == "__main__":
     validator = gate.shared_validator()
-    gate.shared_validator = lake.shared_validator = lambda: validator
+    for module in (gate, lake, plan):
+        module.shared_validator = lambda: validator
     print(json.dumps([run(*case) for case in json.loads(sys.argv[1])]))

@@ -97,6 +97,9 @@ class Shop:
     def examples(self, day=None):
         return sorted(dump(self.config, day), key=lambda example: example["example_id"])
 
+    def units(self):
+        return pl.read_delta(f"{self.config.output}/units")
+
     def sets(self):
         pointers = ShardStore(self.config.output).pointers()
         return {date.fromisoformat(day): pointer.shard_set for day, pointer in pointers.items()}

@@ -1,17 +1,14 @@
-"""What a build does and leaves alone, as logs arrive late, labels mature and the config changes."""
+"""What a build does and leaves alone, as logs arrive late, labels mature and days are stopped."""
 
 from datetime import datetime
 
 import numpy as np
-import polars as pl
 import pytest
 
 from ctxunits.jobs.build import StoppedDays, publish
 from ctxunits.jobs.status import status
-from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import ConfigError, CtxunitsError, InputError
-from ctxunits.schemas.features import MISSING_ID
-from tests.jobs.shop import Shop, at, days, march, run
+from tests.jobs.shop import at, days, march, run
 
 PRICE_LIMIT = {
     "table": "items",
@@ -20,17 +17,8 @@ PRICE_LIMIT = {
 }
 
 
-@pytest.fixture
-def shop(tmp_path):
-    return Shop(tmp_path)
-
-
 def states(shop, as_of=None):
     return [day.state for day in status(shop.config, as_of)]
-
-
-def units(shop):
-    return pl.read_delta(f"{shop.config.output}/units")
 
 
 def overprice(shop, day):
@@ -50,7 +38,7 @@ def test_a_day_built_twice_has_no_row_twice(shop):
     shop.trade(1).build()
     examples = shop.examples()
     assert shop.build(rebuild=True, buckets=3).published == days(1, 1)
-    assert (len(units(shop)), shop.examples()) == (4, examples)
+    assert (len(shop.units()), shop.examples()) == (4, examples)
 
 
 def test_a_log_that_is_saved_again_is_read_but_not_published_again(shop):
@@ -142,7 +130,7 @@ def test_a_day_built_only_for_comparison_is_judged_in_full_before_it_is_used(sho
     assert list(shop.build([march(4)]).built) == days(2, 4)
     with pytest.raises(StoppedDays, match="2026-03-02 was stopped: requests are 17%"):
         shop.build()
-    assert march(2) not in {*shop.sets(), *units(shop)["day"]}
+    assert march(2) not in {*shop.sets(), *shop.units()["day"]}
 
 
 def test_a_click_that_is_filed_under_a_much_later_day_still_counts(shop):
@@ -229,7 +217,7 @@ def test_a_day_whose_log_vanishes_keeps_its_units_and_examples(shop):
     (shop.folder / "shown" / "2026-03-01.csv").unlink()
     with pytest.raises(StoppedDays):
         shop.build()
-    assert (len(units(shop)), shop.examples()) == (8, examples)
+    assert (len(shop.units()), shop.examples()) == (8, examples)
     shop.settings["lake"] = {"freeze_after": 0}
     assert (shop.build().unchanged, states(shop)[0]) == (days(1, 2), "frozen")
 
@@ -258,7 +246,7 @@ def test_a_stopped_day_leaves_the_earlier_version_served(shop):
     overprice(shop, 1)
     with pytest.raises(StoppedDays):
         shop.build()
-    assert (len(units(shop)), shop.examples()) == (8, examples)
+    assert (len(shop.units()), shop.examples()) == (8, examples)
     assert "the earlier version is served" in status(shop.config)[0].why
     shop.settings["history"] = {"max_units": 5}
     with pytest.raises(StoppedDays):
@@ -278,95 +266,6 @@ def test_a_damaged_shard_is_not_published_and_is_packed_again(shop, monkeypatch)
     assert shop.build().published == days(1, 2)
 
 
-def test_an_added_feature_is_missing_from_older_shards(shop):
-    shop.settings["lake"] = {"freeze_after": "1d"}
-    shop.trade(1, 2, 3).build()
-    shop.settings["features"]["item"]["shelf"] = "categorical"
-    assert shop.build().published == days(2, 3)
-    shelves = units(shop).select("day", pl.col("items").list.first().struct["feature_shelf"])
-    assert shelves.unique().sort("day").to_series(1).to_list() == [None, "top", "top"]
-    snapshot, has_shelf = Snapshot.open(shop.config.output), {}
-    for block in snapshot.blocks():
-        shelf = snapshot.gatherer(block).batch().items.features["shelf"]
-        has_shelf[min(block.days)] = (shelf != MISSING_ID).any()
-    assert has_shelf == {"2026-03-01": False, "2026-03-02": True}
-
-
-@pytest.mark.parametrize(
-    ("change", "key"),
-    [
-        ({"actions": {"click": {"window": "30s"}}}, "actions.click"),
-        ({"features": {"item": {"price": "categorical"}}}, "features.price"),
-    ],
-)
-def test_a_change_of_meaning_is_refused_until_all_its_days_are_rebuilt(shop, change, key):
-    shop.trade(1, 2).build()
-    shop.settings |= change
-    for options in ({}, {"days": [march(2)], "rebuild": True}):
-        with pytest.raises(ConfigError, match=f"{key}: .* 2026-03-01 to 2026-03-02; .* --rebuild"):
-            shop.build(**options)
-    shop.build(rebuild=True)
-    assert shop.examples() == shop.afresh()
-    assert len(units(shop)) == 8
-
-
-def test_a_day_that_a_new_time_zone_leaves_empty_is_withdrawn(shop):
-    shop.trade(1).build()
-    shop.settings["timezone"] = "Pacific/Kiritimati"
-    assert shop.build(rebuild=True).published == list(shop.sets()) == [march(2)]
-    assert (len(units(shop)), shop.build().built) == (4, {})
-
-
-def test_a_mapping_may_change_if_it_is_said_to_mean_the_same(shop):
-    shop.trade(1).build()
-    shop.settings["sources"]["shown"]["columns"]["item_id"] = "LOWER(sku)"
-    with pytest.raises(ConfigError, match=r"sources\.shown\.columns\.item_id: .* --same-meaning"):
-        shop.build()
-    assert shop.build(same_meaning=True).unchanged == [march(1)]
-    assert shop.build().built == {}
-
-
-def test_a_shorter_history_needs_no_new_units(shop):
-    shop.trade(1, 2, 3).build()
-    shop.settings["history"] = {"max_units": 1}
-    result = shop.build()
-    assert (result.built, result.published) == ({}, days(1, 3))
-    assert max(len(example["history"]) for example in shop.examples()) == 1
-
-
-def test_overwriting_a_table_with_no_time_changes_no_old_unit(shop):
-    def stock(brand, size):
-        table = pl.DataFrame({"sku": ["tea", "jam"], "brand": brand, "size": size})
-        table.write_csv(shop.folder / "stock.csv")
-
-    def by_day(feature):
-        items = units(shop).select("day", pl.col("items").list.first().struct[f"feature_{feature}"])
-        return items.unique().sort("day").to_series(1).to_list()
-
-    table = {"role": "items", "path": "stock.csv", "columns": {"item_id": "sku"}}
-    shop.settings["sources"]["stock"] = table
-    shop.settings["features"]["item"]["brand"] = "categorical"
-    stock("old", 1)
-    shop.trade(1).build()
-    stock("new", 2)
-    assert shop.build().built == {}
-    shop.settings["features"]["item"]["size"] = "numeric"
-    shop.trade(2).build()
-    assert (by_day("brand"), by_day("size")) == (["old", "new"], [2, 2])
-
-
-def test_each_day_joins_the_snapshot_of_the_day_before(shop):
-    table = {"role": "users", "path": "people/{day}.csv", "columns": {"user_id": "uid"}}
-    shop.settings["sources"]["people"] = table
-    shop.settings["features"]["user"] = {"tier": "categorical"}
-    (shop.folder / "people").mkdir()
-    for day in (1, 2, 3):
-        (shop.folder / "people" / f"{march(day)}.csv").write_text(f"uid,tier\nann,t{day}\n")
-        shop.trade(day).build([march(day)], buckets=2)
-    tiers = units(shop).filter(user_id="ann").sort("day")["feature_tier"]
-    assert tiers.to_list() == [None, "t1", "t2"]
-
-
 def test_steps_can_run_apart(shop):
     shop.trade(1)
     assert list(shop.build(until="units").built) == [march(1)]
@@ -384,7 +283,7 @@ def test_any_text_can_name_a_domain(shop, domain):
     shop.settings["sources"]["shown"]["domain"] = domain
     shop.trade(1).build()
     assert (
-        {example["domain"] for example in shop.examples()} == {*units(shop)["domain"]} == {domain}
+        {example["domain"] for example in shop.examples()} == {*shop.units()["domain"]} == {domain}
     )
     assert domain in (shop.folder / "lake" / "reports" / "2026-03-01.html").read_text()
 

@@ -36,6 +36,11 @@ def test_paths_are_relative_to_the_file_and_urls_are_kept(load, tmp_path):
     assert config.output == "s3://bucket/lake"
 
 
+@pytest.mark.parametrize("name", ["0x_", "~no-such-user"])
+def test_a_folder_may_look_like_a_number_or_a_home(load, tmp_path, name):
+    assert load(f"{BASE}output: {name}\n").output == f"{tmp_path}/{name}"
+
+
 def test_durations_are_milliseconds_and_survive_a_round_trip(load):
     config = load(BASE + "history: {lookback: 1d12h}\nmatching: {known_delay: 0}\n")
     assert (config.history.lookback, config.matching.known_delay) == (129_600_000, 0)

@@ -21,7 +21,8 @@ EVENT_DELAY = 60_000
 UNIT = ("time", "domain", "query", "device", "size")
 ITEM = ("sku", "pos", "category", "price", "action")
 SEARCH, FEED, ORDERS = 0, 1, 2
-CLICK, ORDER = 1, 2
+ORDER = 2
+"""As an item's `action`, which is 1 for a click."""
 
 
 @dataclass(frozen=True)

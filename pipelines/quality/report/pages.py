@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ctxunits.pipelines.quality.checks import missing_share
-from ctxunits.pipelines.quality.day import Counts, DayMetrics, pooled
+from ctxunits.pipelines.quality.day import Counts, DayMetrics, added
 from ctxunits.pipelines.quality.report.charts import Chart
 from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.schemas.config import Config
@@ -114,7 +114,7 @@ def _rate(acted: float, shown: float) -> float | None:
 
 def _largest_domains(days: Iterable[DayMetrics]) -> dict[str, list[str]]:
     """Each series' name and domains: the largest stand alone, and the rest share one."""
-    sizes = pooled(
+    sizes = added(
         {name: day.total("requests", name) for name in day.subjects("requests")} for day in days
     )
     ranked = sorted(sizes, key=lambda name: -sizes[name])
@@ -126,7 +126,7 @@ def _largest_domains(days: Iterable[DayMetrics]) -> dict[str, list[str]]:
 
 def _domain_counts(metrics: DayMetrics, metric: str) -> dict[str, Counts]:
     return {
-        name: pooled(metrics.counts(metric, domain) for domain in domains)
+        name: added(metrics.counts(metric, domain) for domain in domains)
         for name, domains in _largest_domains([metrics]).items()
     }
 
@@ -179,4 +179,4 @@ def _span(seconds: int) -> str:
     length, unit = next(
         pair for pair in ((86_400, "d"), (3600, "h"), (60, "m"), (1, "s")) if seconds >= pair[0]
     )
-    return f"{seconds / length:.2g}{unit}"
+    return f"{float(f'{seconds / length:.2g}'):g}{unit}"

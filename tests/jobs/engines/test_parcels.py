@@ -27,7 +27,7 @@ def lists(seed, count):
 @pytest.mark.parametrize("key", ["user", "request"])
 @pytest.mark.parametrize("buckets", [1, 7])
 def test_dealing_gives_each_bucket_exactly_its_rows(key, buckets):
-    pieces = [lists(seed, count) for seed, count in enumerate([1, 2, 600, 600, 30_000])]
+    pieces = [lists(seed, count) for seed, count in enumerate([1, 2, 600, 3000, 30_000])]
     everything = pl.concat(piece.listed for piece in pieces)
     parcels = (Parcel.decode(Parcel.of(piece).encode()) for piece in [Rows(), *pieces])
     shares = [(b, Parcel.decode(share.encode())) for b, share in deal(parcels, key, buckets)]
@@ -43,12 +43,12 @@ def test_dealing_gives_each_bucket_exactly_its_rows(key, buckets):
 
 
 def test_a_list_holds_its_repeated_values_once():
-    rows = lists(0, 200)
+    rows = lists(0, 3000)
     assert Parcel.of(rows).size < 0.6 * rows.size
 
 
 def test_small_parcels_are_merged_so_that_shares_do_not_multiply():
-    parcels = [Parcel.of(lists(seed, 100)) for seed in range(40)]
+    parcels = [Parcel.of(lists(seed, 100)) for seed in range(25)]
     assert len(list(deal(parcels, "user", 4))) == 4
 
 
