@@ -153,13 +153,9 @@ class _PackTask:
         stored = [file for file in files if file.path not in self.held]
         schema = table_schema(self.config)
         of_days = read_units(lake, (f for f in stored if f.day in self.days), schema, hashes)
-        # Candidates can be most of a file's bytes, and a history has no use for them.
-        pools = schema.field("candidates")
-        without = pa.schema(field for field in schema if field != pools)
-        earlier = read_units(lake, (f for f in stored if f.day not in self.days), without, hashes)
-        offsets = np.zeros(len(earlier) + 1, np.int32)
-        empty = pa.ListArray.from_arrays(offsets, pa.array([], pools.type.value_type), pools.type)
-        return pa.concat_tables([earlier.append_column(pools, empty), of_days, *held])
+        others = (file for file in stored if file.day not in self.days)
+        earlier = read_units(lake, others, schema, hashes, as_history=True)
+        return pa.concat_tables([earlier, of_days, *held])
 
     def _item_counts(self, lake: Lake) -> ItemCounts:
         with _counts_lock:

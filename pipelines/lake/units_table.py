@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from itertools import pairwise
@@ -19,7 +19,7 @@ from ctxunits.pipelines.lake.files import Lake, row_groups_within
 from ctxunits.pipelines.stages.grouping import Ints, run_starts
 from ctxunits.pipelines.stages.nesting import conform
 from ctxunits.schemas.errors import CtxunitsError
-from ctxunits.schemas.tables import FORMAT_VERSION
+from ctxunits.schemas.tables import FORMAT_VERSION, MASKED
 
 FOLDER = "units"
 ALL_HASHES = (-(2**63), 2**63 - 1)
@@ -78,17 +78,33 @@ def most_readers(units: float) -> int:
 
 
 def read_units(
-    lake: Lake, files: Iterable[UnitsFile], schema: pa.Schema, hashes: tuple[int, int] = ALL_HASHES
+    lake: Lake,
+    files: Iterable[UnitsFile],
+    schema: pa.Schema,
+    hashes: tuple[int, int] = ALL_HASHES,
+    *,
+    as_history: bool = False,
 ) -> pa.Table:
-    """The units in these files whose `user_hash` lies in a range."""
-    tables, names = [], schema.names
+    """The units in these files whose `user_hash` lies in a range.
+
+    `as_history` leaves out what only a target uses: its candidates, masks and delays.
+    """
+    tables, names = [], frozenset(schema.names)
     for file in (file for file in files if file.overlaps(hashes)):
         with lake.open_parquet(file.path) as parquet:
-            wanted = row_groups_within(parquet, "user_hash", hashes)
-            units = parquet.read_row_groups(wanted, names, use_threads=False)
+            paths = (leaf.path for leaf in parquet.schema)
+            wanted = [path for path in paths if _is_read(path, names, as_history)]
+            groups = row_groups_within(parquet, "user_hash", hashes)
+            units = parquet.read_row_groups(groups, wanted, use_threads=False)
         units = units.add_column(0, "day", pa.repeat(pa.scalar(file.day), len(units)))
         tables.append(conform(within(units, hashes), schema))
     return pa.concat_tables(tables) if tables else schema.empty_table()
+
+
+def _is_read(path: str, columns: Collection[str], as_history: bool) -> bool:
+    column, member = path.partition(".")[0], path.rpartition(".")[2]
+    is_for_targets = column == "candidates" or member == "delay" or member.startswith(MASKED)
+    return column in columns and not (as_history and is_for_targets)
 
 
 def within(units: pa.Table, hashes: tuple[int, int]) -> pa.Table:

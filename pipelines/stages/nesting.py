@@ -38,12 +38,16 @@ def nest(units: Units, config: Config) -> pa.Table:
 
 
 def conform(stored: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Units that were written with other features or actions, in today's schema."""
+    """Units that were written with other features or actions, or read in part, in this schema."""
     if stored.schema == schema:
         return stored
     columns = {name: whole(stored[name]) for name in stored.column_names}
     for name in set(LISTS) & set(schema.names):
-        lists = columns[name]
+        if (lists := columns.get(name)) is None:
+            columns[name] = _lists(
+                np.zeros(len(stored) + 1, np.int32), {}, 0, schema.field(name).type
+            )
+            continue
         rows, offsets = lists.flatten(), lists.offsets.to_numpy()
         members = dict(zip(rows.type.names, rows.flatten(), strict=True))
         columns[name] = _lists(offsets - offsets[0], members, len(rows), schema.field(name).type)
