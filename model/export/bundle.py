@@ -19,7 +19,7 @@ METADATA_KEY = "ctxunits"
 
 
 class Bundle:
-    """A compiled network. Calls from several threads are safe, and take turns."""
+    """A compiled network. Threads may share it. Their calls take turns, as torch holds the GIL."""
 
     def __init__(self, path: str, description: dict[str, Any]) -> None:
         self.schema = FeatureSchema.from_json(description["schema"])
@@ -46,7 +46,12 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
         raise InputError(f"{path}: was exported by a later release of ctxunits")
     if description["device"] == "cuda" and not torch.cuda.is_available():
         raise InputError(f"{path}: was exported for CUDA, and this machine has no GPU")
-    return Bundle(path, description)
+    try:
+        return Bundle(path, description)
+    except RuntimeError as error:
+        versions = f"was exported with torch {description['torch']}, and {torch.__version__}"
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{path}: {versions} cannot load it: {cause}") from error
 
 
 def _read_description(path: str) -> dict[str, Any]:

@@ -114,6 +114,8 @@ def _compile(program: ExportedProgram, path: Path, description: dict[str, Any]) 
         "triton.autotune_at_compile_time": False,
         "triton.autotune_pointwise": False,
         "online_softmax": False,
+        # Or sums get a slot for each thread of this machine, and a larger one writes past them.
+        "cpp.dynamic_threads": True,
     }
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, to itself.
         torch._inductor.aoti_compile_and_package(

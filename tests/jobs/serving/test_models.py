@@ -22,9 +22,10 @@ from tests.conftest import unavailable
 from tests.jobs.serving.evaluated import evaluated_scores, gap
 
 SERVE = """
-import json, sys
+import json, sys, torch
 from ctxunits.jobs.serving.scorer import Scorer
 
+torch.set_num_threads(2 * torch.get_num_threads() + 3)  # more than exported it
 scorer = Scorer(*sys.argv[1:])
 print(json.dumps([scorer.score(request).click.tolist() for request in json.load(sys.stdin)]))
 """
@@ -60,7 +61,7 @@ def test_one_bundle_serves_every_shape_in_a_process_with_no_compiler(
     served = subprocess.run(
         [sys.executable, "-c", SERVE, bundle, shop.morning_lake],
         input=json.dumps(requests),
-        env=os.environ | {"PATH": "", "CXX": "none"},
+        env=os.environ | {"PATH": "", "CXX": "none", "OMP_WAIT_POLICY": "passive"},
         capture_output=True,
         text=True,
     )
