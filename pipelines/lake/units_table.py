@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from itertools import pairwise
@@ -25,6 +25,7 @@ FOLDER = "units"
 ALL_HASHES = (-(2**63), 2**63 - 1)
 
 _VERSION_PROPERTY = "ctxunits.formatVersion"
+_FOR_TARGETS = ("candidates.", "items.list.element.delay", f"items.list.element.{MASKED}")
 _VARIED = ("user_hash", "request_id", "item_id")
 _ROW_GROUP_UNITS = 8_192
 """At most, unless the hashes cluster. A group has a fixed cost of about a thousand units."""
@@ -89,22 +90,15 @@ def read_units(
 
     `as_history` leaves out what only a target uses: its candidates, masks and delays.
     """
-    tables, names = [], frozenset(schema.names)
+    tables, left_out = [], _FOR_TARGETS if as_history else ()
     for file in (file for file in files if file.overlaps(hashes)):
         with lake.open_parquet(file.path) as parquet:
-            paths = (leaf.path for leaf in parquet.schema)
-            wanted = [path for path in paths if _is_read(path, names, as_history)]
+            wanted = [leaf.path for leaf in parquet.schema if not leaf.path.startswith(left_out)]
             groups = row_groups_within(parquet, "user_hash", hashes)
             units = parquet.read_row_groups(groups, wanted, use_threads=False)
         units = units.add_column(0, "day", pa.repeat(pa.scalar(file.day), len(units)))
         tables.append(conform(within(units, hashes), schema))
     return pa.concat_tables(tables) if tables else schema.empty_table()
-
-
-def _is_read(path: str, columns: Collection[str], as_history: bool) -> bool:
-    column, member = path.partition(".")[0], path.rpartition(".")[2]
-    is_for_targets = column == "candidates" or member == "delay" or member.startswith(MASKED)
-    return column in columns and not (as_history and is_for_targets)
 
 
 def within(units: pa.Table, hashes: tuple[int, int]) -> pa.Table:

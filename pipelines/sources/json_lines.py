@@ -16,7 +16,7 @@ from ctxunits.schemas.tables import Reason
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 # Python writes these for floats that JSON has no word for.
 _NOT_FINITE = r"([:,\[]\s*)(NaN|-?Infinity)\b"
-_LARGE_FLOAT = r"-?(?:\d{16,}\.\d+|\d(?:\.\d+)?[eE]\+?(?:1[6-9]|[2-9]\d|\d{3}))\b"
+_LARGE_NUMBER = r"-?(?:\d{16,}\.\d+|\d{39,}|\d(?:\.\d+)?[eE]\+?(?:1[6-9]|[2-9]\d|\d{3}))\b"
 _ROW = "\0"
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
@@ -101,20 +101,24 @@ def decode_text(
 def _parse(block: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame:
     if not block or block.isspace():
         return pl.DataFrame(schema=schema)
-    block = _with_large_floats_quoted(block)
+    block = _with_large_numbers_quoted(block)
     # Here `ignore_errors` only makes a field of another shape null; bad syntax still raises.
     return pl.read_ndjson(block, schema=schema, ignore_errors=True).rechunk()
 
 
-def _with_large_floats_quoted(block: bytes) -> bytes:
-    """Polars would spell 1.23e18 as 1230000000000000000, which passes for an exact id."""
+def _with_large_numbers_quoted(block: bytes) -> bytes:
+    """Polars would spell 1.23e18 as 1230000000000000000, which passes for an exact id.
+
+    It refuses an integer past 128 bits.
+    """
     text = pl.Series([block]).cast(pl.String)
     # Searching for these two takes half as long as for the whole pattern.
-    hinted = any(text.str.contains(hint).item() for hint in (r"[0-9][eE]\+?[0-9]", r"[0-9]{16}\."))
-    if not hinted or not text.str.contains(rf"[:,\[]\s*{_LARGE_FLOAT}").item():
+    hints = r"[0-9][eE]\+?[0-9]", r"[0-9]{16}(?:\.|[0-9]{23})"
+    hinted = any(text.str.contains(hint).item() for hint in hints)
+    if not hinted or not text.str.contains(rf"[:,\[]\s*{_LARGE_NUMBER}").item():
         return block
     # Strings and other numbers are matched only to be passed over, with two marks in a row.
-    marked = text.str.replace_all(rf"({_LARGE_FLOAT})|({_STRING}|[\d.]+)", "\1${1}\1${2}")
+    marked = text.str.replace_all(rf"({_LARGE_NUMBER})|({_STRING}|[\d.]+)", "\1${1}\1${2}")
     return _joined(marked.str.replace_all("\1\1", "").str.replace_all("\1", '"'))
 
 

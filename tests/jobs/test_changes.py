@@ -57,6 +57,17 @@ def test_a_mapping_may_change_if_it_is_said_to_mean_the_same(shop):
     assert shop.build().built == {}
 
 
+def test_a_feature_of_any_name_reaches_later_histories(shop):
+    shop.settings["features"] = {"item": {"a.delay": "categorical"}, "context": {"b.list.c": "ids"}}
+    shop.settings["sources"]["shown"]["columns"] |= {"a.delay": "shelf", "b.list.c": "shelf"}
+    for day in (1, 2):
+        shop.trade(day).build()
+    snapshot = Snapshot.open(shop.config.output, ("2026-03-02", "2026-03-02"))
+    (batch,) = (snapshot.gatherer(block).batch() for block in snapshot.blocks())
+    assert (batch.items.features["a.delay"] != MISSING_ID).sum() == 16
+    assert len(batch.units.features["b.list.c"].values) == 8
+
+
 def test_a_shorter_history_needs_no_new_units(shop):
     shop.trade(1, 2, 3).build()
     shop.settings["history"] = {"max_units": 1}

@@ -9,6 +9,9 @@ from ctxunits.pipelines.sources import SourceReader, find_files, verify_columns
 
 T = 1_772_359_200_000  # 2026-03-01T10:00:00Z
 COLUMNS = {"request_id": "req", "user_id": "uid", "item_id": "sku", "time": "ts"}
+ROW = {"req": "r1", "uid": "ann", "sku": "a", "ts": T}
+FORMATS = ["log.parquet", "log.jsonl", "log.csv"]
+NESTED = ["log.parquet", "log.jsonl"]
 
 
 @dataclass
@@ -46,3 +49,7 @@ def read(path, top=None, batch_values=2**20, **source):
         pl.concat([mapped.rejected for mapped in batches]),
         [time for mapped in batches for time in mapped.filtered],
     )
+
+
+def items(**features):
+    return {"features": {"item": features}}
