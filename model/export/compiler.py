@@ -42,7 +42,7 @@ class _LargeProductsByOneDnn(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is F.linear and not kwargs and torch.backends.mkldnn.is_available():
-            rows, weight, bias = (*args, None)[:3]
+            rows, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= self.LARGE:
                 return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
         return func(*args, **kwargs or {})

@@ -26,7 +26,7 @@ def random_batch(
     def rows_of(feature: Feature) -> int:
         if feature.scope != "item":
             return len(sizes)
-        return candidates if feature.candidates_only else items
+        return int(candidates if feature.candidates_only else items)
 
     def columns(*scopes: str) -> dict[str, np.ndarray | Lists[np.ndarray]]:
         drawn = {f.name: _column(f, rows_of(f), rng) for f in schema.features if f.scope in scopes}

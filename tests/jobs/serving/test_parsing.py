@@ -14,11 +14,12 @@ COLUMNS = {"user_id": "uid", "item_id": "sku", "time": "ts"}
 SOURCE = {"role": "exposures", "path": "log", "columns": COLUMNS, "labels": {"click": "clicked"}}
 LAYOUT = Layout.of(parse_config({"sources": {"log": SOURCE}}, "pipeline.yaml"), "log")
 
-NUMBERS = [7, -7, 2**64 - 1, 7.0, -0.0, 0.1, 1e-7, 1e15, 9.9e15, 1.23e18, 1e300, math.nan, math.inf]
+INTEGERS = [7, -7, 2**64 - 1, 10**30, 10**60]
+FLOATS = [7.0, -0.0, 0.1, 1e-7, 1e15, 9.9e15, 1.23e18, 1e300, math.nan, math.inf]
 OTHERS = [None, True, "", "007", " 7", "é\n", "3e10", "[1]", [1.0, "a"], {"sku": 1}]
 
 
-@pytest.mark.parametrize("value", [*NUMBERS, *OTHERS], ids=repr)
+@pytest.mark.parametrize("value", [*INTEGERS, *FLOATS, *OTHERS], ids=repr)
 @pytest.mark.parametrize("beside", [{}, {"sku": "a"}, {"sku": 2**63 + 1}, {"sku": 0.5}], ids=repr)
 def test_rows_are_read_as_the_lines_of_a_log_would_be(value, beside):
     rows = [beside, {"sku": value}]
