@@ -7,9 +7,11 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -30,34 +32,56 @@ from ctxunits.model.networks.unicon import SIZES, UniCon
 from ctxunits.pipelines.simulator import Simulation, simulate
 from ctxunits.pipelines.stages.timelines import example_rules
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import CtxunitsError
+
+Call = Callable[[], object]
 
 LOGS = Simulation(days=3, requests=1_000, users=8, items=2_000, log_candidates=False, max_units=256)
 CANDIDATES, UNITS = (10, 300, 1_500), (8, 256)
 NOW = 1_772_586_000_000  # an hour after the last simulated day
-MOST_CALLS = 500
+MOST_CALLS = 1_000
+CALLS_FOR_P99 = 100
+REQUESTS = 16
+"""Calls go round this many requests, each with its own candidates and stretch of history."""
 
 
 def make_scorer(config: Config, size: str, folder: Path) -> tuple[Scorer, UniCon]:
+    """A bundle in the folder is used again if it still scores as the network does."""
     loader = ShardLoader(config.output, max_tokens=1_024, max_units=8)
-    samples = [next(iter(loader))]
+    sample = next(iter(loader))
     torch.manual_seed(0)
     tables = replace(SIZES[size].embeddings, item_rows=2**17, rows=2**15)
     network = UniCon(replace(SIZES[size], embeddings=tables), loader.schema).eval()
-    network.fit_scalers(samples)
+    network.fit_scalers([sample])
     path = folder / f"{size}.pt2"
-    export_bundle(network, loader.schema, samples, path, describe(config, example_rules(config)))
+    with suppress(CtxunitsError):
+        scorer = Scorer(path, config.output)
+        if scorer.model.schema == loader.schema and torch.allclose(
+            scorer.model.predict(sample).click, network(sample).click, atol=1e-4
+        ):
+            return scorer, network
+    export_bundle(network, loader.schema, [sample], path, describe(config, example_rules(config)))
     return Scorer(path, config.output), network
 
 
-def make_request(user: str, candidates: int) -> dict[str, Any]:
-    return {
-        "source": "search",
-        "fields": {"req": "live", "uid": user, "ts": NOW, "query": "q1", "device": "phone"},
-        "candidates": [
-            {"sku": item, "category": f"c{item % 12}", "price": item / 7}
-            for item in range(candidates)
-        ],
-    }
+def make_requests(scorer: Scorer, candidates: int, units: int) -> list[tuple[Any, Timeline]]:
+    """Requests of the most active user, each with a timeline of that many units."""
+    longest = max(scorer.lake.timelines(range(LOGS.users)).values(), key=len)
+    assert len(longest) >= units + REQUESTS
+    user, requests = longest.user_id, []
+    for number in range(REQUESTS):
+        items = np.random.default_rng(number).permutation(LOGS.items)[:candidates].tolist()
+        fields = {"req": f"live{number}", "uid": user, "ts": NOW + number, "device": "phone"}
+        request = {
+            "source": "search",
+            "fields": fields | {"query": f"q{number}"},
+            "candidates": [{"sku": n, "category": f"c{n % 12}", "price": n / 7} for n in items],
+        }
+        stretch = longest.units[len(longest) - units - number :][:units]
+        timeline = Timeline(scorer.model.config, user, stretch)
+        scorer.encoder.encode(request, timeline)  # A timeline is encoded at its first request.
+        requests.append((request, timeline))
+    return requests
 
 
 def recent_rows(user: str) -> dict[str, Any]:
@@ -70,19 +94,14 @@ def recent_rows(user: str) -> dict[str, Any]:
     return {"feed": shown, "clicks": [row | {"ts": row["ts"] + 5_000} for row in shown[::7]]}
 
 
-def timeline_of(scorer: Scorer, units: int) -> Timeline:
-    """The last units of the most active user."""
-    longest = max(scorer.lake.timelines(map(str, range(LOGS.users))).values(), key=len)
-    assert len(longest) >= units
-    return Timeline(scorer.model.config, longest.user_id, longest.units[-units:])
+def in_turn(call: Callable[..., object], arguments: Sequence[tuple[Any, ...]]) -> Call:
+    return partial(next, starmap(call, cycle(arguments)))
 
 
-def milliseconds(calls: Sequence[Callable[[], object]], seconds: float) -> np.ndarray:
+def milliseconds(calls: Sequence[Call], seconds: float, least: int = 3) -> np.ndarray:
     """[calls, rounds]. The calls take turns, so that a noisy spell slows them alike."""
-    for call in calls:
-        call()
     rounds, end = [], time.perf_counter() + seconds
-    while len(rounds) < 3 or (len(rounds) < MOST_CALLS and time.perf_counter() < end):
+    while len(rounds) < least or (len(rounds) < MOST_CALLS and time.perf_counter() < end):
         stamps = [time.perf_counter()]
         for call in calls:
             call()
@@ -91,33 +110,40 @@ def milliseconds(calls: Sequence[Callable[[], object]], seconds: float) -> np.nd
     return np.transpose(rounds)
 
 
-def latency(scorer: Scorer, size: str, seconds: float) -> Table:
-    headings = ("Candidates", "History", "Calls", "p50 ms", "p99 ms", "Requests/s", "Candidates/s")
-    table = Table(*headings, title=f"{size}: raw request to scores, one caller")
-    for candidates in CANDIDATES:
-        for units in UNITS:
-            timeline = timeline_of(scorer, units)
-            request = make_request(timeline.user_id, candidates)
-            (times,) = milliseconds([partial(scorer.score, request, timeline)], seconds)
-            p50, p99 = np.percentile(times, [50, 99])
-            rate = 1000 / times.mean()
-            figures = f"{p50:.1f}", f"{p99:.1f}", f"{rate:.1f}", f"{rate * candidates:,.0f}"
-            table.add_row(str(candidates), str(units), str(len(times)), *figures)
+def latency(scorer: Scorer, size: str, seconds: float, least: int) -> Table:
+    table = Table(
+        *("Candidates", "History", "Calls", "p50 ms", "p99 ms", "Slowest ms"),
+        *("Requests/s", "Candidates/s"),
+        title=f"{size}: raw request to scores, one caller",
+        caption=f"A p99 needs {CALLS_FOR_P99} calls: --calls {CALLS_FOR_P99} waits for them.",
+    )
+    scorer.score(*make_requests(scorer, CANDIDATES[0], UNITS[0])[0])
+    for candidates, units in product(CANDIDATES, UNITS):
+        call = in_turn(scorer.score, make_requests(scorer, candidates, units))
+        (times,) = milliseconds([call], seconds, least)
+        p50, p99, slowest = (f"{ms:,.1f}" for ms in np.percentile(times, [50, 99, 100]))
+        rate = 1000 / times.mean()
+        table.add_row(
+            *(f"{count:,}" for count in (candidates, units, len(times))),
+            *(p50, p99 if len(times) >= CALLS_FOR_P99 else "", slowest),
+            *(f"{rate:.2f}", f"{rate * candidates:,.0f}"),
+        )
     return table
 
 
 def encoding(scorer: Scorer, network: UniCon, seconds: float) -> Table:
-    headings = ("History", "Encoding", "with 24 newer rows", "Eager forward", "Compiled forward")
+    """Each encoding follows a forward pass, and so finds the caches as cold as a server would."""
+    headings = ("History", "Encoding", "Compiled forward", "With 24 newer rows", "Eager forward")
     table = Table(*headings, title="300 candidates: encoding against tiny's forward pass, p50 ms")
     for units in UNITS:
-        timeline = timeline_of(scorer, units)
-        request, encode = make_request(timeline.user_id, 300), scorer.encoder.encode
-        batch = encode(request, timeline).batch.map(torch.from_numpy)
+        requests, encode = make_requests(scorer, 300, units), scorer.encoder.encode
+        newer = [(r | {"history": recent_rows(t.user_id)}, t) for r, t in requests]
+        batches = [(encode(*request).batch.map(torch.from_numpy),) for request in requests]
         calls = [
-            partial(encode, request, timeline),
-            partial(encode, request | {"history": recent_rows(timeline.user_id)}, timeline),
-            partial(network, batch),
-            partial(scorer.model.predict, batch),
+            in_turn(encode, requests),
+            in_turn(scorer.model.predict, batches),
+            in_turn(encode, newer),
+            in_turn(network, batches),
         ]
         medians = np.median(milliseconds(calls, seconds), axis=1)
         table.add_row(str(units), *(f"{median:.1f}" for median in medians))
@@ -126,8 +152,7 @@ def encoding(scorer: Scorer, network: UniCon, seconds: float) -> Table:
 
 def against_eager(scorer: Scorer, network: UniCon, size: str, seconds: float) -> Table:
     """The eager models are spared the encoding: they start from a batch for each shard."""
-    timeline = timeline_of(scorer, UNITS[-1])
-    request = make_request(timeline.user_id, CANDIDATES[-1])
+    request, timeline = make_requests(scorer, CANDIDATES[-1], UNITS[-1])[0]
     parts = np.array_split(
         request["candidates"], CANDIDATES[-1] // scorer.model.rules.max_candidates
     )
@@ -150,18 +175,20 @@ def against_eager(scorer: Scorer, network: UniCon, size: str, seconds: float) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=list(SIZES), default=["tiny", "small"])
-    parser.add_argument("--seconds", type=float, default=5, help="spent on each row")
-    options, console = parser.parse_args(), Console(width=100)
-    with tempfile.TemporaryDirectory() as folder:
+    parser.add_argument("--seconds", type=float, default=8, help="spent on each row")
+    parser.add_argument("--calls", type=int, default=5, help="the fewest for a row of latencies")
+    parser.add_argument("--bundles", type=Path, help="a folder that keeps them for the next run")
+    options, console = parser.parse_args(), Console(width=110)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         config = load_config(simulate(folder, LOGS).config)
         build(config)
         console.print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
         for size in options.sizes:
-            scorer, network = make_scorer(config, size, Path(folder))
-            with torch.no_grad():
-                console.print(latency(scorer, size, options.seconds))
-                if size == "tiny":
-                    console.print(encoding(scorer, network, options.seconds))
+            scorer, network = make_scorer(config, size, options.bundles or Path(folder))
+            console.print(latency(scorer, size, options.seconds, options.calls))
+            if size == "tiny":
+                console.print(encoding(scorer, network, options.seconds / 2))
+            else:
                 console.print(against_eager(scorer, network, size, options.seconds))
 
 
