@@ -76,7 +76,7 @@ def _history_lengths(lake: Lake, days: Collection[date]) -> dict[date, list[int]
 def _sample_rejected(lake: Lake, record: DayRecord) -> list[dict[str, Any]]:
     """A batch at a time, since a flood leaves millions."""
     keys, sample = ["source", "reason"], pl.DataFrame(REJECTED.empty_table())
-    for path in record.rejected[-_SAMPLED_FILES:]:
+    for path in record.rejected[:: max(1, len(record.rejected) // _SAMPLED_FILES)]:
         with lake.open_parquet(path) as parquet:
             for batch in parquet.iter_batches(columns=REJECTED.names, use_threads=False):
                 rows = pl.concat([sample, pl.DataFrame(batch)], rechunk=True)

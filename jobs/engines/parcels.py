@@ -24,7 +24,8 @@ _KEY, _LENGTH = "run key", "run length"
 _SHARE_BYTES = 2**19
 """Handling a share takes about a millisecond whatever its size, as half a megabyte does."""
 _MOST_MERGED_BYTES = 2**27
-PIECE_ROWS = 2**21
+_PIECE_ROWS = 2**21
+"""More than a bucket has, unless a user floods it."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def unpack(parcels: Iterable[Parcel]) -> Rows:
 
 def unpack_in_pieces(parcels: Iterable[Parcel]) -> Iterator[Rows]:
     """The same, in one piece unless there are more rows than a bucket should have."""
-    return map(unpack, _gathered(parcels, len, PIECE_ROWS))
+    return map(unpack, _gathered(parcels, len, _PIECE_ROWS))
 
 
 def _gathered(

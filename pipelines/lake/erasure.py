@@ -44,7 +44,7 @@ def erase_from_units(
     counts, _ = lake.write_parquet(f"counts/{file.day}", count_items(units, config))
     left: UnitsFile | None = file
     if len(kept) < len(stored):
-        left = write_units(lake, file.day, kept) if len(kept) else None
+        left = write_units(lake, file.day, kept.sort_by("user_hash")) if len(kept) else None
     return ErasedFile(left, measure(units, config), counts)
 
 

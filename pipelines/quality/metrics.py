@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import day_start
-from ctxunits.pipelines.stages.grouping import Ints, ints
+from ctxunits.pipelines.stages.grouping import Ints, Mask, ints
 from ctxunits.pipelines.stages.nesting import lengths_of, whole
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR, SECOND
@@ -51,8 +51,6 @@ LAST_POSITION = 100
 _HASH_BINS = 32
 _FLOAT32_EXPONENT_SHIFT = 23
 
-Flags = NDArray[np.bool_]
-
 
 def measure(units: pa.Table, config: Config) -> pa.Table:
     """The `METRICS` of these units, which hold all of a user's units on any of their days."""
@@ -60,7 +58,7 @@ def measure(units: pa.Table, config: Config) -> pa.Table:
     return pa.concat_tables([METRICS.empty_table(), *entries]).combine_chunks()
 
 
-def _flags(array: pa.Array) -> Flags:
+def _flags(array: pa.Array) -> Mask:
     return np.asarray(array.fill_null(False) if array.null_count else array)
 
 

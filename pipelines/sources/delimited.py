@@ -174,8 +174,9 @@ def _check_quotes(path: str, options: Csv, header: Header, line_length: int) -> 
                     place = f"lines {last - len(lines) + 1} to {last}, from column {column}"
         except csv.Error:
             raise InputError(
-                f"{path}: a quote is left open at or before line {header.lines + reader.line_num}; "
-                "close it, or set csv.quote to null if the file uses no quoting"
+                f"{path}: a quote is left open, or text follows a closing one, at or before line "
+                f"{header.lines + reader.line_num}; mend it, or set csv.quote to null if the file "
+                "uses no quoting"
             ) from None
     # Among many true texts of several lines, a few look like rows by chance.
     if place and like_rows > unlike_rows and "quote" not in options.model_fields_set:

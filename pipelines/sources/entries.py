@@ -33,10 +33,7 @@ class Entries:
         decimal = layout.source.csv.decimal or batch.decimal
         self.to_number = partial(numerals.to_number, decimal=decimal)
         self.to_id = partial(
-            values.to_text,
-            typeless=batch.typeless,
-            from_json=batch.sparse,
-            dots_group=decimal in (",", "either"),
+            values.to_text, typeless=batch.typeless, dots_group=decimal in (",", "either")
         )
         folders, frame = partitions_of(file), batch.frame
         for name in layout.columns_among(folders):

@@ -91,7 +91,7 @@ class Fields:
         if shown is None or shown.dtype.is_nested():
             start = None
         else:
-            start = shown.cast(pl.String).str.head(DETAIL_LENGTH)
+            start = shown.cast(pl.String).str.head(DETAIL_LENGTH).str.strip_chars_end()
         self.faults.append(Fault(rows.fill_null(False), reason, detail, start))
 
     def list_of(self, path: Path) -> Path:

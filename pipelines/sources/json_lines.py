@@ -10,13 +10,18 @@ import polars as pl
 from ctxunits.pipelines.sources.batches import RawBatch
 from ctxunits.pipelines.sources.files import open_file
 from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.pipelines.sources.values import LOST_DIGITS
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 # Python writes these for floats that JSON has no word for.
 _NOT_FINITE = r"([:,\[]\s*)(NaN|-?Infinity)\b"
-_LARGE_NUMBER = r"-?(?:\d{16,}\.\d+|\d{39,}|\d(?:\.\d+)?[eE]\+?(?:1[6-9]|[2-9]\d|\d{3}))\b"
+_INEXACT = (
+    r"-?(?:(?:9\d{15}|\d{17,})\.\d+|9(?:\.\d+)?[eE]\+?15"
+    r"|\d+(?:\.\d+)?[eE]\+?(?:1[6-9]|[2-9]\d|\d{3}))\b"
+)
+_HUGE = r"-?\d{39,}\b"
 _ROW = "\0"
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
@@ -115,11 +120,13 @@ def _with_large_numbers_quoted(block: bytes) -> bytes:
     # Searching for these two takes half as long as for the whole pattern.
     hints = r"[0-9][eE]\+?[0-9]", r"[0-9]{16}(?:\.|[0-9]{23})"
     hinted = any(text.str.contains(hint).item() for hint in hints)
-    if not hinted or not text.str.contains(rf"[:,\[]\s*{_LARGE_NUMBER}").item():
+    if not hinted or not text.str.contains(rf"[:,\[]\s*(?:{_INEXACT}|{_HUGE})").item():
         return block
-    # Strings and other numbers are matched only to be passed over, with two marks in a row.
-    marked = text.str.replace_all(rf"({_LARGE_NUMBER})|({_STRING}|[\d.]+)", "\1${1}\1${2}")
-    return _joined(marked.str.replace_all("\1\1", "").str.replace_all("\1", '"'))
+    # Strings and other numbers are matched only to be passed over, which leaves marks in a row.
+    pattern = rf"({_INEXACT})|({_HUGE})|({_STRING}|[\d.]+)"
+    marked = text.str.replace_all(pattern, "\1${1}\2\1${2}\1${3}")
+    marked = marked.str.replace_all("\1\2", "").str.replace_all("\1\1", "")
+    return _joined(marked.str.replace_all("\2", f'{LOST_DIGITS}"').str.replace_all("\1", '"'))
 
 
 def _joined(lines: pl.Series) -> bytes:

@@ -54,7 +54,7 @@ def _of_plain(text: pl.Series, decimal: Decimal) -> pl.Series | None:
 def _has_grouping_dots(text: pl.Series) -> bool:
     """Whether a value such as 1.234 is there, with none such as 0.5 to show that it is no 1234."""
     for some in (text.head(100), text):
-        dotted = some.filter(some.str.contains(".", literal=True))
+        dotted = some.filter(some.str.contains(r"\.\d"))
         if not dotted.str.contains(r"(^|[^\d.,])[1-9]\d{0,2}(\.\d{3})+($|\D)").all():
             return False
     return len(dotted) > 0
@@ -73,7 +73,9 @@ def _respell(text: pl.Series, decimal: Decimal) -> pl.Series:
         if (decimal or commas.any()) and (unsure := one_comma | one_dot).any():
             # The other values may settle it, as 19,99 does for 2.500.
             by_comma = ((commas & ~one_comma) | (dotted & ~one_dot)).any()
-            if by_comma == (digits.str.contains(r"\.\d+$") & ~dotted).any():
+            by_dot = (digits.str.contains(r"\.\d+$") & ~dotted).any()
+            # Where a dot is the rule, a stray 3,4 does not turn each 1.234 into thousands.
+            if by_comma == by_dot or (by_comma and decimal is None and one_dot.any()):
                 raise AmbiguousError(
                     f"{text.filter(unsure)[0]} may hold decimals or thousands; "
                     'set csv.decimal to "." or ","'

@@ -1,4 +1,4 @@
-"""Turns a column of any type into ids or lists. What cannot be read becomes null.
+"""Turns a column of any type into ids or lists. What is unreadable or out of bounds becomes null.
 
 A value gives the same result whichever type its file happened to store it in.
 """
@@ -15,6 +15,9 @@ _BLANKS = ("", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n", "-", "
 _SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
 _SPACE = "\0 \t\r\n\x0b\x0c\x85\xa0\u2007\u2009\u202f\u3000\u200b\ufeff"
 _GROUPING_SPACES = "\xa0\u202f"
+
+LOST_DIGITS = "\u2007\u2009"
+"""Follows the text of a JSON float too large to be exact. To a number it is only blank space."""
 
 _ROUNDED = r"^-?(\d[.,]\d+[eE]\+?\d+|\d[eE]\+\d+|(9\d{15}|\d{17,})\.0+)$"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
@@ -80,14 +83,12 @@ def letters_of(text: pl.Series) -> bytes:
     return bytes(text.to_arrow().buffers()[2] or b"")
 
 
-def to_text(
-    values: pl.Series, typeless: bool = False, from_json: bool = False, dots_group: bool = False
-) -> pl.Series:
+def to_text(values: pl.Series, typeless: bool = False, dots_group: bool = False) -> pl.Series:
     """Trimmed text, as an id is: `7`, `7.0` and `" 7"` all give `"7"`, and blank is null.
 
     A float too large to hold every whole number has lost digits, so it is null. In a `typeless`
-    file, such as CSV, text that is spelt as a float is taken for one. From JSON only the large
-    floats come so spelt. Where dots may group thousands, `7.000` is not 7.
+    file, such as CSV, text that is spelt as a float is taken for one. Where dots may group
+    thousands, `7.000` is not 7.
     """
     if values.dtype.is_nested():
         raise TypeError(f"it holds {values.dtype}, where one value is needed")
@@ -110,14 +111,13 @@ def to_text(
     text = values.cast(pl.String)
     letters = letters_of(text)
     codes = np.frombuffer(letters, np.int8)  # As such, all but ASCII is below zero.
-    if (typeless or from_json) and (b"." in letters or b"+" in letters):
+    if LOST_DIGITS.encode() in letters:
+        text = null_where(text, text.str.ends_with(LOST_DIGITS))
+    if typeless and (b"." in letters or b"+" in letters):
         text = text.str.strip_chars(_SPACE)
         text = null_where(text, text.str.contains(_ROUNDED))
-        if typeless:
-            whole = text.str.replace(r"^(0|-?[1-9]\d*)\.0+$", "${1}")
-            text = (
-                text.zip_with(text.str.contains(r"^\d{1,3}\.000$"), whole) if dots_group else whole
-            )
+        whole = text.str.replace(r"^(0|-?[1-9]\d*)\.0+$", "${1}")
+        text = text.zip_with(text.str.contains(r"^\d{1,3}\.000$"), whole) if dots_group else whole
     elif codes.min(initial=127) <= ord(" "):
         text = text.str.strip_chars(_SPACE)
     if typeless and codes.min(initial=0) < 0:

@@ -13,6 +13,7 @@ import pytest
 
 from ctxunits.jobs.build import build
 from ctxunits.jobs.config import load_config
+from ctxunits.jobs.engines.embedded import EmbeddedEngine
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Records
 from tests.reference.awkward import DAYS, MINUTE, awkward_case
@@ -44,6 +45,21 @@ def test_a_range_build(seed, tmp_path):
     case = awkward_case(seed)
     config, expected = prepare(case, tmp_path, order=seed)
     build(config, as_of=case.as_of_time, buckets=[1, 2, 3, 7, 1][seed % 5])
+    assert_all_agrees(config, expected)
+
+
+def test_the_paths_that_only_large_logs_take(tmp_path, monkeypatch):
+    for constant, value in {
+        "pipelines.stages.rows.WORTH_RUNS": 2,
+        "jobs.engines.parcels.WORTH_RUNS": 2,
+        "jobs.engines.parcels._SHARE_BYTES": 1,
+        "jobs.engines.parcels._PIECE_ROWS": 20,
+        "pipelines.lake.units_table._ROW_GROUP_UNITS": 8,
+    }.items():
+        monkeypatch.setattr(f"ctxunits.{constant}", value)
+    case = awkward_case(3)
+    config, expected = prepare(case, tmp_path, order=3)
+    build(config, engine=EmbeddedEngine(memory=0), as_of=case.as_of_time, buckets=3)
     assert_all_agrees(config, expected)
 
 

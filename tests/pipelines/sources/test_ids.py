@@ -71,3 +71,22 @@ def test_null_ids_are_missing(write):
 def test_a_json_integer_of_any_length_is_an_id(write):
     text = write("log.jsonl", [{**ROW, "uid": 10**60 + 1}, ROW])
     assert read(text)["user_id"] == [str(10**60 + 1), "ann"]
+
+
+@pytest.mark.parametrize(
+    ("written", "ids"),
+    [
+        ("1234567890123456.0", ["1234567890123456"]),
+        ('"1.5e10"', ["1.5e10"]),
+        ("1e18", []),
+        ("12.5e17", []),
+    ],
+)
+@pytest.mark.parametrize("in_text", [False, True])
+def test_only_a_json_float_that_lost_digits_is_rejected(write, written, ids, in_text):
+    if in_text:
+        log = write("log.parquet", [{**ROW, "uid": f'{{"id": {uid}}}'} for uid in (written, 7)])
+    else:
+        rows = [{**ROW, "uid": {"id": uid}} for uid in ("@", 7)]
+        log = write("log.jsonl", write("log.jsonl", rows).read_text().replace('"@"', written))
+    assert read(log, columns={**COLUMNS, "user_id": "uid.id"})["user_id"] == [*ids, "7"]

@@ -109,7 +109,7 @@ def test_nor_can_two_stray_quotes(write, end, separator, first, last, column):
 
 def test_a_stray_quote_that_closes_inside_a_value_is_an_error(write):
     path = write("log.tsv", f'req\tsku\tuid\tts\nr\t"a\tu\t{T}\nr\t5" nail\tu\t{T}\n')
-    with pytest.raises(InputError, match="a quote is left open at or before line 3"):
+    with pytest.raises(InputError, match="a quote is left open, .* at or before line 3"):
         read(path)
 
 
@@ -135,6 +135,14 @@ def test_a_dot_may_mark_thousands_where_commas_do_not_part_the_fields(write, sep
     assert prices("19.99", "2.500", "1,234") == [19.99, 2.5, 1234]
     with pytest.raises(InputError, match=r"csv\.decimal"):
         prices("19.99", "0,5", "2.500")
+    with pytest.raises(InputError, match=r"csv\.decimal"):
+        prices("1.500", "k.A.", "2.000")
+
+
+def test_a_stray_decimal_comma_makes_no_thousands_of_a_comma_separated_file(write):
+    rows = [{"req": 1, "uid": 1, "sku": 1, "ts": T, "price": p} for p in ("1.234", "3,4", "7.125")]
+    with pytest.raises(InputError, match=r"csv\.decimal"):
+        read(write("log.csv", rows), PRICED)
 
 
 def test_nor_is_the_id_1000_then_taken_for_1(write):
