@@ -109,7 +109,7 @@ def test_nor_can_two_stray_quotes(write, end, separator, first, last, column):
 
 def test_a_stray_quote_that_closes_inside_a_value_is_an_error(write):
     path = write("log.tsv", f'req\tsku\tuid\tts\nr\t"a\tu\t{T}\nr\t5" nail\tu\t{T}\n')
-    with pytest.raises(InputError, match="a quote is left open, .* at or before line 3"):
+    with pytest.raises(InputError, match=r"a quote is left open, .* at or before line 3"):
         read(path)
 
 
