@@ -110,17 +110,17 @@ def to_text(values: pl.Series, typeless: bool = False, dots_group: bool = False)
         return each_run(values, lambda distinct: distinct.cast(pl.String))
     text = values.cast(pl.String)
     letters = letters_of(text)
-    codes = np.frombuffer(letters, np.int8)  # As such, all but ASCII is below zero.
-    if LOST_DIGITS.encode() in letters:
+    least = np.frombuffer(letters, np.int8).min(initial=127)  # All but ASCII is below zero.
+    if least < 0:
         text = null_where(text, text.str.ends_with(LOST_DIGITS))
     if typeless and (b"." in letters or b"+" in letters):
         text = text.str.strip_chars(_SPACE)
         text = null_where(text, text.str.contains(_ROUNDED))
         whole = text.str.replace(r"^(0|-?[1-9]\d*)\.0+$", "${1}")
         text = text.zip_with(text.str.contains(r"^\d{1,3}\.000$"), whole) if dots_group else whole
-    elif codes.min(initial=127) <= ord(" "):
+    elif least <= ord(" "):
         text = text.str.strip_chars(_SPACE)
-    if typeless and codes.min(initial=0) < 0:
+    if typeless and least < 0:
         grouped = text.str.contains(rf"^\d{{1,3}}([{_GROUPING_SPACES}]\d{{3}})+$")
         text = text.str.replace_all(r"\s", "").zip_with(grouped, text) if grouped.any() else text
     return null_where(text, text == "")
