@@ -85,7 +85,6 @@ def test_a_domain_may_be_a_number_and_stand_alone(load):
         (BASE + "sources: {}", "line 6: the key sources is repeated"),
         (BASE + "history: [", "line 6: "),
         (BASE + "null_ids: [NULL]", "null_ids.0: input should be a valid string, not None; write"),
-        pytest.param("a: " + 999 * "[", "its lists or mappings are nested too deeply", id="deep"),
         ("output: lake", "sources: this key is required"),
         ("", "a config is a mapping"),
     ],
@@ -95,6 +94,12 @@ def test_a_wrong_config_gives_one_line_with_file_and_key(load, tmp_path, text, m
         load(text)
     assert str(raised.value).startswith(f"{tmp_path}/pipeline.yaml: {message}")
     assert "\n" not in str(raised.value)
+
+
+def test_endless_nesting_is_a_wrong_config(load):
+    # Torch's compiler raises the limit in any process that has used it.
+    with pytest.raises(ConfigError, match="nested too deeply"):
+        load(sys.getrecursionlimit() * "- ")
 
 
 def test_the_json_schema_takes_short_forms_and_refuses_unknown_keys():
