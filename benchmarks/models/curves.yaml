@@ -1,6 +1,5 @@
 # UniCon on the simulated logs, along one setting at a time.
 config: shop/pipeline.yaml
-seeds: [0] # Add more for intervals; finished runs are kept.
 training: # AdamW, as in the UniCon paper
   {epochs: 2, optimizer: adamw, learning_rate: 0.002, embedding_epsilon: 0.001}
 entries:
