@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ctxunits.pipelines.features.text import hash_tokens
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.pipelines.stages.nesting import whole
+from ctxunits.pipelines.stages.nesting import lengths_of, whole
 from ctxunits.schemas.config.features import Declared
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import Feature, Kind
@@ -72,15 +72,11 @@ def _finite(numbers: pa.Array) -> NDArray[np.float32]:
     return np.clip(values, -_LARGEST, _LARGEST, out=np.empty(len(values), np.float32))
 
 
-def _lengths(lists: pa.Array) -> NDArray[np.int64]:
-    return np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
-
-
 def _kept_ids(
     lists: pa.Array, max_length: int
 ) -> tuple[NDArray[np.bool_] | slice, NDArray[np.int64]]:
     """Which entries are among the first `max_length` ids of their list, and the new offsets."""
-    ids, lengths = lists.flatten(), _lengths(lists)
+    ids, lengths = lists.flatten(), lengths_of(lists)
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     if ids.null_count == 0 and lengths.max(initial=0) <= max_length:
         return slice(None), offsets
@@ -92,7 +88,7 @@ def _kept_ids(
 
 def _encode_weights(name: str, ids: pa.Array, weights: pa.Array, max_length: int) -> pa.Array:
     """A weight for each id that is kept. A missing weight is 1."""
-    lengths, given = _lengths(ids), _lengths(weights)
+    lengths, given = lengths_of(ids), lengths_of(weights)
     if ((given > 0) & (given != lengths)).any():
         raise InputError(f"feature {name}: a row has more or fewer weights than ids")
     aligned = np.ones(lengths.sum(), np.float32)
@@ -102,7 +98,7 @@ def _encode_weights(name: str, ids: pa.Array, weights: pa.Array, max_length: int
 
 
 def _encode_vectors(name: str, vectors: pa.Array, width: int) -> pa.Array:
-    lengths = _lengths(vectors)
+    lengths = lengths_of(vectors)
     if len(wrong := lengths[(lengths > 0) & (lengths != width)]):
         raise InputError(f"feature {name}: a vector has {wrong[0]} numbers, not its width {width}")
     matrix = np.full((len(vectors), width), np.nan, np.float32)

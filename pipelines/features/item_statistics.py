@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ctxunits.pipelines.features.clock import period_starts
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.pipelines.stages.nesting import whole
+from ctxunits.pipelines.stages.nesting import lengths_of, whole
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY, HOUR
 from ctxunits.schemas.config.features import ItemStatistics
@@ -53,7 +53,7 @@ def count_items(units: pa.Table, config: Config) -> pa.Table:
     if not statistics or len(units) == 0:
         return schema.empty_table()
     lists = whole(units["items"])
-    items, lengths = lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy()
+    items, lengths = lists.flatten(), lengths_of(lists)
     hashes = hash_ids(pc.struct_field(items, "item_id"))
     days = np.repeat(units["day"].cast(pa.int32()).to_numpy(), lengths)
     # A stated label time can be any time at all. Past `counts_reach` it would count only if the
