@@ -12,10 +12,11 @@ import pyarrow as pa
 from ctxunits.jobs.steps.plan import Plan
 from ctxunits.jobs.steps.units import Bucket, Made, choose_snapshots
 from ctxunits.jobs.steps.workspace import Workspace
-from ctxunits.pipelines.lake.records import DayRecord
-from ctxunits.pipelines.lake.staleness import Staleness, baseline_days
+from ctxunits.pipelines.lake.records import DayRecord, stamp_baseline
+from ctxunits.pipelines.lake.staleness import Staleness
 from ctxunits.pipelines.lake.units_table import ALL_HASHES, UnitsFile, read_units
-from ctxunits.pipelines.quality.day import DayMetrics, summarize
+from ctxunits.pipelines.quality.baseline import choose_baseline
+from ctxunits.pipelines.quality.day import summarize
 from ctxunits.pipelines.quality.gate import Gate
 from ctxunits.pipelines.quality.metrics import METRICS
 from ctxunits.pipelines.quality.verdict import Verdict
@@ -38,17 +39,11 @@ def commit_units(work: Workspace, plan: Plan, made: Made) -> list[date]:
         # No build can mend it any more, so it would fail every one.
         if staleness.is_frozen(day) and staleness.expired_logs(day):
             work.records.serve(work.records.served[day])
-    built = _judge_days(work, plan, made) if plan.stale else {}
-    _commit(work, plan, built, made.buckets, published)
-    again = {
-        day: _judge_again(work, plan, day)
-        for day in sorted(plan.history)
-        if staleness.verdict(day, is_published=day in published)
-    }
-    _commit(work, plan, again, [], published)
+    judged = _judge_days(work, plan, made, published)
+    _commit(work, plan, judged, made.buckets, published)
     for bucket in made.buckets:
         work.held.update(bucket.held)
-    return [*built, *again]
+    return list(judged)
 
 
 def _commit(
@@ -105,18 +100,40 @@ def _may_replace(record: DayRecord, served: DayRecord | None) -> bool:
     return record.verdict.feeds_history and bool(record.targets or not served or not served.targets)
 
 
-def _judge_days(work: Workspace, plan: Plan, made: Made) -> dict[date, DayRecord]:
-    survey, buckets = plan.survey, made.buckets
-    gate, present = Gate(work.config), work.table.files()
+def _judge_days(
+    work: Workspace, plan: Plan, made: Made, published: set[date]
+) -> dict[date, DayRecord]:
+    """Judges the new days, and those whose baseline has changed, which need no logs.
+
+    They go in order of date, since each verdict bears on the baselines after it.
+    """
+    built, present = _record_days(work, plan, made) if plan.stale else {}, work.table.files()
+    so_far = replace(
+        work.records, served=dict(work.records.served), stopped=dict(work.records.stopped)
+    )
+    staleness, judged = Staleness(plan.survey, so_far, {}), {}
+    for day in sorted(plan.needed):
+        if day in built:
+            record, files = built[day], _files(made.buckets, day)
+        elif staleness.verdict(day, is_published=day in published):
+            record, files = work.records.served[day], present.get(day, [])
+        else:
+            continue
+        judged[day] = so_far.served[day] = _judge(work, plan, record, so_far.latest, files)
+        so_far.stopped.pop(day, None)
+    return judged
+
+
+def _record_days(work: Workspace, plan: Plan, made: Made) -> dict[date, DayRecord]:
+    """The records of the days whose units were just made, as yet with no verdict."""
+    survey, buckets, present = plan.survey, made.buckets, work.table.files()
     metrics = pa.concat_tables([METRICS.empty_table(), *(bucket.metrics for bucket in buckets)])
     ledger = _whole_ledger(plan, buckets)
     dated = ledger.select(LEDGER.names).to_arrow().cast(LEDGER)
-    latest, watermarks = work.records.latest, survey.watermarks
+    records, watermarks = {}, survey.watermarks
     for day in sorted(plan.stale):
         near, files = survey.files_near(day), _files(buckets, day)
-        earlier = {d: latest[d] for d in baseline_days(work.config, day) if d in latest}
         measured = summarize(day, survey.as_of, metrics, dated)
-        verdict = _verdict(work, plan, gate, measured, earlier, files)
         served = work.records.served.get(day)
         is_same = (
             served is not None
@@ -125,11 +142,11 @@ def _judge_days(work: Workspace, plan: Plan, made: Made) -> dict[date, DayRecord
             and not any(day in bucket.changed for bucket in buckets)
         )
         rejected = (path for key in (day, None) for path in made.rejected.get(key, ()))
-        latest[day] = DayRecord(
+        records[day] = DayRecord(
             day=day,
             as_of=survey.as_of,
             inputs=survey.inputs(day, watermarks),
-            baseline={other: record.version for other, record in earlier.items()},
+            baseline={},
             version=served.version if served and is_same else uuid.uuid4().hex,
             memory=sum(bucket.memory.get(day, 0) for bucket in buckets),
             units=served.units if served and is_same else tuple(file.path for file in files),
@@ -138,40 +155,32 @@ def _judge_days(work: Workspace, plan: Plan, made: Made) -> dict[date, DayRecord
             snapshots=choose_snapshots(work, plan, day),
             undated=_undated(ledger, [facts.path for facts in near]),
             measured=measured.to_json(),
-            judged=verdict.to_json(),
+            judged={},
         )
-    return {day: latest[day] for day in plan.stale}
+    return records
 
 
-def _judge_again(work: Workspace, plan: Plan, day: date) -> DayRecord:
-    """Its baseline has changed and its units have not, so it needs no logs."""
-    record, files = work.records.served[day], work.table.files().get(day, [])
-    earlier = work.records.of_days(baseline_days(work.config, day))
-    verdict = _verdict(work, plan, Gate(work.config), record.metrics, earlier, files)
-    baseline = {other: found.version for other, found in earlier.items()}
-    return record.model_copy(update={"baseline": baseline, "judged": verdict.to_json()})
-
-
-def _verdict(
+def _judge(
     work: Workspace,
     plan: Plan,
-    gate: Gate,
-    measured: DayMetrics,
-    earlier: dict[date, DayRecord],
+    record: DayRecord,
+    latest: dict[date, DayRecord],
     files: list[UnitsFile],
-) -> Verdict:
-    """An override stands through later builds of the day, until some other check blocks it."""
-    schema, day, request = table_schema(work.config), measured.day, plan.request
-    verdict = gate.judge(
-        measured,
-        {other: record.metrics for other, record in earlier.items()},
+) -> DayRecord:
+    """The record with its verdict. An override stands until some other check blocks the day."""
+    schema, day, request = table_schema(work.config), record.day, plan.request
+    baseline = choose_baseline(day, latest, work.config.quality)
+    verdict = Gate(work.config).judge(
+        record.metrics,
+        baseline,
         request.override if request.days is None or day in request.days else None,
         lambda most: read_units(work.lake, files, schema, (ALL_HASHES[0], most)),
     )
     served = work.records.served.get(day)
     if verdict.stopped and served and _blocks(verdict) <= _blocks(served.verdict):
-        return replace(verdict, override=verdict.override or served.verdict.override)
-    return verdict
+        verdict = replace(verdict, override=verdict.override or served.verdict.override)
+    stamps = stamp_baseline(baseline, latest)
+    return record.model_copy(update={"baseline": stamps, "judged": verdict.to_json()})
 
 
 def _blocks(verdict: Verdict) -> set[str]:

@@ -10,8 +10,9 @@ from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.pipelines.lake.scan import Scan
-from ctxunits.pipelines.lake.staleness import Staleness, baseline_days, history_days, is_of_source
+from ctxunits.pipelines.lake.staleness import Staleness, history_days, is_of_source
 from ctxunits.pipelines.lake.survey import Survey
+from ctxunits.pipelines.quality.baseline import lead_in
 from ctxunits.pipelines.quality.validator import shared_validator
 from ctxunits.pipelines.sources import verify_columns
 from ctxunits.pipelines.stages.days import day_end, day_of, days_between
@@ -37,8 +38,8 @@ class Plan:
     survey: Survey
     wanted: list[date]
     """The days that are to be published."""
-    history: set[date]
-    """Those, and the days whose units can reach their examples."""
+    needed: set[date]
+    """Those, the days whose units can reach their examples, and the gate's lead-in to them."""
     stale: dict[date, str]
     """The days whose units must be built, each with the reason."""
     rows: Dataset | None
@@ -61,11 +62,11 @@ def plan_build(work: Workspace, request: Request) -> Plan:
     while unread := _worth_reading(work, survey, request, days):
         rows = _read(work, survey, unread, rows)
         read |= {scan.number for scan in unread}
-    wanted, history, stale = _choose_days(work, survey, request, days)
+    wanted, needed, stale = _choose_days(work, survey, request, days)
     near = (survey.scans[facts.key] for facts in survey.logs_near(stale))
     rows = _read(work, survey, [scan for scan in near if scan.number not in read], rows)
     survey.save()
-    return Plan(request, survey, wanted, history, stale, rows)
+    return Plan(request, survey, wanted, needed, stale, rows)
 
 
 def preview_build(work: Workspace, request: Request) -> Plan:
@@ -124,7 +125,7 @@ def _span(work: Workspace, days: Collection[date] | None) -> tuple[date, date] |
     if not days:
         return None
     oldest = history_days(work.config, min(days))[0]
-    return min([oldest, *baseline_days(work.config, oldest)]), max(days)
+    return min([oldest, *lead_in(oldest, work.config.quality)]), max(days)
 
 
 def _worth_reading(
@@ -186,17 +187,20 @@ def _choose_days(
 
     history = {other for day in wanted for other in history_days(config, day)} & staleness.days
     history |= wanted
-    baseline = {other for day in history for other in baseline_days(config, day)} & staleness.days
-    stale = {}
-    for day in sorted(history | baseline):
-        why = staleness.units(day, for_baseline=day not in history)
+    before = {other for day in history for other in lead_in(day, config.quality)} & staleness.days
+    needed, published = history | before, set(work.lake.store.published_days())
+    stale, follows_change = {}, False
+    for day in sorted(needed):
+        why = staleness.units(day, follows_change=follows_change)
         if day in asked and request.rebuild:
             why = "asked to rebuild"
         elif day in asked and request.override and day in work.records.stopped:
             why = "asked to override the gate"
         if why:
             stale[day] = why
-    return sorted(wanted), history, stale
+        if not follows_change:
+            follows_change = bool(why or staleness.verdict(day, is_published=str(day) in published))
+    return sorted(wanted), needed, stale
 
 
 def require_rows(plan: Plan) -> None:

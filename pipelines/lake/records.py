@@ -1,6 +1,6 @@
 """The record of a day: what its units were built from, and what the gate said of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date
@@ -11,6 +11,7 @@ import pyarrow as pa
 from pydantic import BaseModel, ConfigDict
 
 from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.quality.baseline import Baseline
 from ctxunits.pipelines.quality.day import DayMetrics
 from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.schemas.tables import LEDGER, REJECTED
@@ -57,7 +58,7 @@ class DayRecord(BaseModel):
     as_of: int
     inputs: Inputs
     baseline: dict[date, str]
-    """The earlier days that the gate compared it with, each with the version of its units."""
+    """The earlier days that the gate compared it with, as `stamp_baseline` gives them."""
     version: str
     """Changes when the units do, and only then."""
     memory: int
@@ -140,6 +141,14 @@ class Records:
         discard_pages(self.lake, [record.day])
         self.lake.write_json(f"{folder}/{record.day}.json", record.model_dump(mode="json"))
         held[record.day] = record
+
+
+def stamp_baseline(baseline: Baseline, records: Mapping[date, DayRecord]) -> dict[date, str]:
+    """Each day of a baseline with its version. While these stay the same, so would the verdict."""
+    return {
+        day: records[day].version + " overridden" * (day in baseline.overridden)
+        for day in baseline.metrics
+    }
 
 
 def page_path(name: date | str) -> str:

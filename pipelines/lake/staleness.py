@@ -7,9 +7,10 @@ from math import ceil
 
 from ctxunits.pipelines.features import counts_reach, timeline_reach
 from ctxunits.pipelines.lake import fingerprints
-from ctxunits.pipelines.lake.records import DayRecord, Inputs, Records
+from ctxunits.pipelines.lake.records import DayRecord, Inputs, Records, stamp_baseline
 from ctxunits.pipelines.lake.survey import Survey
 from ctxunits.pipelines.lake.units_table import UnitsFile
+from ctxunits.pipelines.quality.baseline import choose_baseline
 from ctxunits.pipelines.shards.manifest import Pointer
 from ctxunits.pipelines.stages.days import days_between, describe_days
 from ctxunits.schemas.config import Config
@@ -29,10 +30,6 @@ def history_days(config: Config, day: date) -> list[date]:
     waits = max(config.units.max_span, config.matching.known_delay)
     reach = max(timeline_reach(config) + waits, counts_reach(config)) + HOUR
     return days_between(day - timedelta(min(ceil(reach / DAY), day.toordinal() - 400)), day)
-
-
-def baseline_days(config: Config, day: date) -> list[date]:
-    return [day - timedelta(back) for back in range(config.quality.baseline_days, 0, -1)]
 
 
 def provenance(config: Config, records: Records, day: date) -> dict[str, str]:
@@ -71,8 +68,12 @@ class Staleness:
         """The files that a day in the table was built from, and that are there no more."""
         return sorted(self._records.served[day].inputs.files.keys() - self._survey.scans.keys())
 
-    def units(self, day: date, *, for_baseline: bool = False) -> str | None:
-        """Why the day's units must be built, if they must."""
+    def units(self, day: date, *, follows_change: bool = False) -> str | None:
+        """Why the day's units must be built, if they must.
+
+        A stopped day has kept no units, so it is built whenever its verdict might change: also if
+        it `follows_change`, an earlier day that is about to be judged.
+        """
         stopped = self._records.stopped.get(day)
         record = stopped or self._records.served.get(day)
         if record is None:
@@ -89,7 +90,7 @@ class Staleness:
             return None
         if change := self.changed_inputs(record):
             return change
-        if stopped and not for_baseline and not self._has_baseline(stopped):
+        if stopped and (follows_change or not self._has_baseline(stopped)):
             return _NEW_BASELINE
         return None
 
@@ -100,9 +101,7 @@ class Staleness:
             return None
         if self.is_frozen(day) and (is_published or self.expired_logs(day)):
             return None
-        earlier = self._records.of_days(baseline_days(self._config, day))
-        is_same = record.baseline == {other: found.version for other, found in earlier.items()}
-        return None if is_same else _NEW_BASELINE
+        return None if self._has_baseline(record) else _NEW_BASELINE
 
     def examples(self, day: date, pointer: Pointer | None) -> str | None:
         """Why the day must be packed from its present units, if it must."""
@@ -152,14 +151,14 @@ class Staleness:
         return max(self.days)
 
     def _has_baseline(self, record: DayRecord) -> bool:
-        days = [day for day in baseline_days(self._config, record.day) if day in self.days]
-        latest = self._records.of_days(days)
-        return all(
-            day in latest
-            and latest[day].version == record.baseline.get(day)
-            and self.units(day, for_baseline=True) is None
-            for day in days
-        )
+        """Whether the day was judged against the days that it would be now."""
+        latest = self._records.latest
+        if record.verdict.compared_with is None:
+            # A verdict of release 0.1.0 stands for as long as the days that it names do.
+            named = record.baseline.items()
+            return all(day in latest and latest[day].version == version for day, version in named)
+        baseline = choose_baseline(record.day, latest, self._config.quality)
+        return record.baseline == stamp_baseline(baseline, latest)
 
 
 def _describe_change(then: Inputs, now: Inputs) -> str | None:

@@ -1,16 +1,11 @@
-"""The values that the built-in checks judge: a day's rates, and its drift from the days before.
+"""The values that the built-in checks judge: a day's rates, and its drift from its baseline."""
 
-What is usual comes from the earlier days' own metrics, whatever their verdicts were. So a verdict
-depends on the logs alone, and never on the order in which days were built.
-"""
-
-from collections.abc import Callable, Iterator, Mapping
-from datetime import date, timedelta
+from collections.abc import Callable, Iterator
 from operator import methodcaller
-from statistics import median
 
 import numpy as np
 
+from ctxunits.pipelines.quality.baseline import Baseline
 from ctxunits.pipelines.quality.day import Counts, DayMetrics, added
 from ctxunits.pipelines.stages.days import day_end, day_start
 from ctxunits.schemas.config import Config
@@ -59,11 +54,9 @@ _ENOUGH_ROWS = 60
 _BUSY_HOUR = 20
 
 
-def readings(
-    today: DayMetrics, earlier: Mapping[date, DayMetrics], config: Config
-) -> list[Reading]:
+def readings(today: DayMetrics, baseline: Baseline, config: Config) -> list[Reading]:
     """The value of each check that the day has the volume for, and some plain facts for users."""
-    day = _Day(today, earlier, config)
+    day = _Day(today, baseline, config)
     found = [*day.basics(), *day.sources(), *day.facts()]
     # A finished log spills a few actions into one more day, which is empty and not broken.
     if day.requests:
@@ -91,9 +84,7 @@ def _stability_index(first: Counts, second: Counts) -> float:
 
 
 class _Day:
-    def __init__(
-        self, today: DayMetrics, earlier: Mapping[date, DayMetrics], config: Config
-    ) -> None:
+    def __init__(self, today: DayMetrics, baseline: Baseline, config: Config) -> None:
         self.today, self.config = today, config
         self.enough = config.quality.min_requests
         self.requests = today.total("requests")
@@ -104,12 +95,7 @@ class _Day:
             if source.action in (self.action, None)
         ]
         self.in_row = any(self.action in source.labels for source in config.sources.values())
-        days = (today.day - timedelta(days=n + 1) for n in range(config.quality.baseline_days))
-        self.baseline = [
-            earlier[day]
-            for day in days
-            if day in earlier and earlier[day].total("requests") >= self.enough
-        ]
+        self.baseline, self._usual_of = list(baseline.metrics.values()), baseline.usual
 
     def _hours_until(self, day: DayMetrics, time: int) -> int:
         return (time - day_start(day.day, self.config.timezone)) // HOUR
@@ -122,13 +108,7 @@ class _Day:
     def _usual(
         self, measure: Callable[[DayMetrics], float | None]
     ) -> tuple[float, float] | tuple[None, None]:
-        """The low and high end of what is usual: the median day, and this weekday a week ago."""
-        values = {day.day: value for day in self.baseline if (value := measure(day)) is not None}
-        if not values:
-            return None, None
-        middle = median(values.values())
-        week_ago = values.get(self.today.day - timedelta(days=7), middle)
-        return min(middle, week_ago), max(middle, week_ago)
+        return self._usual_of(measure) or (None, None)
 
     def basics(self) -> Iterator[Reading]:
         yield "year", "", self.today.day.year

@@ -1,14 +1,15 @@
 """The gate: suites made from the config, validated by Great Expectations, read into a verdict."""
 
 from calendar import SATURDAY
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from datetime import date, timedelta
+from datetime import timedelta
 from math import nan
 from typing import Any
 
 import pyarrow as pa
 
+from ctxunits.pipelines.quality.baseline import Baseline
 from ctxunits.pipelines.quality.checks import FACTS, PHRASES, readings
 from ctxunits.pipelines.quality.day import DayMetrics
 from ctxunits.pipelines.quality.rows import row_table, sampled_units
@@ -16,93 +17,113 @@ from ctxunits.pipelines.quality.validator import ExpectationError, Json, shared_
 from ctxunits.pipelines.quality.verdict import Finding, Verdict
 from ctxunits.pipelines.shards.manifest import DayCounts
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.config.quality import Floor
+from ctxunits.schemas.config.quality import Floor, Severity
 from ctxunits.schemas.errors import ConfigError
 
 Values = dict[str, dict[str, float]]
+Columns = dict[str, list[Any]]
 ReadUnits = Callable[[int], pa.Table]
 """Reads the day's units whose `user_hash` is at most the given number."""
 
 _GX_SEVERITY = {"block": "critical", "warn": "warning"}
 
+# Each column of limits, with the pair of columns in which the first must not be the lesser.
+_LIMITS: dict[str, tuple[Severity, tuple[str, str]]] = {
+    "warn_floor": ("warn", ("value", "warn_floor")),
+    "warn_ceiling": ("warn", ("warn_ceiling", "value")),
+    "block_floor": ("block", ("value", "block_floor")),
+    "block_ceiling": ("block", ("block_ceiling", "value")),
+}
+# An expectation costs the same for one row or a thousand, so these four hold all the checks.
+_BUILT_IN: list[Json] = [
+    {
+        "type": "expect_column_pair_values_a_to_be_greater_than_b",
+        "kwargs": {
+            "column_A": greater,
+            "column_B": lesser,
+            "or_equal": True,
+            "ignore_row_if": "either_value_is_missing",
+        },
+        "severity": _GX_SEVERITY[severity],
+        "meta": {"key": column},
+    }
+    for column, (severity, (greater, lesser)) in _LIMITS.items()
+]
+
 
 class Gate:
-    """It judges days one after another, and remembers the outcomes that repeat."""
+    """Judges days by the built-in checks and by the config's own expectations."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._validator = shared_validator()
-        self._outcomes: dict[str, Json] = {}
 
     def judge(
-        self,
-        today: DayMetrics,
-        earlier: Mapping[date, DayMetrics],
-        override: str | None,
-        units: ReadUnits,
+        self, today: DayMetrics, baseline: Baseline, override: str | None, units: ReadUnits
     ) -> Verdict:
-        """`earlier` holds the `baseline_days` before the day, whether they were stopped or not.
-
-        `units` is called only if the config has expectations on rows.
-        """
+        """The day's verdict. `units` is called only if the config has expectations on rows."""
         values: Values = {}
-        for check, subject, value in readings(today, earlier, self._config):
+        for check, subject, value in readings(today, baseline, self._config):
             values.setdefault(check, {})[subject] = value
-        results = {"metrics": self._validate_metrics(values)}
+        checks = self._checks_table(values)
+        results = {"metrics": self._validate("metrics", checks, _BUILT_IN, list_rows=True)}
+        findings = list(self._failed_checks(results["metrics"], checks))
 
+        for table, rows, suite in self._written_suites(today, values, units):
+            result = self._validate(table, rows, suite)
+            findings += [self._finding(one) for one in result["results"] if not one["success"]]
+            results[table] = _joined(results[table], result) if table in results else result
+
+        order = [*PHRASES, "expectations"]
+        findings.sort(key=lambda f: (f.severity != "block", order.index(f.check), f.message))
+        if today.day.weekday() >= SATURDAY and today.day - timedelta(7) not in baseline.metrics:
+            findings = list(map(_on_first_weekend, findings))
+        return Verdict(today.day, tuple(findings), values, results, override, (*baseline.metrics,))
+
+    def _checks_table(self, values: Values) -> Columns:
+        """A row per check and subject, with its value and its limits."""
+        rows = []
+        for check, limits in self._config.quality.checks:
+            kind = "floor" if isinstance(limits, Floor) else "ceiling"
+            bounds = {f"{level}_{kind}": limit for level, limit in limits if limit is not None}
+            for subject, value in values.get(check, {}).items():
+                rows.append({"check": check, "subject": subject, "value": value, **bounds})
+        names = ("check", "subject", "value", *(one["meta"]["key"] for one in _BUILT_IN))
+        return {name: [row.get(name, nan) for row in rows] for name in names}
+
+    def _failed_checks(self, result: Json, checks: Columns) -> Iterable[Finding]:
+        """A finding for each row that Great Expectations lists, at the gravest limit it breaks."""
+        broken = {one["expectation_config"]["meta"]["key"]: one for one in result["results"]}
+        findings, action = {}, self._config.action_names[0]
+        for column, (severity, _) in _LIMITS.items():
+            for row in broken[column]["result"].get("unexpected_index_list", ()):
+                check, subject, value = (checks[key][row] for key in ("check", "subject", "value"))
+                message = PHRASES[check].format(value=value, subject=subject, action=action)
+                limit = f"quality.checks.{check}.{severity}: {checks[column][row]:g}"
+                findings[row] = Finding(check, severity, message, limit)
+        return findings.values()
+
+    def _written_suites(
+        self, today: DayMetrics, values: Values, units: ReadUnits
+    ) -> Iterator[tuple[str, Columns | pa.Table, list[Json]]]:
+        """Each table that the config has expectations on: its name, its rows and its suite."""
+        if suite := list(self._written("metrics")):
+            yield "metrics", _metrics_table(values), suite
         # Expectations on rows pass on no rows, and an empty day is stopped anyway.
         suites = {table: list(self._written(table)) for table in ("units", "items")}
         if any(suites.values()) and today.total("units"):
             sample = sampled_units(units, today.total("units"), self._config.quality.max_units)
             for table, suite in suites.items():
                 if suite:
-                    results[table] = self._validate(table, row_table(sample, table), suite)
+                    yield table, row_table(sample, table), suite
 
-        failed = [
-            one for suite in results.values() for one in suite["results"] if not one["success"]
-        ]
-        order = [*PHRASES, "expectations"]
-        findings = sorted(
-            (finding for outcome in failed for finding in self._findings(outcome, values)),
-            key=lambda f: (f.severity != "block", order.index(f.check), f.message),
-        )
-        if today.day.weekday() >= SATURDAY and today.day - timedelta(7) not in earlier:
-            findings = list(map(_on_first_weekend, findings))
-        return Verdict(today.day, tuple(findings), values, results, override)
-
-    def _validate_metrics(self, values: Values) -> Json:
-        """Half of the checks read the same from day to day, so their outcomes are used again."""
-        table = _metrics_table(values)
-        built_in = {repr((e, table[e["kwargs"]["column"]])): e for e in self._built_in(values)}
-        new = [expectation for seen, expectation in built_in.items() if seen not in self._outcomes]
-        result = self._validate("metrics", table, [*new, *self._written("metrics")])
-        fresh = {one["expectation_config"]["meta"]["key"]: one for one in result["results"]}
-        for seen, expectation in built_in.items():
-            if seen not in self._outcomes:
-                self._outcomes[seen] = fresh.pop(expectation["meta"]["key"])
-        return _with_outcomes(result, [*map(self._outcomes.__getitem__, built_in), *fresh.values()])
-
-    def _validate(self, name: str, table: Any, suite: list[Json]) -> Json:
+    def _validate(self, name: str, table: Any, suite: list[Json], list_rows: bool = False) -> Json:
         try:
-            return self._validator.validate(name, table, suite)
+            return shared_validator().validate(name, table, suite, list_rows)
         except ExpectationError as error:
             meta, cause = error.args
             raise ConfigError(
                 f"{self._config.file}: {meta['key']}: {' '.join(cause.split())}"
             ) from None
-
-    def _built_in(self, values: Values) -> Iterator[Json]:
-        """One expectation bounds a check's worst subject, so cost does not grow with features."""
-        for check, limits in self._config.quality.checks:
-            extreme = "min" if isinstance(limits, Floor) else "max"
-            for severity, limit in limits:
-                if limit is not None and check in values:
-                    yield {
-                        "type": f"expect_column_{extreme}_to_be_between",
-                        "kwargs": {"column": check, f"{extreme}_value": limit},
-                        "severity": _GX_SEVERITY[severity],
-                        "meta": {"key": f"quality.checks.{check}.{severity}"},
-                    }
 
     def _written(self, table: str) -> Iterator[Json]:
         for index, expectation in enumerate(self._config.quality.expectations):
@@ -114,29 +135,17 @@ class Gate:
                     "meta": {"key": f"quality.expectations.{index}"},
                 }
 
-    def _findings(self, outcome: Json, values: Values) -> Iterator[Finding]:
-        key = outcome["expectation_config"]["meta"]["key"]
-        match key.split("."):
-            case [_, "checks", check, "block" | "warn" as severity]:
-                limits = getattr(self._config.quality.checks, check)
-                limit, sign = getattr(limits, severity), -1 if isinstance(limits, Floor) else 1
-                for subject, value in values[check].items():
-                    blocks = limits.block is not None and sign * value > sign * limits.block
-                    if sign * value > sign * limit and blocks == (severity == "block"):
-                        action = self._config.action_names[0]
-                        message = PHRASES[check].format(value=value, subject=subject, action=action)
-                        yield Finding(check, severity, message, f"{key}: {limit:g}")
-            case [_, _, index]:
-                written, result = self._config.quality.expectations[int(index)], outcome["result"]
-                column = f" on {written.kwargs['column']}" if "column" in written.kwargs else ""
-                message = f"{written.type}{column} fails"
-                if "unexpected_count" in result:
-                    message += (
-                        f" in {result['unexpected_count']:,} of {result['element_count']:,} rows"
-                    )
-                elif isinstance(result.get("observed_value"), int | float):
-                    message += f" with {result['observed_value']:g}"
-                yield Finding("expectations", written.severity, message, key)
+    def _finding(self, outcome: Json) -> Finding:
+        """What one of the config's expectations says when it fails."""
+        key, result = outcome["expectation_config"]["meta"]["key"], outcome["result"]
+        written = self._config.quality.expectations[int(key.rpartition(".")[2])]
+        column = f" on {written.kwargs['column']}" if "column" in written.kwargs else ""
+        message = f"{written.type}{column} fails"
+        if "unexpected_count" in result:
+            message += f" in {result['unexpected_count']:,} of {result['element_count']:,} rows"
+        elif isinstance(result.get("observed_value"), int | float):
+            message += f" with {result['observed_value']:g}"
+        return Finding("expectations", written.severity, message, key)
 
 
 def miscounts(metrics: DayMetrics, packed: DayCounts) -> list[str]:
@@ -160,20 +169,21 @@ def _on_first_weekend(finding: Finding) -> Finding:
     return replace(finding, message=finding.message + advice)
 
 
-def _with_outcomes(result: Json, outcomes: list[Json]) -> Json:
-    """A suite's standard result, as if it had held the expectations of these outcomes."""
+def _joined(first: Json, second: Json) -> Json:
+    """The standard result that one suite with the expectations of both would have had."""
+    outcomes = [*first["results"], *second["results"]]
     passed = sum(outcome["success"] for outcome in outcomes)
     statistics = {
         "evaluated_expectations": len(outcomes),
         "successful_expectations": passed,
         "unsuccessful_expectations": len(outcomes) - passed,
-        "success_percent": 100 * passed / len(outcomes) if outcomes else None,
+        "success_percent": 100 * passed / len(outcomes),
     }
     success = passed == len(outcomes)
-    return result | {"results": outcomes, "statistics": statistics, "success": success}
+    return first | {"results": outcomes, "statistics": statistics, "success": success}
 
 
-def _metrics_table(values: Values) -> dict[str, list[Any]]:
+def _metrics_table(values: Values) -> Columns:
     """A row per subject and a column per check, null where the check was not made."""
     subjects = sorted({subject for by_subject in values.values() for subject in by_subject})
     columns = {

@@ -44,11 +44,13 @@ class Validator:
         self._lock = threading.Lock()
         atexit.register(self.close)
 
-    def validate(self, name: str, table: Any, expectations: list[Json]) -> Json:
+    def validate(
+        self, name: str, table: Any, expectations: list[Json], list_rows: bool = False
+    ) -> Json:
         """The standard result of a suite on `table`: a dict of columns, or an Arrow table."""
         with self._lock:
             try:
-                _send(cast(IO[bytes], self._child.stdin), (name, table, expectations))
+                _send(cast(IO[bytes], self._child.stdin), (name, table, expectations, list_rows))
                 kind, answer = pickle.load(cast(IO[bytes], self._child.stdout))
             except (EOFError, BrokenPipeError):
                 kind, answer = "failed", f"its process ended with status {self._child.wait()}"
@@ -108,7 +110,7 @@ def _batches() -> Any:
     return asset.add_batch_definition_whole_dataframe("whole")
 
 
-def _validate(name: str, table: Any, expectations: list[Json]) -> Json:
+def _validate(name: str, table: Any, expectations: list[Json], list_rows: bool) -> Json:
     import pandas  # type: ignore[import-untyped]
     from great_expectations.core import ExpectationSuite
     from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
@@ -121,7 +123,7 @@ def _validate(name: str, table: Any, expectations: list[Json]) -> Json:
             raise ExpectationError(written["meta"], str(error.__cause__ or error)) from None
     frame = pandas.DataFrame(table) if isinstance(table, dict) else table.to_pandas()
     # Results are stored, so they quote no values from the logs.
-    brief = {"result_format": "BASIC", "partial_unexpected_count": 0}
+    brief = {"result_format": "COMPLETE" if list_rows else "BASIC", "partial_unexpected_count": 0}
     batch = _batches().get_batch({"dataframe": frame})
     result: Json = batch.validate(ExpectationSuite(name, made), result_format=brief).to_json_dict()
     for outcome in result["results"]:

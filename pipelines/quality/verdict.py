@@ -35,6 +35,8 @@ class Verdict:
     """Great Expectations' own result of each suite, by the table that it read."""
     override: str | None = None
     """Why someone chose to publish the day despite its findings."""
+    compared_with: tuple[date, ...] | None = None
+    """The days of its baseline. Release 0.1.0 did not list them."""
 
     def _is_final(self, finding: Finding) -> bool:
         """No override gives an empty day something to publish, or makes a damaged shard sound."""
@@ -55,11 +57,21 @@ class Verdict:
         return all(map(self._is_final, self._obstacles))
 
     @property
+    def is_accepted(self) -> bool:
+        """Whether the day has requests that passed or were overridden, and so counts as usual."""
+        return self.feeds_history and bool(self.readings[EMPTY][""])
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether a check of its units blocks the day, or would without an override."""
+        return any(f.severity == "block" and not self._is_final(f) for f in self.findings)
+
+    @property
     def outcome(self) -> Outcome:
         if self.stopped:
             is_empty = self.feeds_history and not self.readings[EMPTY][""]
             return "empty" if is_empty else "stopped"
-        if any(finding.severity == "block" for finding in self.findings):
+        if self.has_blocks:
             return "overridden"
         return "warned" if self.findings else "passed"
 
@@ -80,10 +92,12 @@ class Verdict:
 
     def to_json(self) -> dict[str, Any]:
         findings = [asdict(finding) for finding in self.findings]
-        return vars(self) | {"day": self.day.isoformat(), "findings": findings}
+        days = None if self.compared_with is None else list(map(str, self.compared_with))
+        return vars(self) | {"day": str(self.day), "findings": findings, "compared_with": days}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         findings = tuple(Finding(**finding) for finding in stored["findings"])
-        day = date.fromisoformat(stored["day"])
-        return cls(day, findings, stored["readings"], stored["results"], stored["override"])
+        day, days = date.fromisoformat(stored["day"]), stored.get("compared_with")
+        days = None if days is None else tuple(map(date.fromisoformat, days))
+        return cls(day, findings, stored["readings"], stored["results"], stored["override"], days)

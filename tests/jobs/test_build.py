@@ -126,8 +126,8 @@ def test_a_day_built_only_for_comparison_is_judged_in_full_before_it_is_used(sho
         "lake": {"freeze_after": freeze_after},
     }
     shop.settings["features"]["derived"] = False
-    crowd(shop.trade(1, 2, 3, 4), 1)
-    assert list(shop.build([march(4)]).built) == days(2, 4)
+    crowd(shop.trade(*range(1, 8)), 1)
+    assert list(shop.build([march(7)]).built) == days(2, 7)
     with pytest.raises(StoppedDays, match="2026-03-02 was stopped: requests are 17%"):
         shop.build()
     assert march(2) not in {*shop.sets(), *shop.units()["day"]}

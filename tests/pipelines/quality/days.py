@@ -8,6 +8,8 @@ import pyarrow as pa
 from ctxunits.jobs.config import parse_config
 from ctxunits.pipelines.quality.day import summarize
 from ctxunits.pipelines.quality.metrics import measure
+from ctxunits.pipelines.quality.report.pages import JudgedDay
+from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.pipelines.stages.days import day_start
 from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.tables import LEDGER
@@ -86,6 +88,14 @@ def make_day(day=TODAY, requests=3000, *, entries=None, as_of=None, **traits):
         for (source, entry), n in (rows | (entries or {})).items()
     ]
     return summarize(day, as_of, metrics, pa.Table.from_pylist(ledger, LEDGER))
+
+
+def accepted(days):
+    """These days' metrics, as if each had passed."""
+    return {
+        day: JudgedDay(metrics, Verdict(day, (), {"requests": {"": metrics.total("targets")}}))
+        for day, metrics in days.items()
+    }
 
 
 def week_before(**traits):

@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 import pytest
 import yaml
 
+from ctxunits.pipelines.quality.baseline import choose_baseline
 from ctxunits.pipelines.quality.checks import PHRASES
 from ctxunits.pipelines.quality.gate import Gate, miscounts
 from ctxunits.pipelines.quality.verdict import Verdict
@@ -14,7 +15,14 @@ from ctxunits.pipelines.stages.days import day_start
 from ctxunits.schemas.config.base import HOUR
 from ctxunits.schemas.config.quality import Checks, Floor
 from ctxunits.schemas.errors import ConfigError
-from tests.pipelines.quality.days import TODAY, make_config, make_day, make_units, week_before
+from tests.pipelines.quality.days import (
+    TODAY,
+    accepted,
+    make_config,
+    make_day,
+    make_units,
+    week_before,
+)
 
 ALL_ORPHANS = [("clicks", "read"), ("clicks", "orphan action")]
 
@@ -29,7 +37,9 @@ def judge(day, earlier=None, override=None, **quality):
         units = make_units()
         return units.filter(pc.less_equal(units["user_hash"], highest))
 
-    return Gate(make_config(quality=quality)).judge(day, earlier or {}, override, read)
+    config = make_config(quality=quality)
+    baseline = choose_baseline(day.day, accepted(earlier or {}), config.quality)
+    return Gate(config).judge(day, baseline, override, read)
 
 
 def failed(verdict, severity):
@@ -46,7 +56,7 @@ def test_a_usual_day_passes_and_keeps_the_standard_result(week):
     assert verdict.readings.keys() >= PHRASES.keys()
     result = verdict.results["metrics"]
     assert result["success"]
-    assert result["statistics"]["evaluated_expectations"] > len(PHRASES)
+    assert result["statistics"]["successful_expectations"] == len(result["results"]) == 4
     assert Verdict.from_json(json.loads(json.dumps(verdict.to_json(), allow_nan=False))) == verdict
 
 
@@ -209,15 +219,3 @@ def test_the_docs_give_each_default_and_an_example_that_runs():
         assert row.endswith(" ".join(["|", *cells]))
     example = yaml.safe_load(page.split("```yaml\n")[1].split("```")[0])
     assert failed(judge(make_day(), **example["quality"]), "warn") == {"expectations"}
-
-
-def test_a_gate_that_has_judged_other_days_judges_as_a_new_one(week):
-    gate = Gate(make_config())
-    for day in (make_day(), make_day(requests=10), make_day(), make_day(rate=0.03)):
-        verdict = gate.judge(day, week, None, lambda _: make_units())
-        new = judge(day, week)
-        assert verdict.findings == new.findings
-        # The rest of a result says when it was made.
-        for key in ("results", "statistics"):
-            assert verdict.results["metrics"][key] == new.results["metrics"][key]
-        assert verdict.results["metrics"]["success"] == (not verdict.findings)

@@ -2,11 +2,12 @@ from html.parser import HTMLParser
 
 import pytest
 
+from ctxunits.pipelines.quality.baseline import choose_baseline
 from ctxunits.pipelines.quality.gate import Gate
 from ctxunits.pipelines.quality.report.charts import Chart
 from ctxunits.pipelines.quality.report.pages import JudgedDay, day_page, index_page
 from ctxunits.schemas.tables import REJECTED
-from tests.pipelines.quality.days import make_config, make_day, week_before
+from tests.pipelines.quality.days import accepted, make_config, make_day, week_before
 
 MARKUP = '<b id="x">tea & "cake"</b> {{ 1 }}'
 
@@ -26,7 +27,9 @@ class Page(HTMLParser):
 
 
 def judged(day, earlier=None, override=None):
-    return JudgedDay(day, Gate(make_config()).judge(day, earlier or {}, override, None))
+    config = make_config()
+    baseline = choose_baseline(day.day, accepted(earlier or {}), config.quality)
+    return JudgedDay(day, Gate(config).judge(day, baseline, override, None))
 
 
 def page_of(day, rejected=()):
