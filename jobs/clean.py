@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from ctxunits.jobs.steps.workspace import Workspace, open_workspace
+from ctxunits.pipelines.lake.exports import read_kept_tables
 from ctxunits.pipelines.lake.files import HALF_WRITTEN, UNIQUE_NAME
 from ctxunits.pipelines.lake.inventory import read_inventory
 from ctxunits.schemas.config import Config
@@ -60,6 +61,7 @@ def _unnamed_files(work: Workspace, files: Listing) -> set[str]:
     lake, records = work.lake, work.records
     named = {p for r in (*records.served.values(), *records.stopped.values()) for p in r.paths}
     named |= {p for facts in read_inventory(lake).values() for p in facts.snapshot + facts.rejected}
+    named |= {path for table in read_kept_tables(lake).values() for path in table.snapshot.paths}
     served = {pointer.shard_set for pointer in lake.store.pointers().values()}
     named |= {shard.path for name in served for shard in lake.store.manifest(name).shards}
     return {

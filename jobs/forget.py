@@ -126,10 +126,14 @@ def _erase_units(work: Workspace, ids: frozenset[str], days: set[date]) -> int:
     for day in days & served.keys():
         record, measured = served[day], [result.metrics for result in erased[day]]
         metrics = pa.concat_tables([METRICS.empty_table(), *measured])
+        again = summarize(day, record.as_of, metrics, read_ledger([record]))
+        ages = {
+            name: found for name, found in record.metrics.metrics.items() if name == "table_age"
+        }
         changes = {
             "units": tuple(file.path for file in kept[day]),
             "counts": tuple(result.counts for result in erased[day]),
-            "measured": summarize(day, record.as_of, metrics, read_ledger([record])).to_json(),
+            "measured": replace(again, metrics=again.metrics | ages).to_json(),
         }
         work.records.rewrite(record.model_copy(update=changes), stopped=False)
     return sum(file.units for file in tasks) - sum(f.units for day in days for f in kept[day])

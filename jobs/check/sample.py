@@ -9,6 +9,8 @@ from functools import partial
 import polars as pl
 
 from ctxunits.jobs.engines.parcels import Parcel, deal, unpack
+from ctxunits.pipelines.lake.exports import export_time, read_kept_tables
+from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.survey import watermarks_of
 from ctxunits.pipelines.sources import SourceReader, find_files
@@ -19,6 +21,7 @@ from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
 from ctxunits.pipelines.stages.rows import Rows, stack
+from ctxunits.pipelines.stages.versions import count_from_export, holds_history, timing_of
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import REJECTED, Reason
@@ -116,13 +119,22 @@ def _watermarks(config: Config, samples: dict[str, SourceSample]) -> Watermarks:
 
 
 def _lookups(config: Config, samples: dict[str, SourceSample], rows: Rows) -> list[Lookup]:
+    """Joins each table as a first build would, and refuses it only if the lake has not kept it."""
     times = pl.concat([rows.listed["time"], rows.events["time"], rows.actions["time"]])
     days = days_of(times, config.timezone).drop_nulls().unique().to_list()
-    return [
-        Lookup(name, days, partial(_versions_of, samples[name].rows))
-        for name in config.sources_of("items", "users")
-        if len(samples[name].rows)
-    ]
+    lookups = []
+    for name, source in config.sources_of("items", "users").items():
+        table, files, is_undecided = samples[name].rows, find_files(config, name), False
+        if not len(table):
+            continue
+        if not any(file.day for file in files):
+            timing = timing_of(source, holds_history(table, source.table_key))
+            table = table.with_columns(exported=pl.lit(export_time(files, table, None), pl.Int64))
+            table = count_from_export(table, source.table_key, timing)
+            is_undecided = timing == "unsure" and name not in read_kept_tables(Lake(config.output))
+        read = partial(_versions_of, table)
+        lookups.append(Lookup(name, days, read, source.static or (), is_undecided))
+    return lookups
 
 
 def _versions_of(table: pl.DataFrame, key: str, ids: pl.Series) -> pl.DataFrame:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from functools import partial, reduce
+from functools import reduce
 
 import polars as pl
 import pyarrow as pa
@@ -19,16 +19,16 @@ from ctxunits.jobs.engines.spark import (
 )
 from ctxunits.jobs.steps.plan import milliseconds
 from ctxunits.jobs.steps.units import find_owners
+from ctxunits.pipelines.lake.exports import add_export
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.inventory import FileFacts
-from ctxunits.pipelines.lake.records import Snapshot, read_forgotten
+from ctxunits.pipelines.lake.records import read_forgotten
 from ctxunits.pipelines.lake.scan import Scan
-from ctxunits.pipelines.lake.snapshots import read_snapshot
+from ctxunits.pipelines.lake.snapshots import lookup_of
 from ctxunits.pipelines.lake.survey import watermarks_of
 from ctxunits.pipelines.sources import SourceFile, SourceReader
 from ctxunits.pipelines.stages.context_units import make_context_units
 from ctxunits.pipelines.stages.ledger import Origins
-from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.nesting import logged_features, table_schema
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
@@ -58,6 +58,7 @@ def context_units(
 
     The DataFrames are read once now, to learn how far the logs reach, and again with the result.
     Item and user tables are copied under the config's `output`, where the tasks look them up.
+    One that is no history of versions counts as exported now: only what is `static` reaches back.
     """
     if raw.keys() != config.sources.keys():
         raise ConfigError(f"{config.file}: sources: give a DataFrame for each of them, by name")
@@ -71,10 +72,10 @@ def context_units(
     }
     facts: list[FileFacts] = [found for frame in parcels.values() for _, found in results_of(frame)]
     lookups = []
-    for name, source in config.sources_of("items", "users").items():
+    for name in config.sources_of("items", "users"):
         files = tuple(path for found in facts if found.source == name for path in found.snapshot)
-        snapshot = Snapshot(source=name, features=(*config.features_of(source.role),), files=files)
-        lookups.append(Lookup(name, None, partial(read_snapshot, lake, snapshot)))
+        table = add_export(lake, config, name, {SourceFile(name, "catalog"): files})
+        lookups.append(lookup_of(lake, config, table.snapshot))
         del parcels[name]
     origins = Origins(config, list(config.sources), [None] * len(config.sources))
     watermarks = watermarks_of(config, facts, now)

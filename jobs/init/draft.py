@@ -48,6 +48,12 @@ class DraftSource:
         declared = [self.keys["action"]] if self.role == "actions" else []
         return [*declared, *self.keys.get("labels", ())]
 
+    def static(self, declared: list[DraftFeature]) -> list[str]:
+        """Returns those of the source's declared features whose names say they never change."""
+        usable = {(feature.name, feature.scope) for feature in declared if not feature.doubt}
+        own = (feature.name for feature in self.features if (feature.name, feature.scope) in usable)
+        return list(filter(guesses.is_static, own))
+
     @property
     def shows_lists(self) -> bool:
         marks = {"request_id", "position", "explode", "labels"} & {*self.columns, *self.keys}

@@ -47,6 +47,11 @@ _OUTCOMES = re.compile(
 )
 _CODES = re.compile(r"(id|type|code|category|brand|zip|tab|group|class|gender|device)s?$")
 _PROSE = re.compile(r"query|title|keyword|search|description|headline|text|^q$")
+_STATIC = re.compile(
+    r"(item|product|user|main|sub)?(categor(y|ies)|brand|title|description|genres?|author|artist"
+    r"|director|actors|publisher|manufacturer|colou?r|size|material|language|gender|sex"
+    r"|(birth|release)year|year)(id|name)?"
+)
 _PRIVATE = re.compile(r"^(ip|ipaddress|email|phone|useragent|url|id|uuid|index)$|session|eventid")
 
 
@@ -98,6 +103,11 @@ def guess_kind(field: Field, exploded: bool = False) -> str:
         is_code = is_flag(field) or _CODES.search(name)
         return "categorical" if is_code and not field.is_fractional else "numeric"
     return "text" if _PROSE.search(name) else "categorical"
+
+
+def is_static(name: str) -> bool:
+    """Whether a table's feature is named like one that is fixed when its item or user is made."""
+    return bool(_STATIC.fullmatch(name.replace("_", "")))
 
 
 def doubt_about(field: Field) -> str | None:

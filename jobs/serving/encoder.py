@@ -99,7 +99,10 @@ class Encoder:
         return timeline.extended(self._reader.history(history), self._tables({}, None))
 
     def _tables(self, given: Mapping[str, LogRows], time: int | None) -> Sequence[Table]:
-        sent = [Table(self.config, name, rows) for name, rows in self._reader.tables(given).items()]
+        sent = [
+            Table(self.config, name, rows, self.config.sources[name].static or ())
+            for name, rows in self._reader.tables(given).items()
+        ]
         stored = [] if self.lake is None else self.lake.tables(time)
         names = list(self.config.sources)
         return sorted([*sent, *stored], key=lambda table: names.index(table.source))

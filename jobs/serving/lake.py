@@ -8,17 +8,18 @@ from datetime import date
 from functools import lru_cache
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctxunits.jobs.serving.tables import Table
 from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema, timeline_reach
+from ctxunits.pipelines.lake.exports import read_kept_tables
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.fingerprints import meaning
 from ctxunits.pipelines.lake.inventory import read_inventory
 from ctxunits.pipelines.lake.records import Records, Snapshot
+from ctxunits.pipelines.lake.snapshots import read_versions
 from ctxunits.pipelines.lake.units_table import UnitsTable, read_units
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import day_end, day_of, day_start
@@ -26,7 +27,6 @@ from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.errors import InputError
-from ctxunits.schemas.tables import FEATURE, WEIGHTS
 
 CACHE_BYTES = 2**29
 """Of timelines' units. Those that have served a request take about as much again, encoded."""
@@ -58,6 +58,11 @@ class LakeView:
         self.until: int = end - max(config.matching.early_action, config.units.max_pause)
         """A request's `history` needs the user's rows from this time on, and no older ones."""
 
+        self._built_until = min(last.as_of, day_end(self._last, config.timezone) - 1)
+        kept = read_kept_tables(self._lake)
+        self._newest = [table.snapshot for table in kept.values()]
+        self._newest += [snapshot for snapshot in last.snapshots if snapshot.source not in kept]
+
         self._timelines: OrderedDict[tuple[str, date], Timeline] = OrderedDict()
         self._cached_bytes, self._lock = 0, threading.Lock()
         self._counts = lru_cache(4)(self._read_counts)
@@ -69,11 +74,11 @@ class LakeView:
         return self._counts(self._day(time))
 
     def tables(self, time: int | None = None) -> list[Table]:
-        """The item and user tables."""
+        """The item and user tables: as a built day took them, or the newest after the last."""
         day = self._day(time)
         record = self._records[min(built for built in self._records if built >= day)]
-        snapshots = (s for s in record.snapshots if s.files and s.source in self._config.sources)
-        return list(map(self._table, snapshots))
+        snapshots = self._newest if time is None or time > self._built_until else record.snapshots
+        return [self._table(s) for s in snapshots if s.source in self._config.sources and s.paths]
 
     def timeline(self, user_id: str | int, time: int | None = None) -> Timeline:
         return self.timelines([user_id], time)[str(user_id)]
@@ -124,10 +129,8 @@ class LakeView:
         return ItemCounts.of(self._lake.read_parquet(paths, schema), self._config)
 
     def _read_table(self, snapshot: Snapshot) -> Table:
-        rows = pl.DataFrame(self._lake.read_parquet(snapshot.files, pa.schema([])))
-        others = self._config.features.declared.keys() - snapshot.features
-        unused = (prefix + name for name in others for prefix in (FEATURE, WEIGHTS))
-        return Table(self._config, snapshot.source, rows.drop(unused, strict=False))
+        rows = read_versions(self._lake, snapshot, self._config.sources[snapshot.source].table_key)
+        return Table(self._config, snapshot.source, rows, snapshot.static)
 
     def _read_timelines(self, user_ids: list[str], last: date) -> dict[str, Timeline]:
         config, ids = self._config, pa.array(user_ids, pa.string())

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.grouping import Ints, ints
-from ctxunits.pipelines.stages.lookups import usable_versions
 from ctxunits.pipelines.stages.units import Units
+from ctxunits.pipelines.stages.versions import usable_versions
 from ctxunits.schemas.config import Config
 
 Columns = dict[str, pa.Array]
@@ -20,10 +20,12 @@ Columns = dict[str, pa.Array]
 class Table:
     """The versions of one source of items or users, from its canonical rows."""
 
-    def __init__(self, config: Config, source: str, rows: pl.DataFrame) -> None:
+    def __init__(
+        self, config: Config, source: str, rows: pl.DataFrame, static: Sequence[str] = ()
+    ) -> None:
         self.source = source
-        self.key = "item_id" if config.sources[source].role == "items" else "user_id"
-        versions = usable_versions(rows, self.key, config)
+        self.key = config.sources[source].table_key
+        versions = usable_versions(rows, self.key, config, static)
         hashes = hash_ids(versions[self.key].to_arrow())
         order = np.argsort(hashes, kind="stable")
         self._columns = columns_of(versions[order], versions.columns)

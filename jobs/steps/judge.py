@@ -10,8 +10,9 @@ import polars as pl
 import pyarrow as pa
 
 from ctxunits.jobs.steps.plan import Plan
-from ctxunits.jobs.steps.units import Bucket, Made, choose_snapshots
+from ctxunits.jobs.steps.units import Bucket, Made
 from ctxunits.jobs.steps.workspace import Workspace
+from ctxunits.pipelines.lake.exports import write_kept_tables
 from ctxunits.pipelines.lake.records import DayRecord, stamp_baseline
 from ctxunits.pipelines.lake.staleness import Staleness
 from ctxunits.pipelines.lake.units_table import ALL_HASHES, UnitsFile, read_units
@@ -41,6 +42,9 @@ def commit_units(work: Workspace, plan: Plan, made: Made) -> list[date]:
             work.records.serve(work.records.served[day])
     judged = _judge_days(work, plan, made, published)
     _commit(work, plan, judged, made.buckets, published)
+    if made.tables.kept is not None:
+        work.confirm_lock()
+        write_kept_tables(work.lake, made.tables.kept)
     for bucket in made.buckets:
         work.held.update(bucket.held)
     return list(judged)
@@ -133,7 +137,7 @@ def _record_days(work: Workspace, plan: Plan, made: Made) -> dict[date, DayRecor
     records, watermarks = {}, survey.watermarks
     for day in sorted(plan.stale):
         near, files = survey.files_near(day), _files(buckets, day)
-        measured = summarize(day, survey.as_of, metrics, dated)
+        measured = made.tables.with_ages(summarize(day, survey.as_of, metrics, dated))
         served = work.records.served.get(day)
         is_same = (
             served is not None
@@ -152,7 +156,7 @@ def _record_days(work: Workspace, plan: Plan, made: Made) -> dict[date, DayRecor
             units=served.units if served and is_same else tuple(file.path for file in files),
             counts=tuple(made.counts.get(day, ())),
             rejected=(*rejected, *(path for facts in near for path in facts.rejected)),
-            snapshots=choose_snapshots(work, plan, day),
+            snapshots=made.tables.snapshots[day],
             undated=_undated(ledger, [facts.path for facts in near]),
             measured=measured.to_json(),
             judged={},

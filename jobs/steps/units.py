@@ -12,13 +12,13 @@ import pyarrow as pa
 from ctxunits.jobs.engines.base import Dataset, choose_buckets
 from ctxunits.jobs.steps.parts import Day, Part, Room, by_day, store_counts, store_rejected
 from ctxunits.jobs.steps.plan import Plan
+from ctxunits.jobs.steps.tables import Tables, choose_tables
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import count_items
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.records import Snapshot
-from ctxunits.pipelines.lake.snapshots import read_snapshot
-from ctxunits.pipelines.lake.survey import is_timeless
+from ctxunits.pipelines.lake.snapshots import lookup_of
 from ctxunits.pipelines.lake.units_table import UnitsFile, read_units, write_units
 from ctxunits.pipelines.quality.metrics import measure
 from ctxunits.pipelines.stages.context_units import make_context_units
@@ -51,6 +51,7 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Made:
+    tables: Tables
     buckets: list[Bucket] = field(default_factory=list)
     counts: dict[Day, list[str]] = field(default_factory=dict)
     rejected: dict[Day, list[str]] = field(default_factory=dict)
@@ -58,8 +59,9 @@ class Made:
 
 def make_units(work: Workspace, plan: Plan) -> Made:
     config, survey, rows = work.config, plan.survey, plan.rows
+    tables = choose_tables(work, plan)
     if rows is None or not plan.stale:
-        return Made()
+        return Made(tables)
     buckets = work.buckets or choose_buckets(rows.size, work.engine)
     scans = survey.scans.values()
     files = work.table.files()
@@ -67,7 +69,7 @@ def make_units(work: Workspace, plan: Plan) -> Made:
         work.lake,
         Origins(config, [scan.file.path for scan in scans], [scan.file.day for scan in scans]),
         survey.watermarks,
-        {day: choose_snapshots(work, plan, day) for day in plan.stale},
+        tables.snapshots,
         {day: files.get(day, []) for day in plan.stale if _is_comparable(work, plan, day)},
         survey.forgotten,
         buckets,
@@ -75,6 +77,7 @@ def make_units(work: Workspace, plan: Plan) -> Made:
     )
     made = find_owners(rows, config, survey.logs_near(plan.stale), buckets).reduce(buckets, task)
     return Made(
+        tables,
         [replace(bucket, counts=[], rejected=[]) for bucket in made],
         store_counts(work, (part for bucket in made for part in bucket.counts)),
         store_rejected(work, (part for bucket in made for part in bucket.rejected)),
@@ -92,20 +95,6 @@ def find_owners(rows: Dataset, config: Config, files: Iterable[FileFacts], bucke
     ):
         rows = rows.regroup("request", buckets, partial(assign_owners, config=config))
     return rows
-
-
-def choose_snapshots(work: Workspace, plan: Plan, day: date) -> tuple[Snapshot, ...]:
-    """A table with no time gives a day only the features that it had not given it before."""
-    record, near = work.records.served.get(day), plan.survey.files_near(day)
-    earlier = record.snapshots if record and _is_comparable(work, plan, day) else ()
-    chosen: list[Snapshot] = []
-    for name, source in work.config.sources_of("items", "users").items():
-        kept = [snapshot for snapshot in earlier if snapshot.source == name and is_timeless(source)]
-        taken = {feature for snapshot in kept for feature in snapshot.features}
-        features = tuple(f for f in work.config.features_of(source.role) if f not in taken)
-        files = tuple(path for facts in near if facts.source == name for path in facts.snapshot)
-        chosen += kept + [Snapshot(source=name, features=features, files=files)] * bool(features)
-    return tuple(chosen)
 
 
 def _is_comparable(work: Workspace, plan: Plan, day: date) -> bool:
@@ -160,6 +149,6 @@ class _UnitsTask:
                 days_of[snapshot].append(day)
         sources = list(self.origins.config.sources)
         return [
-            Lookup(snapshot.source, days_of[snapshot], partial(read_snapshot, self.lake, snapshot))
+            lookup_of(self.lake, self.origins.config, snapshot, days_of[snapshot])
             for snapshot in sorted(days_of, key=lambda snapshot: sources.index(snapshot.source))
         ]

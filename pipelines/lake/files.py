@@ -5,6 +5,7 @@ records/DAY.json        how the day's units in that table were built
 stopped/DAY.json        a later attempt that the gate stopped
 rejected/, counts/      rows set aside, and item statistics, by day
 snapshots/              item and user tables as they were read
+tables.json             which of those hold what each export of a table changed
 inventory.json          which times each log file holds
 forgotten.json          the hashes of forgotten users
 forgetting.json         the days whose item statistics an unfinished `forget` must count again

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from ctxunits.schemas.config import Config, Source
 
 _PARSING = {"path", "format", "csv", "json_text", "split", "pairs"}
-_NOT_MEANING = _PARSING | {"complete", "columns", "labels"}
+_NOT_MEANING = _PARSING | {"complete", "static", "columns", "labels"}
 
 
 def fingerprint(*values: Any) -> str:
@@ -62,7 +62,7 @@ def mapping(config: Config, name: str) -> str:
     source = config.sources[name]
     features = config.features_of(source.role)
     reads = (config.timezone, config.null_ids, config.limits, config.action_names)
-    return fingerprint(name, _without(source, {"path", "complete"}), features, reads)
+    return fingerprint(name, _without(source, {"path", "static", "complete"}), features, reads)
 
 
 def shape(config: Config) -> str:

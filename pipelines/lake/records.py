@@ -14,6 +14,7 @@ from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.quality.baseline import Baseline
 from ctxunits.pipelines.quality.day import DayMetrics
 from ctxunits.pipelines.quality.verdict import Verdict
+from ctxunits.pipelines.stages.versions import Timing
 from ctxunits.schemas.tables import LEDGER, REJECTED
 
 _SERVED, _STOPPED = "records", "stopped"
@@ -41,6 +42,17 @@ class Inputs(BaseModel):
         )
 
 
+class Export(BaseModel):
+    """The rows that one export of an item or user table added or changed."""
+
+    model_config = ConfigDict(frozen=True)
+
+    time: int
+    files: tuple[str, ...]
+    outdated: tuple[str, ...] = ()
+    """The features that were read under a meaning that they no longer have."""
+
+
 class Snapshot(BaseModel):
     """The rows of an item or user table, from which a day took these features."""
 
@@ -48,7 +60,16 @@ class Snapshot(BaseModel):
 
     source: str
     features: tuple[str, ...]
-    files: tuple[str, ...]
+    files: tuple[str, ...] = ()
+    """Rows that count from their own times, or always if they have none."""
+    exports: tuple[Export, ...] = ()
+    """Rows that count as `timing` says, oldest first."""
+    timing: Timing = "own"
+    static: tuple[str, ...] = ()
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.files, *(path for export in self.exports for path in export.files)]
 
 
 class DayRecord(BaseModel):
@@ -92,7 +113,7 @@ class DayRecord(BaseModel):
     @property
     def paths(self) -> list[str]:
         """The data files that it names, beside the units."""
-        return [*self.counts, *self.rejected, *(p for s in self.snapshots for p in s.files)]
+        return [*self.counts, *self.rejected, *(p for s in self.snapshots for p in s.paths)]
 
 
 @dataclass

@@ -1,10 +1,18 @@
 """The rows of item and user tables, kept in the lake so that a day can be built again from them."""
 
+from collections.abc import Iterable, Sequence
+from datetime import date
+from functools import partial
+
 import polars as pl
 
 from ctxunits.pipelines.lake.files import Lake, row_groups_within
 from ctxunits.pipelines.lake.records import Snapshot
+from ctxunits.pipelines.lake.units_table import ALL_HASHES
 from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.stages.lookups import Lookup
+from ctxunits.pipelines.stages.versions import TIMES, count_from_export
+from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import FEATURE, WEIGHTS
 
 _ROW_GROUP_ROWS = 32_768
@@ -17,17 +25,53 @@ def write_snapshot(lake: Lake, rows: pl.DataFrame) -> str:
     return lake.write_parquet("snapshots", table, row_group_size=_ROW_GROUP_ROWS)[0]
 
 
+def read_versions(
+    lake: Lake,
+    snapshot: Snapshot,
+    key: str,
+    hashes: tuple[int, int] = ALL_HASHES,
+    ids: pl.Series | None = None,
+) -> pl.DataFrame:
+    """The snapshot's rows within a range of the id's hash, each with the number of its `export`."""
+
+    def read(paths: Iterable[str], without: Sequence[str] = ()) -> pl.DataFrame:
+        features = (name for name in snapshot.features if name not in without)
+        wanted = {key, "hash", *TIMES, *(p + name for name in features for p in (FEATURE, WEIGHTS))}
+        is_wanted = pl.col("hash").is_between(*hashes)
+        if ids is not None:
+            is_wanted = pl.col(key).is_in(ids.implode())
+        frames = [pl.DataFrame(schema={key: pl.String})]
+        for path in paths:
+            with lake.open_parquet(path) as parquet:
+                names = [name for name in parquet.schema_arrow.names if name in wanted]
+                groups = row_groups_within(parquet, "hash", hashes)
+                rows = pl.DataFrame(parquet.read_row_groups(groups, names, use_threads=False))
+            frames.append(rows.filter(is_wanted).drop("hash"))
+        return pl.concat(frames, how="diagonal")
+
+    exports = [
+        read(export.files, export.outdated).with_columns(
+            export=pl.lit(number, pl.Int32), exported=pl.lit(export.time, pl.Int64)
+        )
+        for number, export in enumerate(snapshot.exports)
+    ]
+    rows = pl.concat([read(snapshot.files), *exports], how="diagonal")
+    return count_from_export(rows, key, snapshot.timing) if exports else rows
+
+
 def read_snapshot(lake: Lake, snapshot: Snapshot, key: str, ids: pl.Series) -> pl.DataFrame:
     """The versions of these items or users, with the snapshot's features."""
     ids = ids.drop_nulls()
+    if not len(ids):
+        return pl.DataFrame(schema={key: pl.String})
     hashes = hash_ids(ids.to_arrow())
-    features = [prefix + name for name in snapshot.features for prefix in (FEATURE, WEIGHTS)]
-    wanted = {key, "time", "available_time", *features}
-    frames = [pl.DataFrame(schema={key: pl.String})]
-    for path in snapshot.files if len(ids) else ():
-        with lake.open_parquet(path) as parquet:
-            names = [name for name in parquet.schema_arrow.names if name in wanted]
-            groups = row_groups_within(parquet, "hash", (hashes.min(), hashes.max()))
-            rows = pl.DataFrame(parquet.read_row_groups(groups, names, use_threads=False))
-        frames.append(rows.filter(pl.col(key).is_in(ids.implode())))
-    return pl.concat(frames, how="diagonal")
+    return read_versions(lake, snapshot, key, (int(hashes.min()), int(hashes.max())), ids)
+
+
+def lookup_of(
+    lake: Lake, config: Config, snapshot: Snapshot, days: Sequence[date] | None = None
+) -> Lookup:
+    """How a task joins the snapshot to the units of these days, or of all."""
+    is_undecided = snapshot.timing == "unsure" and config.sources[snapshot.source].static is None
+    read = partial(read_snapshot, lake, snapshot)
+    return Lookup(snapshot.source, days, read, snapshot.static, is_undecided)

@@ -91,6 +91,11 @@ class Survey:
                 if scan.source == name and scan.file.day and last < scan.file.day <= today
             }
             near |= {key: self.scans[key] for key in later if later[key] == min(later.values())}
+        # A table's static features reach back from its first file, however late that is.
+        for name, source in self.config.sources.items():
+            own = {k: s for k, s in self.scans.items() if s.source == name and source.static}
+            oldest = min((scan.file.day for scan in own.values() if scan.file.day), default=None)
+            near |= {key: scan for key, scan in own.items() if scan.file.day == oldest}
         return [scan for key, scan in near.items() if key not in self.facts]
 
     @property
@@ -148,6 +153,6 @@ def watermarks_of(config: Config, files: Iterable[FileFacts], as_of: int) -> Wat
 
 
 def is_timeless(source: Source) -> bool:
-    """Whether it is a table with no versions, of which each day keeps its first snapshot."""
+    """Whether it is a table with no dates, so that a new export makes no built day stale."""
     is_daily = any("{day}" in path for path in source.path)
     return source.is_table and not is_daily and not {"time", "available_time"} & {*source.columns}

@@ -135,6 +135,7 @@ def _config(simulation: Simulation) -> dict[str, Any]:
     if simulation.user_table:
         path = "logs/users.parquet"
         sources["users"] = {"role": "users", "path": path, "columns": {"user_id": "uid"}}
+        sources["users"]["static"] = ["segment"]
         features["user"] = {"segment": "categorical"}
     return {
         "output": "lake",

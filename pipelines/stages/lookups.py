@@ -7,11 +7,12 @@ from datetime import date
 import numpy as np
 import polars as pl
 
-from ctxunits.pipelines.stages.grouping import Ints, as_text
-from ctxunits.pipelines.stages.units import Units, feature_columns
+from ctxunits.pipelines.stages.grouping import Ints
+from ctxunits.pipelines.stages.units import Units
+from ctxunits.pipelines.stages.versions import ALWAYS, usable_versions
 from ctxunits.schemas.config import Config
-
-_ALWAYS = -(2**62)
+from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.tables import FEATURE
 
 
 @dataclass(frozen=True)
@@ -22,39 +23,62 @@ class Lookup:
     days: Sequence[date] | None
     read: Callable[[str, pl.Series], pl.DataFrame]
     """The table's canonical rows in which this column has one of these ids."""
+    static: Sequence[str] = ()
+    """The features whose values also reach the time before they were available."""
+    is_undecided: bool = False
+    """Whether the source must say what is `static`, if a unit is older than a version it needs."""
 
 
 def join_tables(units: Units, lookups: Sequence[Lookup], config: Config) -> Units:
     """A value in the log's own row wins over a table's, and an earlier table over a later."""
+    too_late: dict[str, set[str]] = {}
     for lookup in lookups:
         key, parts = "user_id", {"units": np.arange(len(units.units))}
         if config.sources[lookup.source].role == "items":
             key, parts = "item_id", {name: units.unit_of(name) for name in ("items", "candidates")}
         frames = {name: getattr(units, name) for name in parts}
         ids = pl.concat([frame[key] for frame in frames.values()]).unique()
-        versions = usable_versions(lookup.read(key, ids), key, config)
+        versions = usable_versions(lookup.read(key, ids), key, config, lookup.static)
         time = units.units["time"]
         if lookup.days is not None:
             time = time.set(~units.units["day"].is_in(list(lookup.days)), None)
+        for name in parts if lookup.is_undecided else ():
+            if missing := _too_late(frames[name], time.gather(parts[name]), versions, key):
+                too_late.setdefault(lookup.source, set()).update(missing)
         joined = {name: _join(frames[name], time, parts[name], versions, key) for name in parts}
         units = replace(units, **joined)
+    if too_late:
+        raise ConfigError("\n".join(_ask_for_static(config, *one) for one in too_late.items()))
     return units
 
 
-def usable_versions(table: pl.DataFrame, key: str, config: Config) -> pl.DataFrame:
-    """The versions that are ever the latest one available, in order of `available`."""
-    features = feature_columns(config, table, "item" if key == "item_id" else "user")
-    times = [pl.col(name) for name in ("time", "available_time") if name in table.columns]
-    always = pl.lit(_ALWAYS, pl.Int64)
-    table = table.with_columns(
-        stamp=pl.coalesce(*times, always), available=pl.max_horizontal(*times, always)
-    ).select(key, "stamp", "available", *features)
-    if table[key].is_unique().all():
-        return table.drop("stamp").sort("available")
-    by = [pl.col("stamp").neg(), pl.col("available").neg(), *as_text(table, features)]
-    superseded_at = pl.col("available").cum_min().shift().over(key)
-    table = table.sort(by).filter((pl.col("available") < superseded_at).fill_null(True))
-    return table.drop("stamp").sort("available")
+def _too_late(rows: pl.DataFrame, times: pl.Series, versions: pl.DataFrame, key: str) -> list[str]:
+    """The features that some row lacks only because its id's first version is newer than it."""
+    first = versions.unique(key, keep="first")
+    ids = rows.select(key).with_columns(at=times).with_row_index("row")
+    early = ids.join(first.select(key, "available").with_row_index("version"), on=key)
+    early = early.filter(pl.col("at") < pl.col("available"))
+    missing = []
+    for name in (name for name in first.columns if name.startswith(FEATURE)):
+        is_lost = first[name].is_not_null().gather(early["version"])
+        if name in rows.columns:
+            is_lost &= rows[name].is_null().gather(early["row"])
+        missing += [name.removeprefix(FEATURE)] * is_lost.any()
+    return missing
+
+
+def _ask_for_static(config: Config, name: str, features: set[str]) -> str:
+    history = (
+        " If the table does hold every version, map its time as `available_time` too."
+        if "time" in config.sources[name].columns
+        else ""
+    )
+    return (
+        f"{config.file}: sources.{name}.static: the table is newer than some of the logs, and "
+        f"cannot say what these were then: {', '.join(sorted(features))}. List under `static` "
+        "the features that never change, which then reach earlier days, or write `static: []`. "
+        f"The others count from each export on, and are missing before the first.{history}"
+    )
 
 
 def _join(
@@ -67,7 +91,7 @@ def _join(
     else:
         found = (
             wanted.with_row_index("row")
-            .with_columns(pl.col("at").fill_null(_ALWAYS - 1))
+            .with_columns(pl.col("at").fill_null(ALWAYS - 1))
             .sort("at")
             .join_asof(places, left_on="at", right_on="available", by=key, check_sortedness=False)
             .sort("row")

@@ -84,6 +84,12 @@ class Config(Section):
                         f"sources.{name}.columns.{key}: unknown key; a source of {source.role} "
                         f"maps {', '.join(known)}"
                     )
+            for key in source.static or ():
+                if key not in features:
+                    raise ValueError(
+                        f"sources.{name}.static: {key} is no feature that a source of "
+                        f"{source.role} may carry; those are {', '.join(features) or 'none'}"
+                    )
         return self
 
     @model_validator(mode="after")

@@ -152,6 +152,13 @@ class Source(Section):
     """Whether the log is finished, so that labels need not wait for later rows."""
     unmatched_domain: Name | None = None
     """Actions that match no exposure are kept as events of this domain, and not set aside."""
+    static: Names | None = None
+    """A table's features that never change, and so also reach days before they were exported."""
+
+    @property
+    def table_key(self) -> str:
+        """The id column of an item or user table."""
+        return NEEDED_COLUMNS[self.role][0]
 
     @property
     def is_table(self) -> bool:
@@ -176,6 +183,7 @@ class Source(Section):
             "action": "action" in ROLE_COLUMNS[self.role],
             "labels": self.role == "exposures",
             "label_delay": self.role == "exposures",
+            "static": self.is_table,
             "unmatched_domain": self.role == "actions",
         }
         for key, allowed in only_for.items():

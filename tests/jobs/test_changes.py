@@ -88,13 +88,14 @@ def test_overwriting_a_table_with_no_time_changes_no_old_unit(shop):
         return items.unique().sort("day").to_series(1).to_list()
 
     table = {"role": "items", "path": "stock.csv", "columns": {"item_id": "sku"}}
-    shop.settings["sources"]["stock"] = table
+    shop.settings["sources"]["stock"] = table | {"static": ["brand"]}
     shop.settings["features"]["item"]["brand"] = "categorical"
     stock("old", 1)
     shop.trade(1).build()
     stock("new", 2)
     assert shop.build().built == {}
     shop.settings["features"]["item"]["size"] = "numeric"
+    shop.settings["sources"]["stock"]["static"] += ["size"]
     shop.trade(2).build()
     assert (by_day("brand"), by_day("size")) == (["old", "new"], [2, 2])
 

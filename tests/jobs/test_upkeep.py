@@ -112,6 +112,7 @@ def test_forget_leaves_no_trace_and_no_rebuild_brings_the_user_back(tmp_path):
         "role": "users",
         "path": "people.csv",
         "columns": {"user_id": "uid"},
+        "static": ["tier"],
     }
     shop.settings["features"]["user"] = {"tier": "categorical"}
     (tmp_path / "people.csv").write_text(f"uid,tier\n{secret},gold\nann,tin\n")
