@@ -40,6 +40,8 @@ from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError, InputError
 
 _UNFINISHED = "forgetting.json"
+_OF_LOGS = ("logged", "uncovered", "table_age")
+"""The metrics that do not come from a day's units."""
 
 
 @dataclass(frozen=True)
@@ -126,14 +128,12 @@ def _erase_units(work: Workspace, ids: frozenset[str], days: set[date]) -> int:
     for day in days & served.keys():
         record, measured = served[day], [result.metrics for result in erased[day]]
         metrics = pa.concat_tables([METRICS.empty_table(), *measured])
-        again = summarize(day, record.as_of, metrics, read_ledger([record]))
-        ages = {
-            name: found for name, found in record.metrics.metrics.items() if name == "table_age"
-        }
+        left = summarize(day, record.as_of, metrics, read_ledger([record]))
+        left.metrics.update({k: v for k, v in record.metrics.metrics.items() if k in _OF_LOGS})
         changes = {
             "units": tuple(file.path for file in kept[day]),
             "counts": tuple(result.counts for result in erased[day]),
-            "measured": replace(again, metrics=again.metrics | ages).to_json(),
+            "measured": left.to_json(),
         }
         work.records.rewrite(record.model_copy(update=changes), stopped=False)
     return sum(file.units for file in tasks) - sum(f.units for day in days for f in kept[day])

@@ -99,7 +99,7 @@ def retrain(config: Config) -> dict[str, Any] | None:
     from ctxunits.jobs import train
     from ctxunits.pipelines.shards.snapshot import Snapshot
 
-    if not any(counts.mature for counts in Snapshot.open(config.output).days.values()):
+    if not Snapshot.open(config.output).mature_days(config.training.actions):
         return None
     return train.retrain(config, Path(config.file).parent / config.airflow.runs)
 

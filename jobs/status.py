@@ -81,8 +81,9 @@ def _state(
         return "stale", f"its history may change with {describe_days(behind)}"
     if why := staleness.verdict(day, is_published=True):
         return "stale", why
-    if record.open_labels:
-        return "immature", f"{record.open_labels:,} labels wait for their windows to close"
+    trained = (action or config.action_names[0] for action in config.training.actions)
+    if waiting := sum(record.masked(action) for action in trained):
+        return "immature", f"{waiting:,} labels wait for their windows to close"
     verdict = record.verdict
     if verdict.outcome == "overridden":
         return "published", f"overridden ({verdict.override}): {verdict.cause}"

@@ -46,7 +46,8 @@ def retrain(config: Config, runs: str | os.PathLike[str], **changes: Any) -> dic
     DAY is the newest mature day. Neither run has trained or validated on it, so both are measured
     there. Returns what it writes to `comparison.json`, or None if there is nothing new to learn.
     """
-    split = split_lake(config.output, split_rule(config))
+    actions = replace(config.training, **changes).actions
+    split = split_lake(config.output, split_rule(config), actions=actions)
     day = split.test.days[-1]
     finished = sorted(file.parent for file in Path(runs).glob("*/comparison.json"))
     earlier = finished[-1] if finished else None

@@ -20,6 +20,9 @@ LABEL = "label_"
 ACTION = "action_"
 MASKED = "masked_"
 KNOWN = "known_"
+MADE = "made_"
+
+AGAIN = "shown_again"
 
 
 class Reason(StrEnum):
@@ -80,13 +83,15 @@ REJECTED = pa.schema(
 READ = "read"
 KEPT = "kept"
 MISPLACED = "position differs"
+OTHER_USER = "user differs"
 LEDGER = pa.schema(
     [("day", pa.date32()), ("source", pa.string()), ("entry", pa.string()), ("rows", pa.int64())]
 )
 """`entry` is `READ`, `KEPT` or a `Reason`, and read = kept + the reasons. Each is counted apart.
 
-`MISPLACED` stands outside that sum: kept actions whose position is not their exposure's. A row
-belongs to the day of its own time; `day` is null for a row with none in a file with none.
+`MISPLACED` and `OTHER_USER` stand outside that sum. They are the kept actions whose position, or
+user, is not their exposure's. A row belongs to the day of its own time; `day` is null for a row
+with none in a file with none.
 """
 
 _LOGGED_TYPES = {
@@ -108,7 +113,9 @@ def feature_fields(features: Iterable[Feature]) -> list[pa.Field]:
     return fields
 
 
-def units_schema(features: Sequence[Feature], actions: Sequence[str]) -> pa.Schema:
+def units_schema(
+    features: Sequence[Feature], actions: Sequence[str], followed: Sequence[str] = ()
+) -> pa.Schema:
     """The Delta table, a row per unit, for these logged features and actions.
 
     `user_hash` orders its files; for a unit with no user it is the hash of the request id. `known`
@@ -118,6 +125,8 @@ def units_schema(features: Sequence[Feature], actions: Sequence[str]) -> pa.Sche
     `items` are the shown items, by position (unknown last), time and id. `action_NAME` is when
     that action became known, or null. `masked_NAME` is true while its window is open. `known_NAME`
     is when an outcome feature became known. `delay` is the seconds to the user's next action.
+    A later action's window may also run from the times in `shown_again`, and from those in
+    `made_NAME`, which each of the `followed` actions has. Both are null where they would be empty.
     """
     of_items = [feature for feature in features if feature.scope == "item"]
     identity = [pa.field("item_id", pa.string()), pa.field("time", pa.int64())]
@@ -128,6 +137,8 @@ def units_schema(features: Sequence[Feature], actions: Sequence[str]) -> pa.Sche
         *(pa.field(ACTION + action, pa.int64()) for action in actions),
         *(pa.field(MASKED + action, pa.bool_()) for action in actions),
         *(pa.field(KNOWN + feature.name, pa.int64()) for feature in of_items if feature.outcome),
+        pa.field(AGAIN, pa.list_(pa.int64())),
+        *(pa.field(MADE + action, pa.list_(pa.int64())) for action in followed),
         *feature_fields(of_items),
     ]
     candidate = [*identity, *feature_fields(f for f in of_items if not f.outcome)]

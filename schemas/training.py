@@ -69,6 +69,13 @@ class Training:
     """Steps between checkpoints, besides the one at each validation."""
     log_every: int = 100
 
+    @property
+    def actions(self) -> tuple[str | None, ...]:
+        """The actions whose labels the model needs. None stands for the config's first."""
+        heads = self.options.get("heads")
+        chosen = heads if isinstance(heads, dict) else {}
+        return (chosen.get("action"), *filter(None, [chosen.get("given")]))
+
     def __post_init__(self) -> None:
         for name in _POSITIVE:
             if (value := getattr(self, name)) is not None and not value > 0:

@@ -12,11 +12,11 @@ from ctxunits.jobs.engines.parcels import Parcel, deal, unpack
 from ctxunits.pipelines.lake.exports import export_time, read_kept_tables
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.inventory import FileFacts
-from ctxunits.pipelines.lake.survey import watermarks_of
+from ctxunits.pipelines.lake.survey import coverage_of
 from ctxunits.pipelines.sources import SourceReader, find_files
 from ctxunits.pipelines.stages.context_units import ContextUnits, make_context_units
+from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.days import day_start, days_of
-from ctxunits.pipelines.stages.labels import Watermarks
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
@@ -91,9 +91,7 @@ def build_sample(
         if len(sample.rows) and not config.sources[name].is_table
     )
     rows = replace(rows, actions=rows.actions.filter(recent))
-    lacks_user = rows.listed["user_id"].has_nulls() or rows.actions["user_id"].has_nulls()
-    if lacks_user or len(rows.requests):
-        rows = assign_owners(rate_own_matches(rows, config), config)
+    rows = assign_owners(rate_own_matches(rows, config), config)
     one_in = max(1, -(-len(rows.listed) // size))
     # With a few heavy users, a range of the hash may be empty, so the middle one by size is taken.
     shares = deal([Parcel.of(rows)], "user", one_in)
@@ -103,19 +101,20 @@ def build_sample(
     made = make_context_units(
         [buckets[len(buckets) // 2]],
         origins,
-        _watermarks(config, samples),
+        _coverage(config, samples),
         lookups=_lookups(config, samples, rows),
     )
     return made, one_in
 
 
-def _watermarks(config: Config, samples: dict[str, SourceSample]) -> Watermarks:
+def _coverage(config: Config, samples: dict[str, SourceSample]) -> Coverage:
+    """How far the logs reach. A sample cannot tell a gap from the part that was not read."""
     facts = (
         FileFacts(source=name, path="", version="", mapping="", path_day=None, newest_kept=newest)
         for name in config.sources_of("actions")
         if len(rows := samples[name].rows) and (newest := int(rows["time"].to_numpy().max()))
     )
-    return watermarks_of(config, facts, as_of=int(time.time() * 1000))
+    return coverage_of(config, facts, as_of=int(time.time() * 1000))
 
 
 def _lookups(config: Config, samples: dict[str, SourceSample], rows: Rows) -> list[Lookup]:

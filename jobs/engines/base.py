@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.rows import Key, Rows
 
 Item = TypeVar("Item")
@@ -19,14 +20,19 @@ _WORTH_A_TASK = 8 * 2**20
 
 
 class Dataset(Protocol):
-    """Canonical rows that an engine holds. Each method uses the dataset up."""
+    """Canonical rows that an engine holds. Each method but `heads` uses the dataset up."""
 
     @property
     def size(self) -> int:
         """The bytes that the rows would take in memory."""
 
-    def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> "Dataset":
-        """Runs a stage on each bucket of a key."""
+    def heads(self) -> "Dataset":
+        """A small copy, with the actions and with who had which request when."""
+
+    def regroup(
+        self, key: Key, buckets: int, stage: Callable[[Rows], Rows], requests: Ints | None = None
+    ) -> "Dataset":
+        """Runs a stage on each bucket of a key. With `requests`, most other rows pass it by."""
 
     def reduce(self, buckets: int, task: Task[Result]) -> list[Result]:
         """Runs a task on each bucket of users that has rows."""

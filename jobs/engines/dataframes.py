@@ -25,7 +25,7 @@ from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.records import read_forgotten
 from ctxunits.pipelines.lake.scan import Scan
 from ctxunits.pipelines.lake.snapshots import lookup_of
-from ctxunits.pipelines.lake.survey import watermarks_of
+from ctxunits.pipelines.lake.survey import coverage_of
 from ctxunits.pipelines.sources import SourceFile, SourceReader
 from ctxunits.pipelines.stages.context_units import make_context_units
 from ctxunits.pipelines.stages.ledger import Origins
@@ -78,11 +78,11 @@ def context_units(
         lookups.append(lookup_of(lake, config, table.snapshot))
         del parcels[name]
     origins = Origins(config, list(config.sources), [None] * len(config.sources))
-    watermarks = watermarks_of(config, facts, now)
+    coverage = coverage_of(config, facts, now)
 
     def work(batches: Batches) -> Iterator[pa.RecordBatch]:
         for _, pieces in buckets_in(batches):
-            made = make_context_units(pieces, origins, watermarks, None, lookups, forgotten)
+            made = make_context_units(pieces, origins, coverage, None, lookups, forgotten)
             yield from made.units.to_batches()
 
     rows = find_owners(Shuffled(reduce(DataFrame.union, parcels.values())), config, facts, buckets)

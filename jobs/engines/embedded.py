@@ -15,6 +15,7 @@ from ctxunits.jobs.engines.base import Dataset, Item, Result, Task
 from ctxunits.jobs.engines.parcels import Parcel, deal, unpack_in_pieces
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.rows import Key, Rows
 
 _MOST_THREADS = 8
@@ -92,10 +93,14 @@ class _Shelf:
         return _Piece(size, (place, len(data)))
 
     def take(self, piece: _Piece) -> Parcel:
-        held, piece.held = piece.held, None
-        if isinstance(held, Parcel):
-            with self._lock:
-                self._free += piece.size
+        parcel = self.peek(piece)
+        with self._lock:
+            self._free += 0 if piece.is_spilled else piece.size
+        piece.held = None
+        return parcel
+
+    def peek(self, piece: _Piece) -> Parcel:
+        if isinstance(held := piece.held, Parcel):
             return held
         assert held is not None
         assert self._file is not None
@@ -114,11 +119,28 @@ class _Pieces:
     pieces: list[_Piece]
     size: int
 
-    def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> Dataset:
+    def heads(self) -> Dataset:
+        def copy(piece: _Piece) -> _Piece:
+            return self.shelf.put(self.shelf.peek(piece).heads())
+
+        return replace(self, pieces=self.engine.map(copy, self.pieces))
+
+    def regroup(
+        self, key: Key, buckets: int, stage: Callable[[Rows], Rows], requests: Ints | None = None
+    ) -> Dataset:
         def run(_: int, pieces: Iterable[Rows]) -> _Piece:
             return self.shelf.put(Parcel.of(stage(Rows.concat(pieces))))
 
-        return replace(self, pieces=self._by_bucket(key, buckets, run))
+        if requests is None:
+            return replace(self, pieces=self._by_bucket(key, buckets, run))
+        divided = self.engine.map(
+            lambda piece: list(map(self.shelf.put, self.shelf.take(piece).divide(requests))),
+            self.pieces,
+        )
+        chosen, rest = ([pair[side] for pair in divided] for side in (0, 1))
+        return replace(
+            self, pieces=rest + replace(self, pieces=chosen)._by_bucket(key, buckets, run)
+        )
 
     def reduce(self, buckets: int, task: Task[Result]) -> list[Result]:
         return self._by_bucket("user", buckets, task)

@@ -15,8 +15,10 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.runs import rows_of
-from ctxunits.pipelines.stages.grouping import ints, offsets_of, run_starts, take
+from ctxunits.pipelines.stages.grouping import Ints, Mask, ints, offsets_of, run_starts, take
+from ctxunits.pipelines.stages.logins import OWN_REQUEST_COLUMNS
 from ctxunits.pipelines.stages.rows import WORTH_RUNS, Key, Rows, bucket_of, keys_of, size_of, stack
 
 _KEY, _LENGTH = "run key", "run length"
@@ -62,6 +64,30 @@ class _Runs:
             shared, own = (slice(*ends[bucket : bucket + 2].tolist()) for ends in (offsets, rows))
             yield bucket, type(self)(self.part, self.shared[shared], self.own[own])
 
+    def heads(self) -> Self:
+        """Only the columns that say whose request each run is, and one row where they repeat."""
+        shared = self.shared.select(
+            pl.selectors.by_name(*OWN_REQUEST_COLUMNS, _KEY, require_all=False)
+        )
+        own = self.own.select(pl.selectors.by_name(*OWN_REQUEST_COLUMNS, require_all=False))
+        lengths = self.shared[_LENGTH] if own.width else self.shared[_LENGTH].clip(upper_bound=1)
+        return type(self)(self.part, shared.with_columns(lengths), own)
+
+    def divide(self, requests: Ints) -> tuple["_Runs", "_Runs"]:
+        """The runs with a row of one of these requests, by their sorted keys; and the others."""
+        lengths = ints(self.shared[_LENGTH])
+        is_shared = "request_id" in self.shared.columns
+        keys = hash_ids((self.shared if is_shared else self.own)["request_id"].to_arrow())
+        chosen = requests[requests.searchsorted(keys).clip(max=len(requests) - 1)] == keys
+        if not is_shared:
+            chosen = np.logical_or.reduceat(chosen, lengths.cumsum() - lengths)
+
+        def part(runs: Mask) -> "_Runs":
+            own = self.own.filter(runs.repeat(lengths)) if self.own.width else self.own
+            return _Runs(self.part, self.shared.filter(runs), own)
+
+        return part(chosen), part(~chosen)
+
     def expand(self) -> pl.DataFrame:
         rows = np.repeat(np.arange(len(self.shared)), ints(self.shared[_LENGTH]))
         return take(self.shared.drop(_KEY, _LENGTH), rows).hstack(self.own.get_columns())
@@ -83,6 +109,22 @@ class Parcel:
     @cached_property
     def size(self) -> int:
         return sum(size_of(runs.shared) + size_of(runs.own) for runs in self.runs)
+
+    def heads(self) -> Self:
+        """The actions, and just enough of the listed rows to tell who had which request when."""
+        listed = [runs.heads() for runs in self.runs if runs.part == "listed"]
+        return type(self)(self.key, listed + [r for r in self.runs if r.part == "actions"])
+
+    def divide(self, requests: Ints) -> tuple[Self, Self]:
+        """A parcel with the listed rows and actions of these requests, and one with the rest."""
+        chosen, rest = [], []
+        for runs in self.runs:
+            if runs.part in ("listed", "actions"):
+                some, runs = runs.divide(requests)
+                chosen.append(some)
+            rest.append(runs)
+        first, second = ([runs for runs in part if len(runs.shared)] for part in (chosen, rest))
+        return type(self)(self.key, first), type(self)(self.key, second)
 
     def encode(self) -> bytes:
         """As compressed Arrow, to be spilled or shuffled."""

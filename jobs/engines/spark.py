@@ -25,6 +25,7 @@ from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
 from ctxunits.pipelines.sources import SourceReader
+from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.rows import Key, Rows
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import CtxunitsError, InputError
@@ -142,12 +143,21 @@ class Shuffled:
     parcels: DataFrame
     size: int = 0
 
-    def regroup(self, key: Key, buckets: int, stage: Callable[[Rows], Rows]) -> "Shuffled":
+    def heads(self) -> "Shuffled":
+        return self._each(Parcel.heads)
+
+    def regroup(
+        self, key: Key, buckets: int, stage: Callable[[Rows], Rows], requests: Ints | None = None
+    ) -> "Shuffled":
         def work(batches: Batches) -> Parcels:
             for bucket, pieces in buckets_in(batches):
                 yield bucket, Parcel.of(stage(Rows.concat(pieces))).encode()
 
-        return replace(self, parcels=_map(self.by_bucket(key, buckets), work))
+        if requests is None:
+            return replace(self, parcels=_map(self.by_bucket(key, buckets), work))
+        chosen = self._each(lambda parcel: parcel.divide(requests)[0]).regroup(key, buckets, stage)
+        rest = self._each(lambda parcel: parcel.divide(requests)[1])
+        return replace(self, parcels=chosen.parcels.union(rest.parcels))
 
     def reduce(self, buckets: int, task: Task[Result]) -> list[Result]:
         def work(batches: Batches) -> Parcels:
@@ -160,6 +170,13 @@ class Shuffled:
         is_wide = buckets >= 4 * _FAN_OUT
         parcels = _shuffle(self.parcels, key, _FAN_OUT) if is_wide else self.parcels
         return _shuffle(parcels, key, buckets)
+
+    def _each(self, change: Callable[[Parcel], Parcel]) -> "Shuffled":
+        def work(batches: Batches) -> Parcels:
+            for bucket, payload in _unpacked(batches):
+                yield bucket, change(Parcel.decode(payload)).encode()
+
+        return replace(self, parcels=_map(self.parcels, work, to_driver=False))
 
 
 def _shuffle(parcels: DataFrame, key: Key, buckets: int) -> DataFrame:

@@ -18,7 +18,7 @@ from ctxunits.pipelines.stages.days import total_window
 from ctxunits.pipelines.stages.events import event_units, keep_unmatched
 from ctxunits.pipelines.stages.grouping import Mask
 from ctxunits.pipelines.stages.labels import time_outcomes
-from ctxunits.pipelines.stages.matching import MADE, match_actions
+from ctxunits.pipelines.stages.matching import match_actions
 from ctxunits.pipelines.stages.nesting import conform, nest, table_schema, whole
 from ctxunits.pipelines.stages.owners import assign_owners
 from ctxunits.pipelines.stages.rows import Rows, stack, with_user_hash
@@ -27,7 +27,7 @@ from ctxunits.pipelines.stages.units import Units, form_units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN
 from ctxunits.schemas.errors import InputError
-from ctxunits.schemas.tables import ACTION, KNOWN, MASKED
+from ctxunits.schemas.tables import ACTION, AGAIN, KNOWN, MADE, MASKED
 
 
 class Timeline:
@@ -63,7 +63,7 @@ class Timeline:
         touch go through the pipeline's stages again with them.
         """
         config = self._config
-        rows = _own_rows(recent, self.user_id, config)
+        rows = _own_rows(recent, self.user_id, self.units, config)
         if not len(rows.listed) + len(rows.actions) + len(rows.events):
             return self
         is_open = _touched(self.units, rows, config)
@@ -90,9 +90,19 @@ def _as_history(units: pa.Table) -> pa.Table:
     return pa.table(columns, schema=units.schema).combine_chunks()
 
 
-def _own_rows(recent: Mapping[str, pl.DataFrame], user_id: str, config: Config) -> Rows:
-    """The rows, all keyed by this user. One that names nobody is taken for theirs."""
+def _own_rows(
+    recent: Mapping[str, pl.DataFrame], user_id: str, held: pa.Table, config: Config
+) -> Rows:
+    """The rows, all keyed by this user. One that names nobody is taken for theirs.
+
+    So is an action on one of their requests, whoever they have logged in as since.
+    """
+    shown = (rows for name, rows in recent.items() if name in config.sources_of("exposures"))
+    named = (rows["request_id"] for rows in shown if "request_id" in rows.columns)
+    requests = pl.concat([pl.Series("request_id", held["request_id"]), *named])
     for name, frame in recent.items():
+        if config.sources[name].role == "actions" and "request_id" in frame.columns:
+            frame = frame.filter(~pl.col("request_id").is_in(requests.implode()).fill_null(False))
         if "user_id" in frame.columns and (others := frame["user_id"] != user_id).any():
             other = frame["user_id"].filter(others)[0]
             raise InputError(f"request.history.{name}: a row is of the user {other}, not {user_id}")
@@ -107,9 +117,11 @@ def _own_rows(recent: Mapping[str, pl.DataFrame], user_id: str, config: Config) 
         domain = pl.col("domain").fill_null(DEFAULT_DOMAIN)
         listed = listed.drop_nulls("time").with_columns(domain, user_id=pl.lit(user_id))
         listed = with_user_hash(listed)
-    if actions["user_id"].has_nulls():
+    if actions["user_id"].ne_missing(user_id).any():
         key = with_user_hash(pl.DataFrame({"user_id": [user_id]}))["user_hash"][0]
-        actions = actions.with_columns(user_hash=pl.lit(key, pl.Int64))
+        actions = actions.with_columns(
+            user_hash=pl.lit(key, pl.Int64), other_user=pl.col("user_id") != user_id
+        )
     if len(events):
         # The units table keeps no name of an action that is not in the config.
         is_named = pl.col("action").is_in(config.action_names)
@@ -147,8 +159,10 @@ def _reopen(units: pa.Table, config: Config) -> Rows:
         )
         .drop("delay", outcomes, pl.selectors.starts_with(MASKED))
     )
-    made = (_made(action, config).alias(MADE + action) for action in config.actions)
+    made = (pl.coalesce(MADE + name, _made(name, config)) for name in config.followed_actions)
     shown = items.filter(~pl.col("event")).with_columns(made, candidate=False)
+    again = shown.drop_nulls(AGAIN).with_columns(time=AGAIN).explode("time")
+    shown = stack([shown, again]).drop(AGAIN)
     # Candidates and repeats gave the unit its time and bridged its pauses. These stand in for them.
     steps = pl.int_ranges("start", "time", max(config.units.max_pause, 1))
     starts = shown.with_columns(time=steps, candidate=True).explode("time").drop_nulls("time")
@@ -161,14 +175,13 @@ def _reopen(units: pa.Table, config: Config) -> Rows:
 
 
 def _made(action: str, config: Config) -> pl.Expr:
-    """When an action was made, for a window that runs from it. A unit has when it was known."""
-    known = pl.col(ACTION + action)
-    sources = [s for s in config.sources_of("actions").values() if s.action in (action, None)]
-    if not sources:
-        return pl.when(known.is_not_null()).then("time")
-    names_request = any("request_id" in source.columns for source in sources)
-    by_request = pl.col("request_id").is_not_null() & names_request
-    return pl.when(by_request).then(known).otherwise(known - config.matching.known_delay)
+    """When an action was made, for a unit that was stored with only when it became known."""
+    known = time = pl.col(ACTION + action)
+    if sources := [s for s in config.sources_of("actions").values() if s.action in (action, None)]:
+        names_request = any("request_id" in source.columns for source in sources)
+        by_request = pl.col("request_id").is_not_null() & names_request
+        time = pl.when(by_request).then(known).otherwise(known - config.matching.known_delay)
+    return pl.when(known.is_not_null()).then(pl.concat_list(time if sources else "time"))
 
 
 def _make_units(rows: Rows, config: Config) -> Units:

@@ -134,10 +134,11 @@ def _record_days(work: Workspace, plan: Plan, made: Made) -> dict[date, DayRecor
     metrics = pa.concat_tables([METRICS.empty_table(), *(bucket.metrics for bucket in buckets)])
     ledger = _whole_ledger(plan, buckets)
     dated = ledger.select(LEDGER.names).to_arrow().cast(LEDGER)
-    records, watermarks = {}, survey.watermarks
+    records, coverage = {}, survey.coverage
     for day in sorted(plan.stale):
         near, files = survey.files_near(day), _files(buckets, day)
         measured = made.tables.with_ages(summarize(day, survey.as_of, metrics, dated))
+        measured.metrics.update(survey.log_metrics(day, coverage))
         served = work.records.served.get(day)
         is_same = (
             served is not None
@@ -149,7 +150,7 @@ def _record_days(work: Workspace, plan: Plan, made: Made) -> dict[date, DayRecor
         records[day] = DayRecord(
             day=day,
             as_of=survey.as_of,
-            inputs=survey.inputs(day, watermarks),
+            inputs=survey.inputs(day, coverage),
             baseline={},
             version=served.version if served and is_same else uuid.uuid4().hex,
             memory=sum(bucket.memory.get(day, 0) for bucket in buckets),

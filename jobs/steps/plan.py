@@ -105,14 +105,18 @@ def _under_new_mapping(work: Workspace, survey: Survey) -> list[DayRecord]:
 
 
 def _named_days(work: Workspace, request: Request) -> set[date] | None:
-    """With the recent published days, or a build of each day in turn would mature no label."""
+    """The days asked for, plus recent or immature published ones, so that their labels mature."""
     if request.days is None:
         return None
     today = day_of(request.as_of, work.config.timezone)
     newest = max(request.days, default=today)
     oldest = newest - timedelta(milliseconds=work.config.lake.freeze_after)
     last = today if request.refresh else newest
-    recent = (str(day) for day in work.records.served if oldest <= day <= last)
+    recent = (
+        str(day)
+        for day, record in work.records.served.items()
+        if day <= last and (oldest <= day or record.open_labels)
+    )
     # An earlier as-of time takes back only the days that were named.
     return set(request.days) | {
         date.fromisoformat(day)

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
+from typing import cast
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -22,16 +24,22 @@ from ctxunits.pipelines.lake.snapshots import lookup_of
 from ctxunits.pipelines.lake.units_table import UnitsFile, read_units, write_units
 from ctxunits.pipelines.quality.metrics import measure
 from ctxunits.pipelines.stages.context_units import make_context_units
-from ctxunits.pipelines.stages.labels import Watermarks
+from ctxunits.pipelines.stages.coverage import Coverage
+from ctxunits.pipelines.stages.days import day_start
+from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.ledger import Origins
+from ctxunits.pipelines.stages.logins import foreign_requests, may_have_logins
 from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
 from ctxunits.pipelines.stages.rows import Rows, hash_range
+from ctxunits.pipelines.stages.silences import FOREVER
 from ctxunits.pipelines.stages.timelines import same_units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import REJECTED
 
 _DATED = REJECTED.append(pa.field("day", pa.date32()))
+_MOST_FOREIGN = 2**23
+"""The most keys of requests that pass through the driver. Past it, all rows are shuffled."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ def make_units(work: Workspace, plan: Plan) -> Made:
     task = _UnitsTask(
         work.lake,
         Origins(config, [scan.file.path for scan in scans], [scan.file.day for scan in scans]),
-        survey.watermarks,
+        survey.coverage.within(day_start(min(plan.stale), config.timezone), FOREVER),
         tables.snapshots,
         {day: files.get(day, []) for day in plan.stale if _is_comparable(work, plan, day)},
         survey.forgotten,
@@ -85,16 +93,24 @@ def make_units(work: Workspace, plan: Plan) -> Made:
 
 
 def find_owners(rows: Dataset, config: Config, files: Iterable[FileFacts], buckets: int) -> Dataset:
-    """The shuffles that come before the one by user. Logs that name every user need none."""
+    """The shuffles that come before the one by user. Logs with one user to a request need none."""
     lacking = {(config.sources[f.source].role, name) for f in files for name in f.lacking}
-    has_actions = bool(config.sources_of("actions"))
+    has_actions, assign = bool(config.sources_of("actions")), partial(assign_owners, config=config)
     if has_actions and {("exposures", "request_id"), ("exposures", "user_id")} <= lacking:
         rows = rows.regroup("user", buckets, partial(rate_own_matches, config=config))
     if config.sources_of("requests") or (
         has_actions and lacking & {("exposures", "user_id"), ("actions", "user_id")}
     ):
-        rows = rows.regroup("request", buckets, partial(assign_owners, config=config))
-    return rows
+        return rows.regroup("request", buckets, assign)
+    if not may_have_logins(config):
+        return rows
+    # Few actions lack a request of their own user, so only their requests are shuffled.
+    task = partial(foreign_requests, config, _MOST_FOREIGN // buckets)
+    found = rows.heads().reduce(buckets, task)
+    if any(keys is None for keys in found):
+        return rows.regroup("request", buckets, assign)
+    requests = np.unique(np.concatenate([np.empty(0, np.int64), *cast(list[Ints], found)]))
+    return rows.regroup("request", buckets, assign, requests) if len(requests) else rows
 
 
 def _is_comparable(work: Workspace, plan: Plan, day: date) -> bool:
@@ -106,7 +122,7 @@ def _is_comparable(work: Workspace, plan: Plan, day: date) -> bool:
 class _UnitsTask:
     lake: Lake
     origins: Origins
-    watermarks: Watermarks
+    coverage: Coverage
     snapshots: Mapping[date, Sequence[Snapshot]]
     """Of each day that is to be built."""
     present: Mapping[date, Sequence[UnitsFile]]
@@ -123,7 +139,7 @@ class _UnitsTask:
             rejected.extend(room.keep("rejected", wanted.to_arrow().cast(_DATED)))
 
         made = make_context_units(
-            pieces, self.origins, self.watermarks, days, self._lookups(), self.forgotten, keep
+            pieces, self.origins, self.coverage, days, self._lookups(), self.forgotten, keep
         )
         is_held = room.holds(made.units)
         counts = room.keep("counts", count_items(made.units, config))

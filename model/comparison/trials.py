@@ -88,7 +88,8 @@ def _run_quietly(entry: Entry, folder: Path) -> Trial:
 
 
 def _run_trial(entry: Entry, folder: Path) -> Trial:
-    file, split = folder / "trial.json", split_lake(entry.lake, entry.split, entry.days)
+    file = folder / "trial.json"
+    split = split_lake(entry.lake, entry.split, entry.days, entry.training.actions)
     asked = json.loads(json.dumps({"training": asdict(entry.training), "data": asdict(split)}))
     if file.exists():
         stored: Trial = json.loads(file.read_bytes())

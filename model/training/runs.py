@@ -38,7 +38,7 @@ def open_run(
     stopped = Checkpoint.latest(folder)
     if stopped is None:
         earlier = Checkpoint.best(start_from) if start_from else None
-        split = split_lake(lake, rule, days)
+        split = split_lake(lake, rule, days, training.actions)
         return _new_run(lake, training, split, asked, device, earlier), earlier
 
     run, advice = stopped.run, "train into another folder to change it"
@@ -47,7 +47,7 @@ def open_run(
     _require_same(fixed | asked, stopped, advice)
     # An unfinished run stays on the data that it started on. A finished one must not pass for new.
     if (folder / "metrics.json").exists():
-        split = split_lake(lake, rule, days)
+        split = split_lake(lake, rule, days, training.actions)
         same_held_out = (split.valid, split.test) == (run.split.valid, run.split.test)
         if not (same_held_out and run.split.train.versions.items() <= split.train.versions.items()):
             raise ConfigError(

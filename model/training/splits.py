@@ -1,5 +1,6 @@
 """Which examples train, validate and test. Splits are by time, over mature days."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -57,8 +58,14 @@ class Split:
         return cls(**{name: Part(**part) for name, part in stored.items()})
 
 
-def split_lake(lake: str, rule: SplitRule, days: DayRange = (None, None)) -> Split:
-    versions = _mature_versions(lake, days)
+def split_lake(
+    lake: str,
+    rule: SplitRule,
+    days: DayRange = (None, None),
+    actions: Sequence[str | None] = (None,),
+) -> Split:
+    """Splits the days that are mature for the actions to be trained. None is the first action."""
+    versions = _mature_versions(lake, days, actions)
     mature = list(versions)
     held_out = rule.valid_days + rule.test_days
     if len(mature) > held_out:
@@ -76,13 +83,16 @@ def split_lake(lake: str, rule: SplitRule, days: DayRange = (None, None)) -> Spl
     return Split(Part(versions, None, valid), Part(versions, valid, test), Part(versions, test))
 
 
-def _mature_versions(lake: str, days: DayRange) -> dict[str, str]:
-    """The shard set of each day in the range whose main label is mostly unmasked, in order."""
+def _mature_versions(lake: str, days: DayRange, actions: Sequence[str | None]) -> dict[str, str]:
+    """The shard set of each day in the range on which those labels are mostly unmasked."""
     snapshot = Snapshot.open(lake, days)
-    mature = {day: name for day, name in snapshot.versions.items() if snapshot.days[day].mature}
+    known = snapshot.schema.actions
+    # A name that is no action's is the network's to refuse.
+    named = [action or known[0] for action in actions if action in (None, *known)]
+    mature = {day: snapshot.versions[day] for day in snapshot.mature_days(named)}
     if not mature:
         raise InputError(
-            f"{lake}: most {snapshot.schema.actions[0]} labels are still masked on every day. "
+            f"{lake}: most {' or '.join(named)} labels are still masked on every day. "
             "Build again once their windows have closed, or mark a finished source `complete`"
         )
     return mature

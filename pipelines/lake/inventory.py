@@ -8,6 +8,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict
 
 from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.stages.traffic import Traffic, add_traffic
 
 _PATH = "inventory.json"
 
@@ -30,6 +31,8 @@ class FileFacts(BaseModel):
     """The time of its newest row up to the as-of time."""
     newest_kept: int | None = None
     """The same, of the rows that passed the reader."""
+    traffic: Traffic | None = ()
+    """When it has such rows. None if the release that read it did not note that."""
     upcoming: int | None = None
     """The time of its first row after the as-of time."""
     lacking: tuple[str, ...] = ()
@@ -64,6 +67,7 @@ class FileFacts(BaseModel):
             "is_undated": any(batch.is_undated for batch in batches),
             "newest": max(times("newest"), default=None),
             "newest_kept": max(times("newest_kept"), default=None),
+            "traffic": add_traffic(batch.traffic or () for batch in batches),
             "upcoming": min(times("upcoming"), default=None),
             "lacking": tuple(sorted({name for batch in batches for name in batch.lacking})),
             "counted": tuple((*key, rows) for key, rows in counted.items()),
@@ -74,7 +78,8 @@ class FileFacts(BaseModel):
 
 
 def read_inventory(lake: Lake) -> dict[str, FileFacts]:
-    files = map(FileFacts.model_validate, (lake.read_json(_PATH) or {}).get("files", ()))
+    stored = (lake.read_json(_PATH) or {}).get("files", ())
+    files = (FileFacts.model_validate({"traffic": None} | facts) for facts in stored)
     return {facts.key: facts for facts in files}
 
 

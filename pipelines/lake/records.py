@@ -14,6 +14,7 @@ from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.quality.baseline import Baseline
 from ctxunits.pipelines.quality.day import DayMetrics
 from ctxunits.pipelines.quality.verdict import Verdict
+from ctxunits.pipelines.stages.coverage import Gap
 from ctxunits.pipelines.stages.versions import Timing
 from ctxunits.schemas.tables import LEDGER, REJECTED
 
@@ -34,6 +35,8 @@ class Inputs(BaseModel):
     """The version of each log file that has rows near the day, by source and path."""
     watermarks: dict[str, int]
     """How far each action's logs were whole, up to when the day's last window closes."""
+    gaps: tuple[Gap, ...] = ()
+    """The stretches before then that the logs of an action did not cover."""
 
     def conflicts(self, meaning: dict[str, str]) -> list[str]:
         """The config keys that had another value."""
@@ -108,7 +111,10 @@ class DayRecord(BaseModel):
     @property
     def open_labels(self) -> int:
         """Masked labels that later logs can unmask."""
-        return int(sum(self.metrics.total("masked", action) for action in self.inputs.watermarks))
+        return sum(map(self.masked, self.inputs.watermarks))
+
+    def masked(self, action: str) -> int:
+        return int(self.metrics.total("masked", action))
 
     @property
     def paths(self) -> list[str]:

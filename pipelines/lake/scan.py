@@ -17,6 +17,7 @@ from ctxunits.pipelines.sources import Mapped, SourceFile, SourceReader
 from ctxunits.pipelines.stages.days import days_of
 from ctxunits.pipelines.stages.rows import Rows
 from ctxunits.pipelines.stages.screening import drop_forgotten, without_users
+from ctxunits.pipelines.stages.traffic import traffic_of
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import KEPT, READ, Reason
 
@@ -79,6 +80,7 @@ class Scan:
             is_undated=None in days and (kept["time"].has_nulls() or len(days) == 1),
             newest=times.max(),
             newest_kept=kept["time"].max(),
+            traffic=traffic_of(kept, self.config, self.source),
             upcoming=later.min(),
             counted=counted,
             lacking=_lacking(kept),

@@ -50,12 +50,12 @@ class Staleness:
         self, survey: Survey, records: Records, files: Mapping[date, list[UnitsFile]]
     ) -> None:
         self._survey, self._records, self._files = survey, records, files
-        self._config, self._watermarks = survey.config, survey.watermarks
+        self._config, self._coverage = survey.config, survey.coverage
         self.days = survey.days | records.served.keys()
         """The days that have rows in the logs, or units in the table."""
 
     def changed_inputs(self, record: DayRecord) -> str | None:
-        return _describe_change(record.inputs, self._survey.inputs(record.day, self._watermarks))
+        return _describe_change(record.inputs, self._survey.inputs(record.day, self._coverage))
 
     def is_frozen(self, day: date) -> bool:
         """An old day is, once its labels have closed or its logs have begun to expire."""
@@ -172,4 +172,6 @@ def _describe_change(then: Inputs, now: Inputs) -> str | None:
     for verb, keys in files.items():
         if keys:
             return f"{min(keys)} {verb}" + (f", and {len(keys) - 1} more" if len(keys) > 1 else "")
+    if then.gaps != now.gaps:
+        return "the time that its logs of actions cover has changed"
     return "its label windows have moved on" if then.watermarks != now.watermarks else None

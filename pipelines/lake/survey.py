@@ -12,11 +12,18 @@ from ctxunits.pipelines.lake.inventory import FileFacts, read_inventory, write_i
 from ctxunits.pipelines.lake.records import Inputs, read_forgotten
 from ctxunits.pipelines.lake.scan import Scan
 from ctxunits.pipelines.sources import find_files
-from ctxunits.pipelines.stages.days import day_end, day_of, days_between, label_reach, margin_days
-from ctxunits.pipelines.stages.labels import Watermarks
+from ctxunits.pipelines.stages.coverage import Coverage, Log, find_coverage
+from ctxunits.pipelines.stages.days import (
+    day_end,
+    day_of,
+    day_start,
+    days_between,
+    label_reach,
+    margin_days,
+)
+from ctxunits.pipelines.stages.traffic import add_traffic, rows_by_hour
 from ctxunits.schemas.config import Config, Source
 
-_NEVER = -(2**62)
 _STRAY = timedelta(1)
 """A file that is named for one day, perhaps in another zone, may hold rows of the next or last."""
 
@@ -47,6 +54,7 @@ class Survey:
             and (facts.version, facts.mapping)
             == (self.scans[key].file.version, mappings[facts.source])
             and facts.holds_at(as_of)
+            and (facts.traffic is not None or self._source(facts).is_table)
         )
 
     def learn(self, batches: Iterable[FileFacts]) -> None:
@@ -116,10 +124,16 @@ class Survey:
         return [facts for facts in near.values() if not self._source(facts).is_table]
 
     @property
-    def watermarks(self) -> Watermarks:
-        return watermarks_of(self.config, self.facts.values(), self.as_of)
+    def coverage(self) -> Coverage:
+        return coverage_of(self.config, self.facts.values(), self.as_of)
 
-    def inputs(self, day: date, watermarks: Watermarks) -> Inputs:
+    def log_metrics(self, day: date, coverage: Coverage) -> dict[str, dict[str, dict[str, float]]]:
+        """The metrics of a day that come from its logs and not its units, each by hour."""
+        zone, logs = self.config.timezone, logs_of(self.config, self.files_near(day))
+        logged = {name: rows_by_hour(log.traffic, day, zone) for name, log in logs.items()}
+        return {"logged": logged, "uncovered": coverage.uncovered_hours(day, zone, self.as_of)}
+
+    def inputs(self, day: date, coverage: Coverage) -> Inputs:
         zone = self.config.timezone
         margin_end = day_end(margin_days(self.config, day)[1], zone)
         closes = day_end(day, zone) + label_reach(self.config)
@@ -131,25 +145,40 @@ class Survey:
             for facts in self.files_near(day)
             if not is_timeless(self._source(facts))
         }
-        marks = {action: min(mark, closes) for action, mark in watermarks.items()}
-        return Inputs(meaning=self.meaning, settings=self._settings, files=files, watermarks=marks)
+        own = coverage.within(day_start(day, zone), closes)
+        return Inputs(
+            meaning=self.meaning,
+            settings=self._settings,
+            files=files,
+            watermarks=dict(own.watermarks),
+            gaps=own.gaps,
+        )
 
     def _source(self, facts: FileFacts) -> Source:
         return self.config.sources[facts.source]
 
 
-def watermarks_of(config: Config, files: Iterable[FileFacts], as_of: int) -> Watermarks:
-    """An action's logs are whole up to the newest row of the one that is furthest behind."""
-    newest = dict.fromkeys(config.sources, _NEVER)
+def coverage_of(config: Config, files: Iterable[FileFacts], as_of: int) -> Coverage:
+    """The time that the logs of actions cover, as these files show it."""
+    return find_coverage(config, logs_of(config, files), as_of)
+
+
+def logs_of(config: Config, files: Iterable[FileFacts]) -> dict[str, Log]:
+    """What these files hold of each source that is no table."""
+    by_source = defaultdict(list)
     for facts in files:
         if facts.newest_kept is not None:
-            newest[facts.source] = max(newest[facts.source], facts.newest_kept)
-    marks: dict[str, int] = {}
-    for name, source in config.sources_of("actions").items():
-        whole_until = as_of if source.complete else newest[name]
-        for action in [source.action] if source.action else config.actions:
-            marks[action] = min(whole_until, marks.get(action, whole_until))
-    return marks
+            by_source[facts.source].append(facts)
+    return {
+        name: Log(
+            add_traffic(facts.traffic or () for facts in own),
+            max((facts.newest_kept or 0 for facts in own), default=Log.newest),
+            {facts.path_day for facts in own if facts.path_day},
+        )
+        for name, source in config.sources.items()
+        if not source.is_table
+        for own in [by_source[name]]
+    }
 
 
 def is_timeless(source: Source) -> bool:

@@ -19,13 +19,16 @@ from ctxunits.pipelines.lake.files import Lake, row_groups_within
 from ctxunits.pipelines.stages.grouping import Ints, run_starts
 from ctxunits.pipelines.stages.nesting import conform
 from ctxunits.schemas.errors import CtxunitsError
-from ctxunits.schemas.tables import FORMAT_VERSION, MASKED
+from ctxunits.schemas.tables import AGAIN, FORMAT_VERSION, MADE, MASKED
 
 FOLDER = "units"
 ALL_HASHES = (-(2**63), 2**63 - 1)
 
 _VERSION_PROPERTY = "ctxunits.formatVersion"
-_FOR_TARGETS = ("candidates.", "items.list.element.delay", f"items.list.element.{MASKED}")
+_FOR_TARGETS = (
+    "candidates.",
+    *(f"items.list.element.{name}" for name in ("delay", MASKED, AGAIN, MADE)),
+)
 _VARIED = ("user_hash", "request_id", "item_id")
 _ROW_GROUP_UNITS = 8_192
 """At most, unless the hashes cluster. A group has a fixed cost of about a thousand units."""

@@ -72,13 +72,16 @@ def index_block(
         history_items=history_items.astype(np.int32),
         widest=items.widest[targets],
     )
-    return index, _count_days(index, examples, items)
+    return index, _count_days(index, examples, items, actions)
 
 
-def _count_days(index: ExampleIndex, examples: Examples, items: ItemArrays) -> dict[str, DayCounts]:
+def _count_days(
+    index: ExampleIndex, examples: Examples, items: ItemArrays, actions: tuple[str, ...]
+) -> dict[str, DayCounts]:
     shown = examples.shown_rows != NOT_SHOWN
-    unmasked = shown & (items.closed & 1).astype(bool)[examples.shown_rows]
-    per_example = [np.diff(offsets_of(flags)[examples.offsets]) for flags in (shown, unmasked)]
+    closed = items.closed[examples.shown_rows]
+    unmasked = (shown & (closed >> bit & 1).astype(bool) for bit in range(len(actions)))
+    per_example = [np.diff(offsets_of(flags)[examples.offsets]) for flags in (shown, *unmasked)]
     first_day = int(index.day.min())
     counts = np.stack(
         [
@@ -88,8 +91,9 @@ def _count_days(index: ExampleIndex, examples: Examples, items: ItemArrays) -> d
         axis=1,
     )
     return {
-        day_text(first_day + int(day)): DayCounts(*map(int, counts[day]))
-        for day in np.flatnonzero(counts[:, 0])
+        day_text(first_day + day): DayCounts(*row[:5], dict(zip(actions[1:], row[5:], strict=True)))  # type: ignore[call-arg]
+        for day, row in enumerate(counts.astype(np.int64).tolist())
+        if row[0]
     }
 
 

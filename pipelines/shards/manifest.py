@@ -22,14 +22,15 @@ class DayCounts:
     """The candidates that were shown."""
     unmasked: int = 0
     """The shown candidates whose main label is known."""
-
-    @property
-    def mature(self) -> bool:
-        """Whether the main label is mostly unmasked, so that the day can be trained on."""
-        return 2 * self.unmasked > self.shown
+    others: dict[str, int] = field(default_factory=dict)
+    """The same for each further action. Release 0.1.0 did not count those."""
 
     def __add__(self, other: "DayCounts") -> "DayCounts":
-        return DayCounts(*map(add, vars(self).values(), vars(other).values()))
+        *mine, _ = vars(self).values()
+        *theirs, _ = vars(other).values()
+        names = {**self.others, **other.others}
+        others = {name: self.others.get(name, 0) + other.others.get(name, 0) for name in names}
+        return DayCounts(*map(add, mine, theirs), others=others)  # type: ignore[misc]
 
 
 @dataclass(frozen=True)

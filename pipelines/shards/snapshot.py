@@ -77,6 +77,15 @@ class Snapshot:
             versions = {day: pointer.shard_set for day, pointer in store.pointers(chosen).items()}
         return cls(store, {day: versions[day] for day in chosen}, schema)
 
+    def mature_days(self, actions: Iterable[str | None] = (None,)) -> list[str]:
+        """The days on which most labels of these actions are unmasked. None is the first."""
+        wanted = [action or self.schema.actions[0] for action in actions]
+        return [
+            day
+            for day, counts in self.days.items()
+            if all(2 * self._unmasked(day, action) > counts.shown for action in wanted)
+        ]
+
     def blocks(self) -> list[Block]:
         """Those with examples of the snapshot's days, from the sets of the earliest days on."""
         blocks = []
@@ -126,6 +135,18 @@ class Snapshot:
             index = self.index(block)
             times.append(index.time[index.first & block.serves(index.day)])
         return np.sort(np.concatenate(times))
+
+    def _unmasked(self, day: str, action: str) -> int:
+        counts, stored = self.days[day], self._manifests[self.versions[day]].schema.actions
+        counted = {stored[0]: counts.unmasked, **counts.others}
+        if action in counted or action not in stored:
+            return counted.get(action, 0)
+        alone, bit = Snapshot(self.store, {day: self.versions[day]}), stored.index(action)
+        gatherers = map(alone.gatherer, alone.blocks())
+        labels = (
+            g.items.closed[g.examples.shown_rows[g.examples.shown_rows >= 0]] for g in gatherers
+        )
+        return sum(int((closed >> bit & 1).sum()) for closed in labels)
 
     @contextmanager
     def _while_kept(self, block: Block) -> Iterator[None]:

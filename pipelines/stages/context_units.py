@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.days import days_of
 from ctxunits.pipelines.stages.events import event_units, keep_unmatched
 from ctxunits.pipelines.stages.grouping import ints, order_by, ranks_of
 from ctxunits.pipelines.stages.labels import (
-    Watermarks,
     mask_open_labels,
     measure_delays,
     time_outcomes,
@@ -26,7 +26,7 @@ from ctxunits.pipelines.stages.screening import drop_forgotten, drop_timeless, l
 from ctxunits.pipelines.stages.units import Units, form_units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN
-from ctxunits.schemas.tables import KEPT, MISPLACED, READ
+from ctxunits.schemas.tables import KEPT, MISPLACED, OTHER_USER, READ
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ContextUnits:
 def make_context_units(
     pieces: Iterable[Rows],
     origins: Origins,
-    watermarks: Watermarks,
+    coverage: Coverage,
     days: Collection[date] | None = None,
     lookups: Sequence[Lookup] = (),
     forgotten: Collection[int] = (),
@@ -73,13 +73,14 @@ def make_context_units(
     reject(stack([rows.rejected, unlisted, matched.rejected, orphans, repeats]))
     ledger.count(KEPT, rows.requests, lists.items, lists.candidates, matched.kept, events.items)
     ledger.count(MISPLACED, matched.kept.filter("misplaced"))
+    ledger.count(OTHER_USER, matched.kept.filter("other_user"))
 
-    deeds = [
+    acted = [
         matched.kept.select("user_hash", time="made"),
         events.items.select("user_hash", "time"),
     ]
-    lists = measure_delays(matched.units, stack(deeds), config, watermarks)
-    lists = mask_open_labels(lists, config, watermarks)
+    lists = measure_delays(matched.units, stack(acted), config, coverage)
+    lists = mask_open_labels(lists, config, coverage)
     units = _arrange(time_outcomes(Units.concat([lists, events]), config), config, days)
     units = join_tables(units, lookups, config)
     return ContextUnits(nest(units, config), ledger.entries)

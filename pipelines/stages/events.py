@@ -22,7 +22,7 @@ def keep_unmatched(unmatched: pl.DataFrame, config: Config) -> tuple[pl.DataFram
         .then(pl.lit(Reason.OUTSIDE_WINDOW.value))
         .otherwise(pl.lit(Reason.ORPHAN.value))
     )
-    kept = unmatched.filter(is_kept).drop("position", "tier")
+    kept = unmatched.filter(is_kept).drop("position", "tier", "other_user")
     return kept, set_aside(unmatched.filter(~is_kept), reason)
 
 

@@ -1,6 +1,5 @@
 """What is known of an item's outcome: open windows, outcome features, the next action's delay."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numba
@@ -8,29 +7,32 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.days import total_window
 from ctxunits.pipelines.stages.grouping import Ints, group_ids, ints, offsets_of, order_by
 from ctxunits.pipelines.stages.rows import stack
+from ctxunits.pipelines.stages.showings import LABELLED_AT, STATED, outcome_time
 from ctxunits.pipelines.stages.units import Units
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.tables import FEATURE, KNOWN, LABEL, MASKED
-
-Watermarks = Mapping[str, int]
-"""For each action that has a source: the time up to which its logs are whole."""
+from ctxunits.schemas.tables import AGAIN, FEATURE, KNOWN, MASKED
 
 
-def mask_open_labels(units: Units, config: Config, watermarks: Watermarks) -> Units:
-    """A label is masked until its window closes, whether or not the action has come."""
-    masks = []
-    for action in config.actions:
-        is_open = pl.lit(True)
-        if action in watermarks:
-            is_open = pl.col("time") + total_window(config, action) > watermarks[action]
-        in_row = [i for i, source in enumerate(config.sources.values()) if action in source.labels]
-        if in_row:
-            is_open &= ~pl.col("source").is_in(in_row)
-        masks.append(is_open.alias(MASKED + action))
-    return replace(units, items=units.items.with_columns(masks))
+def mask_open_labels(units: Units, config: Config, coverage: Coverage) -> Units:
+    """Masks each label whose window the logs do not cover, whether or not the action has come."""
+    items, domain = units.items, _domains(units, coverage)
+    first = last = pl.col("time")
+    if AGAIN in items.columns:
+        last = pl.coalesce(pl.col(AGAIN).list.last(), first)
+
+    def is_open(action: str) -> pl.Expr:
+        missed = coverage.misses(action, first, last + total_window(config, action), domain)
+        # An action cannot be matched if the one that its window runs from is lost.
+        if after := config.actions[action].after:
+            missed |= is_open(after)
+        return missed & ~pl.col(STATED + action) if STATED + action in items.columns else missed
+
+    masks = (is_open(action).alias(MASKED + action) for action in config.actions)
+    return replace(units, items=items.with_columns(masks))
 
 
 def time_outcomes(units: Units, config: Config) -> Units:
@@ -42,62 +44,50 @@ def time_outcomes(units: Units, config: Config) -> Units:
     return replace(units, items=items.with_columns(times))
 
 
-def outcome_time(items: pl.DataFrame, window: int) -> pl.Expr:
-    """When what a row says of its own outcome becomes known."""
-    closes = pl.col("time") + window
-    if "outcome_time" not in items.columns:
-        return closes
-    return pl.max_horizontal("time", pl.coalesce("outcome_time", closes))
+def measure_delays(units: Units, acted: pl.DataFrame, config: Config, coverage: Coverage) -> Units:
+    """Adds the seconds from each shown item to its user's next action, on any item.
 
-
-def measure_delays(
-    units: Units, deeds: pl.DataFrame, config: Config, watermarks: Watermarks
-) -> Units:
-    """The seconds from each shown item to its user's next action, on any item.
-
-    `deeds` has the `user_hash` and `time` of each action and event that counts. Like a label, a
-    delay is withheld until its horizon has passed, or fresh days would hold only short ones.
+    `acted` has the `user_hash` and `time` of each action and event that counts. Like a label, a
+    delay is withheld until the logs cover its horizon, or fresh days would hold only short ones.
     """
-    horizon = config.features.derived.delay_horizon
+    horizon, items = config.features.derived.delay_horizon, units.items
     if not horizon:
         return units
-    deeds = stack([deeds, _timed_labels(units.items, config)])
-    users = group_ids(ints(pl.concat([deeds["user_hash"], units.units["user_hash"]])))
-    of_deeds, times = users[: len(deeds)], ints(deeds["time"])
+    if LABELLED_AT in items.columns:
+        acted = stack([acted, items.select("user_hash", time=LABELLED_AT).drop_nulls()])
+    users = group_ids(ints(pl.concat([acted["user_hash"], units.units["user_hash"]])))
+    of_acted, times = users[: len(acted)], ints(acted["time"])
     delays = _delays(
-        ints(users[len(deeds) :][units.unit_of("items")]),
-        ints(units.items["time"]),
-        offsets_of(of_deeds, users.max(initial=-1) + 1),
-        ints(times[order_by(of_deeds, times)]),
+        ints(users[len(acted) :][units.unit_of("items")]),
+        ints(items["time"]),
+        offsets_of(of_acted, users.max(initial=-1) + 1),
+        ints(times[order_by(of_acted, times)]),
         horizon,
-        min(watermarks.values(), default=2**62),
     )
-    delay = pl.Series("delay", delays, nan_to_null=True)
-    return replace(units, items=units.items.with_columns(delay))
+    span = pl.col("time"), pl.col("time") + horizon, _domains(units, coverage)
+    is_open = pl.any_horizontal(False, *(coverage.misses(a, *span) for a in coverage.watermarks))
+    delay = pl.when(~is_open).then(pl.Series(delays, nan_to_null=True)).alias("delay")
+    return replace(units, items=items.with_columns(delay))
 
 
-def _timed_labels(items: pl.DataFrame, config: Config) -> pl.DataFrame:
-    """The labels in exposure rows whose source states when each happened."""
-    sources = list(config.sources.values())
-    timed = [index for index, source in enumerate(sources) if "label_time" in source.columns]
-    if not timed or "outcome_time" not in items.columns:
-        return items.select("user_hash", "time").clear()
-    acted = pl.any_horizontal(False, pl.selectors.starts_with(LABEL))
-    deeds = items.filter(pl.col("source").is_in(timed) & acted)
-    return deeds.select("user_hash", time="outcome_time").drop_nulls()
+def _domains(units: Units, coverage: Coverage) -> pl.Expr:
+    """Each item's domain, if any gap is of one domain alone."""
+    if not any(gap.domain for gap in coverage.gaps):
+        return pl.lit(None, pl.String)
+    return pl.lit(units.units["domain"].gather(units.unit_of("items")))
 
 
 @numba.njit(cache=True, nogil=True)
 def _delays(
-    users: Ints, shown: Ints, offsets: Ints, deeds: Ints, horizon: int, watermark: int
+    users: Ints, shown: Ints, offsets: Ints, acted: Ints, horizon: int
 ) -> NDArray[np.float32]:
     delays = np.full(len(shown), np.nan, np.float32)
     for row in range(len(shown)):
         if row and users[row] == users[row - 1] and shown[row] == shown[row - 1]:
             delays[row] = delays[row - 1]
             continue
-        own = deeds[offsets[users[row]] : offsets[users[row] + 1]]
+        own = acted[offsets[users[row]] : offsets[users[row] + 1]]
         following = np.searchsorted(own, shown[row])
-        if following < len(own) and own[following] <= shown[row] + horizon <= watermark:
+        if following < len(own) and own[following] <= shown[row] + horizon:
             delays[row] = (own[following] - shown[row]) / 1000
     return delays

@@ -19,7 +19,7 @@ def logged_features(config: Config) -> list[Feature]:
 
 
 def table_schema(config: Config) -> pa.Schema:
-    return units_schema(logged_features(config), config.action_names)
+    return units_schema(logged_features(config), config.action_names, config.followed_actions)
 
 
 def nest(units: Units, config: Config) -> pa.Table:

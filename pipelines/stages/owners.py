@@ -1,7 +1,7 @@
 """Finds the user of rows that name none, so that all later work stays within one user's rows.
 
-These stages run only on logs that need them: those with a source of requests, or with request
-ids in rows that have no user.
+These stages run only on logs that need them: those with a source of requests, with request ids in
+rows that have no user, or with actions under another user than their list's.
 """
 
 from dataclasses import replace
@@ -11,7 +11,8 @@ import polars as pl
 
 from ctxunits.pipelines.stages.days import total_window
 from ctxunits.pipelines.stages.grouping import Mask, group_ids, hashes, ints, mix
-from ctxunits.pipelines.stages.matching import shown_rows
+from ctxunits.pipelines.stages.logins import follow_logins, lacks_own_request
+from ctxunits.pipelines.stages.matching import showings
 from ctxunits.pipelines.stages.rows import Rows, set_aside, stack, with_user_hash
 from ctxunits.pipelines.stages.search import Matches, Tier, search
 from ctxunits.pipelines.stages.units import feature_columns, form_units, least_of
@@ -40,11 +41,15 @@ def assign_owners(rows: Rows, config: Config) -> Rows:
         if config.sources[name].role == "requests":
             rows = _complete(rows, source, config)
     no_user = pl.col("user_id").is_null()
-    ids = [part.filter(no_user)["request_id"] for part in (rows.listed, rows.actions)]
-    is_loose = pl.col("request_id").is_in(pl.concat(ids).unique().implode()).fill_null(False)
+    is_foreign = pl.lit(pl.Series(lacks_own_request(rows, config)))
+    loose = [rows.listed.filter(no_user), rows.actions.filter(no_user | is_foreign)]
+    ids = pl.concat(part["request_id"] for part in loose).unique()
+    is_loose = pl.col("request_id").is_in(ids.implode()).fill_null(False)
     shown = _shown(rows.listed.filter(is_loose), config)
-    assigned, ambiguous = [rows.actions.filter(~is_loose)], []
-    for actions, found in _searches(shown, rows.actions.filter(is_loose), config, by_request=True):
+    followed, others = follow_logins(shown, rows.actions.filter(is_foreign), config)
+    others = stack([others, rows.actions.filter(is_loose & ~is_foreign)])
+    assigned, ambiguous = [rows.actions.filter(~is_loose), followed], []
+    for actions, found in _searches(shown, others, config, by_request=True):
         match = _matched(shown, found)
         own, tier = pl.col("tier").fill_null(Tier.NONE), pl.lit(pl.Series(found.tier))
         wins = (tier >= Tier.EARLY) & (tier >= own)
@@ -121,7 +126,7 @@ def _find_requests(
 
 def _shown(listed: pl.DataFrame, config: Config) -> pl.DataFrame:
     units, _ = form_units(listed.drop_nulls("time"), config)
-    return shown_rows(units, np.arange(len(units.items)))
+    return showings(units, np.arange(len(units.items)))
 
 
 def _searches(

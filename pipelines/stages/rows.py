@@ -36,6 +36,7 @@ _PART_COLUMNS = {
         "position": pl.Int32,
         "action": pl.String,
         "tier": pl.Int8,
+        "other_user": pl.Boolean,
     },
     "events": {**_COLUMNS, "domain": pl.String, "action": pl.String},
     "rejected": {**_COLUMNS, "reason": pl.String, "detail": pl.String},

@@ -72,6 +72,20 @@ def search(
 
 
 @numba.njit(cache=True, nogil=True)
+def any_between(times: Ints, offsets: Ints, groups: Ints, first: Ints, last: Ints) -> Mask:
+    """For each seeker, whether its group has a time from `first` to `last`.
+
+    `offsets` cuts `times` into groups, each in order.
+    """
+    found = np.zeros(len(groups), np.bool_)
+    for seeker, group in enumerate(groups):
+        own = times[offsets[group] : offsets[group + 1]]
+        place = np.searchsorted(own, first[seeker])
+        found[seeker] = place < len(own) and own[place] <= last[seeker]
+    return found
+
+
+@numba.njit(cache=True, nogil=True)
 def _agree(row: int, seeker: int, request: Ints, user: Ints, domain: Ints) -> bool:
     for ids in (request, user, domain):
         if ids[row] != ids[seeker] and ids[row] != 0 and ids[seeker] != 0:

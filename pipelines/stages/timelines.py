@@ -25,7 +25,7 @@ from ctxunits.pipelines.stages.grouping import (
 )
 from ctxunits.pipelines.stages.nesting import LISTS, lengths_of, whole
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.tables import ACTION, FEATURE, KNOWN, MASKED, WEIGHTS
+from ctxunits.schemas.tables import ACTION, AGAIN, FEATURE, KNOWN, MADE, MASKED, WEIGHTS
 
 _FOREVER = 2**62
 
@@ -141,7 +141,7 @@ def _rows(units: pa.Table, config: Config) -> pa.Table:
     for bit, action in enumerate(config.action_names):
         is_closed = pc.invert(shown[MASKED + action].fill_null(True)).to_numpy()
         closed |= is_closed.astype(np.int16) << bit
-    shown = shown.drop_columns([MASKED + action for action in config.action_names])
+    shown = shown.select([n for n in shown.column_names if not n.startswith((MASKED, AGAIN, MADE))])
     shown = shown.append_column("closed", pa.array(closed))
     if len(scored) == 0:
         return shown

@@ -27,6 +27,7 @@ from ctxunits.pipelines.stages.grouping import (
     tied_places,
 )
 from ctxunits.pipelines.stages.rows import set_aside, stack
+from ctxunits.pipelines.stages.showings import join_showings
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.features import Scope
 from ctxunits.schemas.tables import FEATURE, LABEL, WEIGHTS, Reason
@@ -126,7 +127,14 @@ def form_units(listed: pl.DataFrame, config: Config) -> tuple[Units, pl.DataFram
         candidates=candidates,
     )
     of_items = listed.drop(*context, "user_id", "request_id", "domain", "candidate")
-    return Units(units, take(of_items, shown), take(of_items, scored)), stack(rejected)
+    repeats = np.flatnonzero(dropped[Reason.DUPLICATE] & ~candidate)
+    places = np.empty(len(listed) if len(repeats) else 0, np.int64)
+    if len(repeats):
+        places[first[shown]] = np.arange(len(shown))
+    joined = join_showings(
+        take(of_items, shown), take(of_items, repeats), places[first[repeats]], config
+    )
+    return Units(units, joined, take(of_items, scored)), stack(rejected)
 
 
 def _settle_repeats(

@@ -63,6 +63,12 @@ class Config(Section):
         of_events = {source.action for source in self.sources_of("events").values()}
         return (*self.actions, *sorted(a for a in of_events if a and a not in self.actions))
 
+    @property
+    def followed_actions(self) -> tuple[str, ...]:
+        """The actions from which the window of another runs."""
+        followed = {action.after for action in self.actions.values()}
+        return tuple(name for name in self.actions if name in followed)
+
     def features_of(self, role: Role) -> dict[str, Declared]:
         """The declared features that a source of this role may carry."""
         return {

@@ -8,6 +8,7 @@ import csv
 import json
 from dataclasses import dataclass
 from datetime import date, timedelta
+from itertools import product
 from random import Random
 
 import pyarrow as pa
@@ -119,6 +120,8 @@ class _Maker:
             day = self.pick(self.midnights[1:] if hour <= 0 else self.midnights)
             anchors.append(day + hour * HOUR - self.pick([0, 0, SECOND, MINUTE, 30 * MINUTE]))
             self.visit(anchors[-1])
+        if self.cycle(False, True, False):
+            self.steady_hours()
         for item in ITEMS[1:]:
             self.versions(item, anchors)
         for user in USERS[1:]:
@@ -166,12 +169,25 @@ class _Maker:
                 times.append(times[-1] + max(0, self.near(0, SECOND, MINUTE, HOUR)))
         for time in times:
             item, position = self.pick(ITEMS), self.pick([1, 2, 3, 4, 10, None])
-            # Tied rows differ in one value at most, as the rules leave the columns' order open.
-            liked = int(Random(f"{self.seed} {time} {item}").random() < 0.2)
+            liked = self.liked(time, item)
             for _ in range(self.pick([1, 1, 1, 2])):
                 self.add("shown", time, sku=item, pos=position, liked=liked, **ids, **values())
             while self.chance(0.4):
                 self.action(time, item, ids)
+
+    def liked(self, time, item):
+        """Tied rows differ in one value at most, as the rules leave the columns' order open."""
+        return int(Random(f"{self.seed} {time} {item}").random() < 0.2)
+
+    def steady_hours(self):
+        """Each afternoon has a list a minute, and most get a click. On one the click log stalls."""
+        stalled, stray = self.pick(self.midnights[:-1]), self.random.randrange(10, 40)
+        for midnight_, minute in product(self.midnights[:-1], range(50)):
+            time, item = midnight_ + 16 * HOUR + minute * MINUTE, self.pick(ITEMS)
+            ids = {"req": f"s{time}", "uid": None, "surface": "search", "sku": item}
+            self.add("shown", time, pos=1, liked=0, category="a", device="a", **ids)
+            if midnight_ != stalled or minute == stray:
+                self.add("clicks", time + SECOND, **ids)
 
     def action(self, shown, item, ids):
         name = self.pick(["click", "click", "buy"])
@@ -179,6 +195,8 @@ class _Maker:
         kept = {key: value if self.chance(0.7) else None for key, value in ids.items()}
         if self.chance(0.05):
             kept["req"] = "never logged"
+        if self.chance(0.15):
+            kept["uid"] = self.pick(USERS)
         if name == "buy":
             del kept["surface"]
         if kept["req"] or kept["uid"]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from math import ceil, inf
 
+from tests.reference.coverage import reached, silences
 from tests.reference.rows import Ledger, day_of, usable_rows
 from tests.reference.units import build_units, rank, split_at_pauses, table_values
 
@@ -38,21 +39,21 @@ class World:
         rows = list(usable_rows(records, config, as_of, self.ledger))
         self.units = build_units(rows, config, self.ledger)
         self.tables = [row for row in rows if row.role in ("items", "users")]
-        self.horizons = {name: self.horizon(name, rows, as_of) for name in config.actions}
+        self.gaps = {name: self.uncovered(name, rows, as_of) for name in config.actions}
 
-    def horizon(self, action, rows, as_of):
-        """Rule 13: the time up to which an action's logs can be trusted to be whole."""
-        sources = {
-            name: source
-            for name, source in self.config.sources_of("actions").items()
-            if source.action in (action, None)
-        }
-        if not sources:
-            return inf
-        return min(
-            as_of if source.complete else max((r.time for r in rows if r.source == name), default=0)
-            for name, source in sources.items()
+    def uncovered(self, action, rows, as_of):
+        """Rule 13: the stretches of time that an action's logs do not cover."""
+        shown, zone, gaps = (
+            [r.time for r in rows if r.role == "exposures"],
+            self.config.timezone,
+            [],
         )
+        for name, source in self.config.sources_of("actions").items():
+            if source.action == action:
+                times = [row.time for row in rows if row.source == name]
+                gaps.append(((as_of if source.complete else reached(times, zone)) + 1, inf))
+                gaps += silences(times, shown, zone)
+        return gaps
 
     def pages(self, unit):
         """Rule 12."""
@@ -74,10 +75,14 @@ class World:
         item = {"item_id": row.item_id, "features": self.item_features(row, unit)}
         if shown is None:
             return item | {"exposed": False, "position": None, "labels": [], "masked": []}
+        last = max(showing.time for showing in shown.showings)
         masked = [
             name
             for name, action in self.config.actions.items()
-            if shown.time + action.window > self.horizons[name]
+            if any(
+                shown.time < stop and start <= last + action.window
+                for start, stop in self.gaps[name]
+            )
         ]
         never_labels = set(self.config.action_names) - set(self.config.actions)
         labels = sorted(shown.feedback)

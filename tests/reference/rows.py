@@ -30,6 +30,12 @@ class Row:
     """The features that the row's source maps, as text. Missing ones are left out."""
     feedback: dict[str, int] = field(default_factory=dict)
     """For a shown item: each action on it, with the time when it became known."""
+    repeats: list["Row"] = field(default_factory=list)
+    """For a shown item: its other rows in the unit."""
+
+    @property
+    def showings(self):
+        return [self, *self.repeats]
 
 
 class Ledger(Counter):

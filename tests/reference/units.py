@@ -43,6 +43,7 @@ def once_each(rows, ledger):
     for repeats in group(rows, lambda row: row.item_id):
         best, *rest = sorted(repeats, key=lambda r: (r.time, rank(r), sorted(r.values.items())))
         kept.append(best)
+        best.repeats = rest
         for row in rest:
             ledger.note(row, "duplicate")
     return kept
@@ -90,12 +91,8 @@ def event_units(rows, config, ledger):
         yield Unit(event, [event], known)
 
 
-def agrees(action, shown):
-    both = {
-        key
-        for key in ("request_id", "user_id", "domain")
-        if getattr(action, key) is not None and getattr(shown, key) is not None
-    }
+def agrees(action, shown, keys=("request_id", "user_id", "domain")):
+    both = {key for key in keys if None not in (getattr(action, key), getattr(shown, key))}
     return (
         action.item_id == shown.item_id
         and bool(both & {"request_id", "user_id"})
@@ -103,48 +100,74 @@ def agrees(action, shown):
     )
 
 
-def place(action, shown_rows, config):
+def choices_of(action, matches, config):
+    """The showings that an action can answer, each as its item and its time."""
+    window, early = config.actions[action.action].window, config.matching.early_action
+    showings = [(row, showing.time) for row in matches for showing in row.showings]
+    before = [(row, time) for row, time in showings if 0 <= action.time - time <= window]
+    return before or [
+        (row, time)
+        for row, time in showings
+        if action.request_id and row.request_id and 0 < time - action.time <= early
+    ]
+
+
+def after_login(action, shown_rows, rows, config):
+    """The showings of another user's unit that an action answers, if just one unit fits it."""
+    back = 12 * 3_600_000 + max(declared.window for declared in config.actions.values())
+    has_own = any(
+        row.role == "exposures"
+        and (row.user_id, row.request_id) == (action.user_id, action.request_id)
+        and -config.matching.early_action <= action.time - row.time <= back
+        for row in rows
+    )
+    if has_own or None in (action.user_id, action.request_id):
+        return []
+    matches = [row for row in shown_rows if agrees(action, row, ("request_id", "domain"))]
+    choices = choices_of(action, matches, config)
+    return choices if len({row for row, _ in choices}) == 1 and choices[0][0].user_id else []
+
+
+def place(action, shown_rows, rows, config):
     """Rules 6 and 9: the row that an action goes to and when it is known, or why there is none."""
     matches = [row for row in shown_rows if agrees(action, row)]
-    window = config.actions[action.action].window
-    before = [row for row in matches if 0 <= action.time - row.time <= window]
-    just_after = [
-        row
-        for row in matches
-        if action.request_id
-        and row.request_id
-        and 0 < row.time - action.time <= config.matching.early_action
-    ]
-    choices = before or just_after
+    foreign = after_login(action, shown_rows, rows, config)
+    choices = foreign or choices_of(action, matches, config)
     if not choices:
         return "outside window" if matches else "orphan action"
-    if len({row.user_id for row in choices}) > 1:
+    if len({row.user_id for row, _ in choices}) > 1:
         return "ambiguous"
-    row = max(choices, key=lambda r: (-abs(r.time - action.time), r.domain, r.request_id or ""))
+    row, time = max(
+        choices, key=lambda c: (-abs(c[1] - action.time), c[0].domain, c[0].request_id or "")
+    )
     if action.request_id and row.request_id:
-        return row, max(action.time, row.time)
+        return row, max(action.time, time) + bool(foreign) * config.matching.early_action
     return row, action.time + config.matching.known_delay
 
 
 def add_feedback(units, rows, config, ledger):
     shown_rows = [row for unit in units for row in unit.shown]
     for row in shown_rows:
-        delay = config.sources[row.source].label_delay
-        for label in row.labels:
-            wait = config.actions[label].window if delay is None else delay
-            row.feedback[label] = row.time + wait
+        for showing in row.showings:
+            delay = config.sources[showing.source].label_delay
+            for label in showing.labels:
+                wait = config.actions[label].window if delay is None else delay
+                row.feedback[label] = min(showing.time + wait, row.feedback.get(label, inf))
 
     placed = []
     for action in rows:
         if action.role == "actions":
-            match place(action, shown_rows, config):
+            match place(action, shown_rows, rows, config):
                 case row, known:
-                    placed.append((known, row, action))
+                    placed.append((known, action.time, row, action))
                 case reason:
                     ledger.note(action, reason)
     counted = set()
-    for known, row, action in sorted(placed, key=lambda entry: entry[0]):
-        ledger.note(action, "duplicate" if (row, action.action) in counted else "kept")
+    for known, _, row, action in sorted(placed, key=lambda entry: entry[:2]):
+        is_first = (row, action.action) not in counted
+        ledger.note(action, "kept" if is_first else "duplicate")
+        if is_first and None not in (action.user_id, row.user_id) and action.user_id != row.user_id:
+            ledger.note(action, "user differs")
         counted.add((row, action.action))
         row.feedback[action.action] = min(known, row.feedback.get(action.action, inf))
 

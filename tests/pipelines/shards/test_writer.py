@@ -109,6 +109,7 @@ def test_the_index_and_manifest_count_what_the_gather_makes(tmp_path):
         "candidates": len(day.labels.exposed),
         "shown": day.labels.exposed.sum(),
         "unmasked": day.labels.actions_known[:, 0].sum(),
+        "others": dict(zip(SCHEMA.actions[1:], day.labels.actions_known.sum(0)[1:], strict=True)),
     }
 
 

@@ -8,6 +8,7 @@ import pytest
 from ctxunits.jobs.config import parse_config
 from ctxunits.pipelines.sources import SourceReader
 from ctxunits.pipelines.stages.context_units import make_context_units
+from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
 from ctxunits.pipelines.stages.rows import Rows
@@ -35,8 +36,8 @@ def make(sources, whole_until=DAY, **settings):
         mapped = SourceReader(config, name).map(frame, name)
         pieces.append(Rows.of_source(config, name, 0, mapped.rows, mapped.rejected))
     rows = assign_owners(rate_own_matches(Rows.concat(pieces), config), config)
-    watermarks = dict.fromkeys(config.actions, NOON + whole_until)
-    made = make_context_units([rows], Origins(config, ["log"], [None]), watermarks)
+    coverage = Coverage(dict.fromkeys(config.actions, NOON + whole_until))
+    made = make_context_units([rows], Origins(config, ["log"], [None]), coverage)
     ledger = Counter()
     for name, entry, count in made.ledger.select("source", "entry", "rows").iter_rows():
         ledger[name, entry] += count
@@ -178,7 +179,7 @@ def test_a_flood_is_set_aside_piece_by_piece_whatever_its_order():
             yield Rows.of_source(config, "shown", 0, mapped.rows, mapped.rejected)
 
     origins = Origins(config, ["log"], [None])
-    made = make_context_units(pieces(), origins, {}, keep_rejected=rejected.append)
+    made = make_context_units(pieces(), origins, Coverage({}), keep_rejected=rejected.append)
     # The sixth row shares its time with the fifth.
     assert sorted(made.units["request_id"].to_pylist()) == ["r0", "r1", "r2", "r3"]
     assert pl.concat(rejected)["request_id"].n_unique() == 896

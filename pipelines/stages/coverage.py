@@ -1,0 +1,172 @@
+"""The time that each action's logs cover. A label's window closes only over such time."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import date
+from typing import NamedTuple
+
+import polars as pl
+
+from ctxunits.pipelines.stages.days import day_end, day_start
+from ctxunits.pipelines.stages.silences import (
+    FOREVER,
+    Stretch,
+    days_with_no_file,
+    last_before_strays,
+    silent_stretches,
+    without_weekly,
+)
+from ctxunits.pipelines.stages.traffic import Traffic, add_traffic
+from ctxunits.schemas.config import Config, Source
+from ctxunits.schemas.config.base import HOUR
+
+_NEVER = -(2**62)
+
+
+class Gap(NamedTuple):
+    """A stretch of time that a log of an action does not cover."""
+
+    action: str
+    domain: str | None
+    """The domain of that log, if it has only one."""
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Log:
+    """What the files of one source hold, up to the as-of time."""
+
+    traffic: Traffic = ()
+    newest: int = _NEVER
+    filled: Collection[date] = ()
+    """The days in the paths of the files that have rows."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    watermarks: Mapping[str, int]
+    """For each action that has a log: the time that all its logs have reached."""
+    gaps: tuple[Gap, ...] = ()
+
+    def misses(self, action: str, start: pl.Expr, stop: pl.Expr, domain: pl.Expr) -> pl.Expr:
+        """Whether the action's logs leave some of each span of time uncovered."""
+        if action not in self.watermarks:
+            return pl.lit(True)
+        overlaps = (
+            (start < gap.stop)
+            & (stop >= gap.start)
+            & (not gap.domain or (domain == gap.domain).fill_null(True))
+            for gap in self.gaps
+            if gap.action == action
+        )
+        return pl.any_horizontal(stop > self.watermarks[action], *overlaps)
+
+    def within(self, start: int, stop: int) -> "Coverage":
+        """The part that bears on a span of time. It stays the same while only the rest changes."""
+        gaps = (
+            gap._replace(start=max(gap.start, start), stop=min(gap.stop, stop))
+            for gap in self.gaps
+            if gap.start < stop and start < gap.stop
+        )
+        marks = {action: min(mark, stop) for action, mark in self.watermarks.items()}
+        return Coverage(marks, tuple(gaps))
+
+    def uncovered_hours(self, day: date, timezone: str, as_of: int) -> dict[str, dict[str, float]]:
+        """For each action with a gap on the day: the share of each hour that is in one."""
+        midnight, end = day_start(day, timezone), min(as_of, day_end(day, timezone))
+        shares: dict[str, dict[str, float]] = defaultdict(dict)
+        for gap in self.within(midnight, end).gaps:
+            for hour, start in enumerate(range(midnight, end, HOUR)):
+                if (length := min(gap.stop, start + HOUR) - max(gap.start, start)) > 0:
+                    hours = shares[gap.action]
+                    hours[str(hour)] = min(1.0, hours.get(str(hour), 0) + length / HOUR)
+        return dict(shares)
+
+
+def find_coverage(config: Config, logs: Mapping[str, Log], as_of: int) -> Coverage:
+    """An action is covered where all of its logs are. `logs` has every source that is no table."""
+    marks: dict[str, int] = {}
+    stretches: dict[tuple[str, str | None], list[Stretch]] = defaultdict(list)
+    for name, source in config.sources_of("actions").items():
+        log = logs[name]
+        reached = min(log.newest, last_before_strays(log.traffic, config.timezone))
+        shown = _shown(config, logs, source.domain)
+        of_whole_log = _silences(config, source, log.traffic, shown, log.filled)
+        for action in _actions_of(config, source):
+            marks[action] = min(as_of if source.complete else reached, marks.get(action, FOREVER))
+            found = of_whole_log
+            if not source.action:
+                own = tuple(busy for busy in log.traffic if busy.action == action)
+                found = found + without_weekly(silent_stretches(own, shown, config.timezone))
+            others = _others(config, logs, name, action)
+            stretches[action, source.domain] += _unless_handed_over(found, source, others)
+    gaps = (Gap(*key, *stretch) for key, found in stretches.items() for stretch in _joined(found))
+    return Coverage(marks, tuple(gaps))
+
+
+def _actions_of(config: Config, source: Source) -> list[str]:
+    return [source.action] if source.action else list(config.actions)
+
+
+def _shown(config: Config, logs: Mapping[str, Log], domain: str | None) -> Traffic:
+    """The traffic that a log of this domain answers. Requests stand in for rows with no time."""
+    return add_traffic(
+        logs[name].traffic
+        for name, source in config.sources_of("exposures", "requests").items()
+        if None in (domain, source.domain) or domain == source.domain
+        if source.role == "exposures" or not _are_timed(config)
+    )
+
+
+def _are_timed(config: Config) -> bool:
+    return all("time" in source.columns for source in config.sources_of("exposures").values())
+
+
+def _silences(
+    config: Config, source: Source, acted: Traffic, shown: Traffic, filled: Collection[date]
+) -> list[Stretch]:
+    """Where absent files explain a silence, it is just their days."""
+    silent = silent_stretches(acted, shown, config.timezone)
+    lost: list[Stretch] = []
+    if all("{day}" in path for path in source.path):
+        lost = _joined(days_with_no_file(acted, shown, filled, config.timezone))
+    unexplained = [
+        (start, stop)
+        for start, stop in silent
+        if not any(first - HOUR < start and stop < last + HOUR for first, last in lost)
+    ]
+    return without_weekly(_joined(lost + unexplained))
+
+
+def _others(config: Config, logs: Mapping[str, Log], name: str, action: str) -> list[Traffic]:
+    """The traffic of this action in the other logs of the same domain."""
+    domain = config.sources[name].domain
+    found = (
+        tuple(busy for busy in logs[other].traffic if busy.action == action)
+        for other, source in config.sources_of("actions").items()
+        if other != name and source.domain == domain
+    )
+    return [traffic for traffic in found if traffic]
+
+
+def _unless_handed_over(
+    stretches: list[Stretch], source: Source, others: list[Traffic]
+) -> Iterator[Stretch]:
+    """A log that takes over from another, or hands over to one, lacks nothing before or after."""
+    for start, stop in stretches:
+        took_over = start == -FOREVER and any(abs(t[-1].hour - stop // HOUR) <= 48 for t in others)
+        handed_over = stop == FOREVER and any(abs(t[0].hour - start // HOUR) <= 48 for t in others)
+        if not took_over and not (handed_over and source.complete):
+            yield start, stop
+
+
+def _joined(stretches: list[Stretch]) -> list[Stretch]:
+    joined: list[Stretch] = []
+    for start, stop in sorted(stretches):
+        if joined and start <= joined[-1][1]:
+            start, earlier = joined.pop()
+            stop = max(stop, earlier)
+        joined.append((start, stop))
+    return joined
