@@ -9,6 +9,7 @@ from ctxunits.pipelines.features import counts_reach, timeline_reach
 from ctxunits.pipelines.lake import fingerprints
 from ctxunits.pipelines.lake.records import DayRecord, Inputs, Records, stamp_baseline
 from ctxunits.pipelines.lake.survey import Survey
+from ctxunits.pipelines.lake.table_days import without_exports
 from ctxunits.pipelines.lake.units_table import UnitsFile
 from ctxunits.pipelines.quality.baseline import choose_baseline
 from ctxunits.pipelines.shards.manifest import Pointer
@@ -55,7 +56,10 @@ class Staleness:
         """The days that have rows in the logs, or units in the table."""
 
     def changed_inputs(self, record: DayRecord) -> str | None:
-        return _describe_change(record.inputs, self._survey.inputs(record.day, self._coverage))
+        then, now = record.inputs, self._survey.inputs(record.day, self._coverage)
+        if record is self._records.served.get(record.day):
+            then, now = (without_exports(inputs, record, self._config) for inputs in (then, now))
+        return _describe_change(then, now)
 
     def is_frozen(self, day: date) -> bool:
         """An old day is, once its labels have closed or its logs have begun to expire."""

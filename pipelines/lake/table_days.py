@@ -10,7 +10,7 @@ import polars as pl
 
 from ctxunits.pipelines.lake.exports import export_time, modified_time, read_columns
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.records import DayRecord, Export, Snapshot
+from ctxunits.pipelines.lake.records import DayRecord, Export, Inputs, Snapshot
 from ctxunits.pipelines.sources import SourceFile
 from ctxunits.pipelines.stages.days import day_end, day_start, margin_days
 from ctxunits.pipelines.stages.grouping import Ints
@@ -33,7 +33,8 @@ class ExportedTable:
         exports = tuple(export for export in self.whole.exports if export.files)
         present, earlier = _changed(self.whole, exports=exports), _taken(record, self.whole.source)
         if self.whole.timing == "own":
-            return [_changed(present, files=tuple(p for one in earlier for p in one.files))]
+            copies = () if rebuild else tuple(path for one in earlier for path in one.files)
+            return [_changed(present, files=copies)]
         if rebuild:
             earlier = [self._under_present_rule(one) for one in earlier]
         elif record and record.as_of < day_end(day, self.config.timezone):
@@ -144,6 +145,18 @@ def ages(table: ExportedTable | DailyTable, name: str, days: Sequence[date]) -> 
     ends = {day: day_end(day, config.timezone) for day in days}
     newest = {day: table.newest(end) for day, end in ends.items()}
     return {day: (ends[day] - time) / DAY for day, time in newest.items() if time is not None}
+
+
+def without_exports(inputs: Inputs, record: DayRecord, config: Config) -> Inputs:
+    """Returns the inputs without the files of overwritten tables, whose versions the day keeps."""
+    overwritten = tuple(
+        f"{name}: "
+        for name, source in config.sources_of("items", "users").items()
+        if not any("{day}" in path for path in source.path)
+        and any(snapshot.timing != "own" for snapshot in _taken(record, name))
+    )
+    files = {key: found for key, found in inputs.files.items() if not key.startswith(overwritten)}
+    return inputs.model_copy(update={"files": files})
 
 
 def _taken(record: DayRecord | None, name: str) -> list[Snapshot]:

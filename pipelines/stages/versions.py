@@ -42,13 +42,10 @@ def timing_of(source: Source, is_history: bool) -> Timing:
 
 def count_from_export(rows: pl.DataFrame, key: str, timing: Timing) -> pl.DataFrame:
     """Returns the rows with the time when each was `exported` worked into its `available_time`."""
-    if timing == "own":
-        return rows.drop("exported")
     exported = pl.col("exported")
-    if timing == "unsure" and "time" in rows.columns:
-        exported = pl.when(pl.col("time").is_null() | (exported > exported.min().over(key))).then(
-            exported
-        )
+    if timing != "export" and "time" in rows.columns:
+        is_later = pl.lit(False) if timing == "own" else exported > exported.min().over(key)
+        exported = pl.when(pl.col("time").is_null() | is_later).then(exported)
     stated = [name for name in TIMES if name in rows.columns]
     return rows.with_columns(available_time=pl.max_horizontal(exported, *stated)).drop("exported")
 

@@ -6,6 +6,7 @@ ids come from small pools. So ties, reuse and exact edges are the usual case and
 
 import csv
 import json
+import os
 from dataclasses import dataclass
 from datetime import date, timedelta
 from itertools import product
@@ -48,6 +49,8 @@ class Case:
             write = random.choice([_write_csv, _write_jsonl, _write_parquet])
             for part in range(parts):
                 write(folder / name / f"part{part}", shuffled[part::parts])
+            for file in (folder / name).iterdir() if records and "exported" in records[0] else ():
+                os.utime(file, ns=(records[0]["exported"] * 10**6,) * 2)
         path = folder / "pipeline.yaml"
         path.write_text(yaml.safe_dump(self.config, sort_keys=False))
         return path
@@ -128,6 +131,7 @@ class _Maker:
             for day in self.random.sample([DAYS[0] - timedelta(days=30), *DAYS], 3):
                 version = {"uid": user, "day": day.isoformat(), "age": self.random.randint(1, 99)}
                 self.records["users"].append(version)
+        self.exports(anchors)
         late = self.midnights[-1] + 30 * DAY
         as_of = self.cycle(late, self.midnights[-1] + 30 * MINUTE, late, self.midnights[-1])
         return Case(self.config(), self.records, as_of)
@@ -137,6 +141,22 @@ class _Maker:
             ready = stamp + self.pick([0, 1, 6 * HOUR, DAY])
             price = self.random.randint(1, 99)
             self.records["items"].append({"sku": item, "ts": stamp, "ready": ready, "price": price})
+
+    def exports(self, anchors):
+        """Two tables with one row for each id, exported amid the logs. One says when it changed."""
+        random = Random(f"{self.seed} exports")
+        exported = random.choice(anchors) // SECOND * SECOND
+        self.records["stock"] = [
+            {"sku": item, "ts": exported - random.choice([0, HOUR, 9 * DAY]), "exported": exported}
+            | {"left": random.randint(1, 99), "brand": random.choice([*CATEGORIES, None])}
+            for item in ITEMS[:-1]
+        ]
+        exported = random.choice(anchors) // SECOND * SECOND
+        self.records["profiles"] = [
+            {"uid": user, "exported": exported}
+            | {"spent": random.randint(1, 99), "born": random.randint(1, 99)}
+            for user in USERS[:-1]
+        ]
 
     def visit(self, anchor):
         user = self.pick([*USERS, None])
@@ -224,8 +244,19 @@ class _Maker:
             "items": {
                 "role": "items",
                 "columns": {"item_id": "sku", "time": "ts", "available_time": "ready"},
+                "static": self.cycle(None, None, None, ["price"]),
             },
             "users": {"role": "users", "columns": {"user_id": "uid", "time": "day"}},
+            "stock": {
+                "role": "items",
+                "columns": {"item_id": "sku", "time": "ts", "units_left": "left"},
+                "static": self.cycle(["brand"], [], ["brand", "units_left"]),
+            },
+            "profiles": {
+                "role": "users",
+                "columns": {"user_id": "uid"},
+                "static": self.cycle([], ["born"]),
+            },
         }
         return {
             "timezone": self.zone,
@@ -233,9 +264,10 @@ class _Maker:
             "sources": {name: source | {"path": name} for name, source in sources.items()},
             "actions": {name: {"window": f"{ms}ms"} for name, ms in self.windows.items()},
             "features": {
-                "item": {"category": "categorical", "price": "numeric"},
+                "item": {"category": "categorical", "price": "numeric"}
+                | {"units_left": "numeric", "brand": "categorical"},
                 "context": {"device": "categorical"},
-                "user": {"age": "numeric"},
+                "user": {"age": "numeric", "spent": "numeric", "born": "numeric"},
             },
             "history": {
                 "max_units": self.cycle(6, 256, 3, 12),

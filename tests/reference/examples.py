@@ -133,7 +133,7 @@ class World:
     def heading(self, unit):
         first, features = unit.first, self.config.features
         versions = [r for r in self.tables if r.role == "users" and r.user_id == first.user_id]
-        values = table_values(versions, first.time) | first.values
+        values = table_values(versions, first.time, self.config) | first.values
         return {
             "request_id": first.request_id,
             "domain": first.domain,
@@ -142,5 +142,5 @@ class World:
 
     def item_features(self, row, unit):
         versions = [r for r in self.tables if r.role == "items" and r.item_id == row.item_id]
-        values = table_values(versions, unit.first.time) | row.values
+        values = table_values(versions, unit.first.time, self.config) | row.values
         return {name: values.get(name) for name in self.config.features.item}

@@ -68,7 +68,10 @@ def as_time(value, zone):
     return (moment.replace(tzinfo=moment.tzinfo or ZoneInfo(zone)) - EPOCH) // MILLISECOND
 
 
-def available_from(stamp, stated, zone):
+def available_from(stamp, stated, exported, zone):
+    """When a version could first be read. Only a table that is no history has `exported`."""
+    if exported is not None:
+        return exported
     if as_text(stated):
         return as_time(stated, zone)
     if len(as_text(stamp) or "") == len("2026-03-01"):
@@ -100,7 +103,9 @@ def to_row(record, name, config):
         domain=domain if source.role == "actions" else domain or "default",
         action=source.action or as_text(mapped("action")),
         position=position and int(position) + 1 - source.first_position,
-        available=available_from(mapped("time"), mapped("available_time"), config.timezone),
+        available=available_from(
+            mapped("time"), mapped("available_time"), record.get("exported"), config.timezone
+        ),
         labels={label for label, column in source.labels.items() if as_text(record[column]) == "1"},
         values={key: value for key, value in values.items() if value is not None},
     )

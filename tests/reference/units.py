@@ -172,10 +172,19 @@ def add_feedback(units, rows, config, ledger):
         row.feedback[action.action] = min(known, row.feedback.get(action.action, inf))
 
 
-def table_values(versions, time):
-    """Rule 8: of one item's or user's versions, the values of the latest available at `time`."""
-    available = [row for row in versions if row.time is None or row.available <= time]
-    return max(available, key=lambda row: row.time).values if available else {}
+def table_values(versions, time, config):
+    """Rule 8: of one item's or user's versions, each table's latest available at `time`.
+
+    A static feature that this leaves missing has its earliest value. An earlier table wins.
+    """
+    values = {}
+    for name, source in config.sources.items():
+        own = sorted((row for row in versions if row.source == name), key=lambda row: row.time or 0)
+        for row in [row for row in own if row.available <= time][-1:]:
+            values = row.values | values
+        for row in sorted(own, key=lambda row: (row.available, -(row.time or 0))):
+            values = {k: v for k, v in row.values.items() if k in (source.static or ())} | values
+    return values
 
 
 def build_units(rows, config, ledger):
