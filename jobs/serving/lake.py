@@ -19,7 +19,7 @@ from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.fingerprints import meaning
 from ctxunits.pipelines.lake.inventory import read_inventory
 from ctxunits.pipelines.lake.records import Records, Snapshot
-from ctxunits.pipelines.lake.snapshots import read_versions
+from ctxunits.pipelines.lake.snapshots import read_snapshot
 from ctxunits.pipelines.lake.units_table import UnitsTable, read_units
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import day_end, day_of, day_start
@@ -129,7 +129,7 @@ class LakeView:
         return ItemCounts.of(self._lake.read_parquet(paths, schema), self._config)
 
     def _read_table(self, snapshot: Snapshot) -> Table:
-        rows = read_versions(self._lake, snapshot, self._config.sources[snapshot.source].table_key)
+        rows = read_snapshot(self._lake, snapshot, self._config.sources[snapshot.source].table_key)
         return Table(self._config, snapshot.source, rows, snapshot.static)
 
     def _read_timelines(self, user_ids: list[str], last: date) -> dict[str, Timeline]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from ctxunits.pipelines.lake import fingerprints
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Export, Snapshot
-from ctxunits.pipelines.lake.snapshots import read_versions, write_snapshot
+from ctxunits.pipelines.lake.snapshots import read_rows, write_snapshot
 from ctxunits.pipelines.sources import SourceFile
 from ctxunits.pipelines.stages.rows import hash_range
 from ctxunits.pipelines.stages.versions import changed_versions, holds_history, timing_of
@@ -143,7 +143,7 @@ def _written(file: SourceFile) -> int:
 def _write_changes(
     lake: Lake, key: str, old: Snapshot, new: Snapshot, parts: int, part: int
 ) -> list[str]:
-    kept, rows = (read_versions(lake, one, key, hash_range(part, parts)) for one in (old, new))
+    kept, rows = (read_rows(lake, one, key, hash_range(part, parts)) for one in (old, new))
     changed = changed_versions(kept, rows, key)
     return [write_snapshot(lake, changed)] if len(changed) else []
 

@@ -25,14 +25,17 @@ def write_snapshot(lake: Lake, rows: pl.DataFrame) -> str:
     return lake.write_parquet("snapshots", table, row_group_size=_ROW_GROUP_ROWS)[0]
 
 
-def read_versions(
+def read_rows(
     lake: Lake,
     snapshot: Snapshot,
     key: str,
-    hashes: tuple[int, int] = ALL_HASHES,
+    hashes: tuple[int, int],
     ids: pl.Series | None = None,
 ) -> pl.DataFrame:
-    """The snapshot's rows within a range of the id's hash, each with the number of its `export`."""
+    """Returns the snapshot's rows within a range of the id's hash, with their exports.
+
+    `export` is the number of a row's export, and `exported` its time.
+    """
 
     def read(paths: Iterable[str], without: Sequence[str] = ()) -> pl.DataFrame:
         features = (name for name in snapshot.features if name not in without)
@@ -55,17 +58,22 @@ def read_versions(
         )
         for number, export in enumerate(snapshot.exports)
     ]
-    rows = pl.concat([read(snapshot.files), *exports], how="diagonal")
-    return count_from_export(rows, key, snapshot.timing) if exports else rows
+    return pl.concat([read(snapshot.files), *exports], how="diagonal")
 
 
-def read_snapshot(lake: Lake, snapshot: Snapshot, key: str, ids: pl.Series) -> pl.DataFrame:
-    """The versions of these items or users, with the snapshot's features."""
-    ids = ids.drop_nulls()
-    if not len(ids):
-        return pl.DataFrame(schema={key: pl.String})
-    hashes = hash_ids(ids.to_arrow())
-    return read_versions(lake, snapshot, key, (int(hashes.min()), int(hashes.max())), ids)
+def read_snapshot(
+    lake: Lake, snapshot: Snapshot, key: str, ids: pl.Series | None = None
+) -> pl.DataFrame:
+    """Returns the versions of these items or users, or of all, timed as the snapshot says."""
+    bounds = ALL_HASHES
+    if ids is not None:
+        ids = ids.drop_nulls()
+        if not len(ids):
+            return pl.DataFrame(schema={key: pl.String})
+        hashes = hash_ids(ids.to_arrow())
+        bounds = int(hashes.min()), int(hashes.max())
+    rows = read_rows(lake, snapshot, key, bounds, ids)
+    return count_from_export(rows, key, snapshot.timing) if snapshot.exports else rows
 
 
 def lookup_of(
