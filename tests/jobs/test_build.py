@@ -1,5 +1,6 @@
 """What a build does and leaves alone, as logs arrive late, labels mature and days are stopped."""
 
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from ctxunits.jobs.build import StoppedDays, publish
 from ctxunits.jobs.status import status
+from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import ConfigError, CtxunitsError, InputError
 from tests.jobs.shop import at, days, march, run
 
@@ -139,6 +141,40 @@ def test_a_click_that_is_filed_under_a_much_later_day_still_counts(shop):
     assert march(1) in shop.build().published
     [example] = [example for example in shop.examples(march(1)) if example["user_id"] == "bo"]
     assert all(item["labels"] == ["click"] for item in example["target"])
+
+
+def test_nightly_builds_mature_a_window_longer_than_freezing(shop):
+    shop.settings |= {"actions": {"click": {"window": "4d"}}, "lake": {"freeze_after": "1d"}}
+    for day in range(1, 7):
+        shop.trade(day).build([march(day)], as_of=at(day + 1))
+    assert not any(item["masked"] for one in shop.examples(march(1)) for item in one["target"])
+
+
+def test_a_missing_file_masks_its_labels_until_it_comes(shop):
+    shop.trade(1, 2, 3, 4, 5)
+    (shop.folder / f"clicks/{march(3)}.csv").unlink()
+    shop.build()
+    masked = {one["time"] for one in shop.examples() if one["target"][0]["masked"]}
+    assert masked == {at(3, 10).timestamp() * 1000}
+    shop.trade(3).build()
+    assert not any(item["masked"] for one in shop.examples() for item in one["target"])
+
+
+def test_maturity_goes_by_the_actions_that_are_trained(shop):
+    shop.settings["sources"]["orders"] = shop.settings["sources"]["clicks"] | {"action": "order"}
+    shop.settings["actions"]["order"] = {"window": "2d"}
+    shop.trade(1, 2, 3, 4, 5, 6).build(as_of=at(7))
+    assert {one.state for one in status(shop.config, at(7))} == {"published"}
+    shop.settings["training"] = {"options": {"heads": {"action": "order"}}}
+    assert [one.state for one in status(shop.config, at(7))][-3:] == [
+        "published",
+        *2 * ["immature"],
+    ]
+    snapshot = Snapshot.open(shop.config.output)
+    assert snapshot.mature_days(shop.config.training.actions)[-1] == str(march(4))
+    # Shards of release 0.1.0 count only the first action.
+    snapshot.days = {day: replace(counts, others={}) for day, counts in snapshot.days.items()}
+    assert snapshot.mature_days(["order"])[-1] == str(march(4))
 
 
 def test_labels_mature_as_the_log_moves_on(shop):

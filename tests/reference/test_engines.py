@@ -16,7 +16,7 @@ from ctxunits.jobs.config import load_config
 from ctxunits.jobs.engines.embedded import EmbeddedEngine
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Records
-from tests.reference.awkward import DAYS, MINUTE, awkward_case
+from tests.reference.awkward import DAYS, MINUTE, USERS, awkward_case
 from tests.reference.built import assert_same_examples, comparable, published
 from tests.reference.examples import expect
 from tests.reference.rows import midnight
@@ -60,6 +60,25 @@ def test_the_paths_that_only_large_logs_take(tmp_path, monkeypatch):
     case = awkward_case(3)
     config, expected = prepare(case, tmp_path, order=3)
     build(config, engine=EmbeddedEngine(memory=0), as_of=case.as_of_time, buckets=3)
+    assert_all_agrees(config, expected)
+
+
+@pytest.mark.parametrize(
+    ("engine", "most"),
+    [("local", 1000), ("local", 0), pytest.param("spark", 1000, marks=pytest.mark.spark)],
+)
+def test_logins_in_logs_that_name_every_user(engine, most, tmp_path, monkeypatch, request):
+    """Such logs shuffle only the requests of actions that name another user, if those are few."""
+    if engine == "spark":
+        request.getfixturevalue("spark")
+    monkeypatch.setattr("ctxunits.jobs.engines.parcels.WORTH_RUNS", 40)
+    monkeypatch.setattr("ctxunits.jobs.steps.units._MOST_FOREIGN", most)
+    case = awkward_case(5)
+    for name in ("shown", "scored", "clicks", "buys"):
+        case.records[name] = [r for r in case.records[name] if str(r["uid"]).strip() in USERS]
+    config, expected = prepare(case, tmp_path, order=5)
+    build(config, engine=engine, as_of=case.as_of_time, buckets=3)
+    assert expected.ledger["clicks", "user differs"]
     assert_all_agrees(config, expected)
 
 

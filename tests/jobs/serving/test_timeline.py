@@ -8,6 +8,8 @@ from ctxunits.jobs.serving.encoder import Encoder
 from ctxunits.jobs.serving.lake import LakeView
 from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.pipelines.stages.timelines import example_rules
+from ctxunits.schemas.errors import InputError
+from tests.jobs.shop import Shop, at
 from tests.reference.awkward import DAY, DAYS, MINUTE, USERS, awkward_case
 from tests.reference.rows import EPOCH, MILLISECOND, midnight
 
@@ -29,6 +31,10 @@ def test_an_earlier_timeline_and_newer_rows_give_the_later_one(seed, tmp_path):
     for name in LOGS:
         sound = (row for row in case.records[name] if row["ts"] and row["sku"])
         case.records[name] = [row for row in sound if str(row["uid"]).strip() in USERS]
+    # A user's own rows cannot show that one of their actions went to another user's request.
+    for row in (row for name in LOGS for row in case.records[name]):
+        if str(row.get("req")).strip() not in ("None", "", "n/a"):
+            row["req"] = f"{str(row['uid']).strip()}/{row['req'].strip()}"
     config = load_config(case.write(tmp_path, order=0))
 
     def lake_as_of(name, time):
@@ -57,6 +63,20 @@ def test_exposures_sent_again_without_their_clicks_keep_them(shop, scorer):
     }
     assert timeline.before(2**62).items["action.click"].drop_null()
     assert_same_history(scorer.extend(timeline, again), timeline)
+
+
+def test_a_click_after_a_login_and_a_second_showing_reaches_the_history(tmp_path):
+    shop = Shop(tmp_path)
+    config, ids = shop.config, {"req": "r", "uid": "device", "sku": "tea", "pos": 1}
+    encoder = Encoder(config, config.features.to_schema(["click"]), example_rules(config), None)
+    timeline = Timeline(config, "device")
+    for minute in (0, 40):
+        timeline = encoder.extend(timeline, {"shown": [ids | {"ts": str(at(1, 10, minute))}]})
+    click = ids | {"uid": "customer", "ts": str(at(1, 10, 41))}
+    clicked = encoder.extend(timeline, {"clicks": [click]}).before(2**62).items["action.click"]
+    assert clicked.to_pylist() == [at(1, 10, 42).timestamp() * 1000]
+    with pytest.raises(InputError, match="a row is of the user customer"):
+        encoder.extend(timeline, {"clicks": [click | {"req": "other"}]})
 
 
 def test_a_timeline_can_be_kept_elsewhere_as_its_table(scorer):

@@ -72,6 +72,52 @@ def test_a_window_may_run_from_the_click():
     assert (of_items(units, "masked_click")[0], of_items(units, "masked_order")[0]) == (False, True)
 
 
+def test_an_action_answers_any_showing_and_the_window_closes_after_the_last():
+    shown = source("exposures", "r u i t", *(("r", "u", "a", n * 40 * MINUTE) for n in range(3)))
+    clicks = source("actions", "r u i t", ("r", "u", "a", 45 * MINUTE), action="click")
+    for whole_until, masked in ((109 * MINUTE, True), (110 * MINUTE, False)):
+        units, _ = make({"shown": shown, "clicks": clicks}, whole_until)
+        assert known(units, "action_click") == [45 * MINUTE]
+        assert of_items(units, "masked_click") == [masked]
+
+
+def test_labels_of_repeated_rows_are_joined_each_known_from_its_own_time():
+    served = source("exposures", "r u i t", ("r", "u", "a", 0), ("r", "u", "b", 0))
+    rows = [("r", "u", "a", 5, 0), ("r", "u", "a", 9, 1), ("r", "u", "a", 20, 1)]
+    seen = source("exposures", "r u i t hit", *rows, labels={"click": "hit"}, label_delay="1s")
+    units, _ = make({"served": served, "seen": seen}, whole_until=0)
+    assert known(units, "action_click") == [1009, None]
+    assert of_items(units, "masked_click") == [False, True]
+
+
+def test_a_window_runs_from_any_of_the_clicks():
+    shown = source("exposures", "r u i t", ("r", "u", "a", 0))
+    rows = [
+        ("r", "u", "a", n * MINUTE, name)
+        for n, name in ((1, "click"), (25, "click"), (80, "order"))
+    ]
+    actions = {"click": {}, "order": {"window": "1h", "after": "click"}}
+    units, _ = make({"shown": shown, "did": source("actions", "r u i t a", *rows)}, actions=actions)
+    assert known(units, "action_order") == [80 * MINUTE]
+
+
+@pytest.mark.parametrize(
+    ("other_row", "follows"),
+    [
+        (("r", "third", "b", 0), True),
+        (("r", "customer", "b", 5 * MINUTE), True),
+        (("r", "third", "a", 0), False),
+        (("r", "customer", "b", 0), False),
+    ],
+)
+def test_an_action_after_a_login_goes_to_the_one_unit_that_fits(other_row, follows):
+    shown = source("exposures", "r u i t", ("r", "device", "a", -1), other_row)
+    clicks = source("actions", "r u i t", ("r", "customer", "a", MINUTE), action="click")
+    units, ledger = make({"shown": shown, "clicks": clicks})
+    assert known(units, "action_click") == [2 * MINUTE if follows else None, None]
+    assert [ledger["clicks", entry] for entry in ("kept", "user differs")] == [follows, follows]
+
+
 def test_unmatched_actions_can_be_kept_as_events():
     shown = source("exposures", "r u i t", ("r", "u", "a", 0))
     rows = [("r", "u", "a", 5), (None, "u", "z", HOUR), (None, "u", "z", HOUR), ("q", None, "z", 0)]
