@@ -20,7 +20,7 @@ from ctxunits.jobs.steps.plan import (
 )
 from ctxunits.jobs.steps.units import make_units
 from ctxunits.jobs.steps.workspace import Workspace, open_workspace
-from ctxunits.pipelines.lake.records import discard_pages
+from ctxunits.pipelines.lake.records import count_rejected, discard_pages
 from ctxunits.pipelines.lake.staleness import Staleness, history_days
 from ctxunits.pipelines.shards.manifest import Pointer
 from ctxunits.pipelines.stages.days import describe_days
@@ -43,6 +43,24 @@ class BuildResult:
     """The days that the gate holds back, each with the cause."""
     staged: list[dict[str, Any]] = field(default_factory=list)
     """The packed days that wait for `publish`, as plain JSON."""
+    rejected: dict[str, int] = field(default_factory=dict)
+    """The rows that were set aside on the days that were built, by reason."""
+    warnings: dict[date, list[str]] = field(default_factory=dict)
+    """What the gate found on the days that it judged and did not stop."""
+
+    @property
+    def remarks(self) -> str:
+        """One line on the rejected rows and the warnings, or nothing if there are none."""
+        parts = []
+        if self.rejected:
+            reasons = sorted(self.rejected.items(), key=lambda entry: -entry[1])
+            listed = ", ".join(f"{rows:,} {reason}" for reason, rows in reasons)
+            parts.append(f"rejected rows: {sum(self.rejected.values()):,} ({listed})")
+        if self.warnings:
+            count, last = sum(map(len, self.warnings.values())), max(self.warnings)
+            first = " ".join(self.warnings[last][0].split())
+            parts.append(f"warnings: {count:,} (on {last}, {first})")
+        return "; ".join([*parts, "see `ctxunits report`"]) if parts else ""
 
 
 class StoppedDays(QualityError):
@@ -97,7 +115,7 @@ def build(
         pointers = pack_days(work, outdated)
         published = _publish(work, pointers if until == "publish" else [])
         staged = pointers if until == "pack" else []
-        result = _result(work, plan, {*judged, *outdated}, published, staged)
+        result = _result(work, plan, judged, outdated, published, staged)
     if result.stopped:
         raise StoppedDays(result)
     return result
@@ -146,12 +164,25 @@ def _preview(work: Workspace, plan: Plan) -> BuildResult:
 
 
 def _result(
-    work: Workspace, plan: Plan, judged: set[date], published: list[date], staged: list[Pointer]
+    work: Workspace,
+    plan: Plan,
+    judged: list[date],
+    packed: list[date],
+    published: list[date],
+    staged: list[Pointer],
 ) -> BuildResult:
-    stopped = _stopped(work, plan, judged)
+    stopped = _stopped(work, plan, {*judged, *packed})
     done = {*published, *stopped, *(date.fromisoformat(pointer.day) for pointer in staged)}
     unchanged = [d for d in plan.asked if d not in done and work.records.served[d].targets]
-    return BuildResult(plan.stale, published, unchanged, stopped, list(map(asdict, staged)))
+    rejected = count_rejected(work.records.of_days(plan.stale).values())
+    warnings = {
+        day: [finding.message for finding in verdict.findings]
+        for day, record in work.records.of_days(judged).items()
+        if (verdict := record.verdict).outcome in ("warned", "overridden")
+    }
+    return BuildResult(
+        plan.stale, published, unchanged, stopped, list(map(asdict, staged)), rejected, warnings
+    )
 
 
 def _stopped(work: Workspace, plan: Plan, judged: Iterable[date]) -> dict[date, str]:

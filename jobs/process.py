@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ctxunits.pipelines.quality.imports import sparing_imports
+
 ALLOCATORS = {
     # Each task frees what the next one needs. By default the allocators of Polars, Arrow and NumPy
     # hand it back at once, and the system has to fault it in again.
@@ -32,11 +34,12 @@ def starting_up() -> Iterator[None]:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         for name, number in _MALLOPT.items():
             mallopt(number, int(os.environ[name]))
-    # Numba would import all of SciPy's linear algebra, only to learn whether it is there.
-    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
     gc.disable()  # Collecting during the imports frees nothing.
     try:
         yield
+        # This part of Numba would import SciPy's linear algebra, only to learn whether it is there.
+        with sparing_imports(["scipy.linalg"]):
+            import numba.np.arraymath  # noqa: F401
     finally:
         gc.freeze()
         gc.enable()

@@ -104,6 +104,8 @@ def build(
     for outcome, listed in outcomes.items():
         if listed:
             print(f"{outcome}: {describe_days(listed)}")
+    if result.remarks:
+        print(result.remarks)
     if stop:
         raise stop
 

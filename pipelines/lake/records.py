@@ -1,5 +1,6 @@
 """The record of a day: what its units were built from, and what the gate said of them."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ctxunits.pipelines.quality.day import DayMetrics
 from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.pipelines.stages.coverage import Gap
 from ctxunits.pipelines.stages.versions import Timing
-from ctxunits.schemas.tables import LEDGER, REJECTED
+from ctxunits.schemas.tables import LEDGER, REJECTED, Reason
 
 _SERVED, _STOPPED = "records", "stopped"
 _FORGOTTEN = "forgotten.json"
@@ -201,6 +202,24 @@ def read_ledger(records: Iterable[DayRecord]) -> pa.Table:
         for entry, rows in counts.items()
     ]
     return pa.Table.from_pylist(entries, LEDGER)
+
+
+def count_rejected(records: Iterable[DayRecord]) -> dict[str, int]:
+    """The rows that these days set aside by reason, but for those that the user asked to leave out.
+
+    Neighbouring days share files, and so the rows in them that have no day. The most that any one
+    day has of those is counted.
+    """
+    dated, undated = Counter[str](), Counter[tuple[str, str]]()
+    for record in records:
+        for entries in record.metrics.ledger.values():
+            dated.update(entries)
+        of_day = record.undated.items()
+        undated |= Counter({(name, e): rows for name, found in of_day for e, rows in found.items()})
+    for (_, entry), rows in undated.items():
+        dated[entry] += rows
+    faults = (reason for reason in Reason if reason not in (Reason.FILTERED, Reason.FORGOTTEN))
+    return {reason.value: dated[reason] for reason in faults if dated[reason]}
 
 
 def read_forgotten(lake: Lake) -> frozenset[int]:

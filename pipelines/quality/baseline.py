@@ -88,7 +88,10 @@ def choose_baseline(day: date, judged: Mapping[date, Judged], quality: Quality) 
     def is_small(earlier: date) -> bool:
         return judged[earlier].metrics.total("requests") < quality.min_requests
 
-    days = list(dropwhile(is_small, reversed(chosen)))
+    # The logs' first days are often mere scraps, while a small day after a large one is a level.
+    before = (other for other in judged if other < min(chosen, default=date.min))
+    has_begun = any(not is_small(d) and judged[d].verdict.is_accepted for d in before)
+    days = chosen[::-1] if has_begun else list(dropwhile(is_small, reversed(chosen)))
     return Baseline(day, {d: judged[d].verdict for d in days}, {d: judged[d].metrics for d in days})
 
 

@@ -9,10 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctxunits.pipelines.quality.metrics import HEAVIEST_USERS
+from ctxunits.schemas.tables import READ, Reason
 
 Counts = dict[str, float]
 
 _COMBINED_BY = {"lowest": "value_min", "highest": "value_max"}
+_UNUSABLE = (
+    *(Reason.UNREADABLE, Reason.OVER_LIMIT, Reason.PAST_SPAN),
+    *(Reason.NO_TIME, Reason.NO_ITEM, Reason.NO_REQUEST),
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,17 @@ class DayMetrics:
         if hours is None:
             return sum(sum(counts.values()) for counts in chosen)
         return sum(value for counts in chosen for key, value in counts.items() if int(key) < hours)
+
+    def rows(self, source: str, *entries: str) -> int:
+        """A source's rows under these entries of the ledger."""
+        return sum(self.ledger.get(source, {}).get(entry, 0) for entry in entries)
+
+    def rows_read(self, source: str) -> int:
+        return self.rows(source, READ)
+
+    def usable_rows(self, source: str) -> int:
+        """A source's rows that were wanted, and that nothing was wrong with in themselves."""
+        return self.rows_read(source) - self.rows(source, Reason.FILTERED, *_UNUSABLE)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"day": self.day.isoformat()}

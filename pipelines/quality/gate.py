@@ -163,7 +163,11 @@ def miscounts(metrics: DayMetrics, packed: DayCounts) -> list[str]:
 
 def _on_first_weekend(finding: Finding) -> Finding:
     """No number tells a quiet weekend from lost logs until there is another to compare it with."""
-    if finding.severity != "block" or finding.check not in ("volume", "domain_volume"):
+    if finding.severity != "block" or finding.check not in (
+        "volume",
+        "suspect_volume",
+        "domain_volume",
+    ):
         return finding
     advice = "; no weekend is known yet, so if they are this quiet, override this one"
     return replace(finding, message=finding.message + advice)

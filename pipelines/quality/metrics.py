@@ -12,6 +12,7 @@ fractions, so a day's metrics are the same to the bit however its units were div
 | list_length                     | domain                | shown items                          |
 | shown_at, acted_at              | domain                | position, or 0 if unknown            |
 | positives, masked               | action                |                                      |
+| masked_positives                | action                |                                      |
 | delay                           | action                | n, for less than 2**n seconds        |
 | present, missing                | feature               | for `present`, a bin of the value    |
 | lowest, highest                 | feature or `position` |                                      |
@@ -165,8 +166,10 @@ class _Bucket:
             rows = self._acted(action)
             known = np.asarray(self.items.field(ACTION + action).take(rows), np.int64)
             seconds, day = (known - shown_at[rows]).clip(0) // SECOND, self.day[self.owner[rows]]
-            masked = self.owner[_flags(self.items.field(MASKED + action))]
+            is_masked = _flags(self.items.field(MASKED + action))
+            masked = self.owner[is_masked]
             yield self._by_day("positives", action, day)
+            yield self._by_day("masked_positives", action, day[is_masked[rows]])
             yield self._by_day("delay", action, day, np.frexp(seconds)[1].astype(np.int64))
             yield self._by_day("masked", action, self.day[masked[self.request[masked]]])
 

@@ -1,26 +1,38 @@
-"""Great Expectations, in a child process.
+"""Great Expectations, in a worker process.
 
-Its import takes seconds of pure Python. In a child it overlaps with a build and never holds the
-build's interpreter lock. The child serves every later build of its parent, and ends with it.
+Its import takes seconds of pure Python. In a worker it overlaps with a build and never holds the
+build's interpreter lock. The worker serves every later build of its parent, and ends with it.
 """
 
 import atexit
 import gc
-import importlib.util
+import logging
+import multiprocessing
 import os
-import pickle
-import subprocess
-import sys
+import signal
 import threading
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import IO, Any, cast
+from importlib.machinery import ModuleSpec
+from multiprocessing.util import Finalize
+from typing import Any
 
+from ctxunits.pipelines.quality.imports import sparing_imports
 from ctxunits.schemas.errors import CtxunitsError
 
 Json = dict[str, Any]
 
 # Back ends that Great Expectations imports if it finds them. Only its pandas one is used.
 _UNUSED = ("pyspark", "sqlalchemy", "boto3", "botocore", "google", "azure", "IPython", "grpc")
+# A third of the import, which only a few expectations ever call.
+_SELDOM_USED = ("scipy.stats",)
+# Above that of the executor's queues, which must still be open to tell the worker to end.
+_EXIT_PRIORITY = 20
+
+_loading = threading.Lock()
 
 
 class ExpectationError(Exception):
@@ -28,89 +40,116 @@ class ExpectationError(Exception):
 
 
 class Validator:
-    def __init__(self) -> None:
-        environment = {
-            "GX_ANALYTICS_ENABLED": "false",
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "OPENBLAS_NUM_THREADS": "1",
-        }
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | environment,
-        )
-        self._lock = threading.Lock()
-        atexit.register(self.close)
+    """Validates tables in a worker, which starts to load at once, or else in this process."""
+
+    def __init__(self, *, in_worker: bool = True) -> None:
+        self.is_broken = False
+        self._worker = _start_worker() if in_worker else None
 
     def validate(
         self, name: str, table: Any, expectations: list[Json], list_rows: bool = False
     ) -> Json:
-        """The standard result of a suite on `table`: a dict of columns, or an Arrow table."""
-        with self._lock:
-            try:
-                _send(cast(IO[bytes], self._child.stdin), (name, table, expectations, list_rows))
-                kind, answer = pickle.load(cast(IO[bytes], self._child.stdout))
-            except (EOFError, BrokenPipeError):
-                kind, answer = "failed", f"its process ended with status {self._child.wait()}"
-            except BaseException:
-                self.close()  # or the next question would get this one's answer
-                raise
-        if kind == "refused":
-            raise ExpectationError(*answer)
-        if kind == "failed":
-            raise CtxunitsError(f"Great Expectations could not run: {answer}")
-        return cast(Json, answer)
+        """The standard result of a suite on `table`: a dict of columns, or an Arrow table.
 
-    @property
-    def running(self) -> bool:
-        return self._child.poll() is None
-
-    def close(self) -> None:
-        self._child.kill()
-        self._child.wait()
+        Results are stored, so they list the rows that fail only with `list_rows`.
+        """
+        arguments = name, table, expectations, list_rows
+        try:
+            if self._worker is None:
+                return _validate(*arguments)
+            return self._worker.submit(_validate, *arguments).result()
+        except ExpectationError:
+            raise
+        except Exception as error:
+            self.is_broken = isinstance(error, BrokenExecutor)
+            raise CtxunitsError(f"Great Expectations could not run: {error!r}") from error
 
 
 def shared_validator() -> Validator:
     """This process's validator. The first call starts it, and does not wait for it."""
-    if not _validator_of(os.getpid()).running:
+    if _validator_of(os.getpid()).is_broken:
         _validator_of.cache_clear()
     return _validator_of(os.getpid())
 
 
 @cache
 def _validator_of(process: int) -> Validator:
-    return Validator()
+    # A daemon, such as the worker of a pool, may have no children.
+    return Validator(in_worker=not multiprocessing.current_process().daemon)
 
 
-def _send(pipe: IO[bytes], message: object) -> None:
-    pickle.dump(message, pipe)
-    pipe.flush()
+def _start_worker() -> ProcessPoolExecutor:
+    """The worker is spawned, since a fork would inherit the lake's lock and others' threads."""
+    worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_worker)
+    with _leaving_main_alone():
+        worker.submit(int)  # The first task starts the process.
+    # A process that multiprocessing started waits for its children before it ends its executors.
+    Finalize(None, worker.shutdown, exitpriority=_EXIT_PRIORITY)
+    return worker
 
 
-def _defer_statistics() -> None:
-    """`scipy.stats` is a third of the import, and only a few expectations ever call it."""
-    import scipy  # type: ignore[import-untyped]
+@contextmanager
+def _leaving_main_alone() -> Iterator[None]:
+    """A process that is spawned inside this does not run the user's script again.
 
-    spec: Any = importlib.util.find_spec("scipy.stats")
-    spec.loader = importlib.util.LazyLoader(spec.loader)
-    scipy.stats = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(scipy.stats)
+    That script may have no `__main__` guard. A main module whose spec has this name is skipped.
+    """
+    import __main__
+
+    spec, __main__.__spec__ = getattr(__main__, "__spec__", None), ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        __main__.__spec__ = spec
+
+
+def _prepare_worker() -> None:
+    """It loads in a thread, so that a parent with nothing to judge need not wait for it to end."""
+    os.environ.update(GX_ANALYTICS_ENABLED="false", OPENBLAS_NUM_THREADS="1")
+    warnings.simplefilter("ignore")
+    logging.disable()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    atexit.register(os._exit, 0)  # There is nothing to save, and unloading is slow.
+    _loading.acquire()
+    for task in (_load, _end_with_parent):
+        threading.Thread(target=task, daemon=True).start()
+
+
+def _load() -> None:
+    gc.disable()  # Collecting during the import takes a fifth of its time, and frees nothing.
+    # An error comes again in the first validation, which can report it.
+    with suppress(Exception), sparing_imports(_UNUSED, _SELDOM_USED):
+        _batches()
+    gc.freeze()
+    gc.enable()
+    _loading.release()
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed cannot shut its executor down."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)
 
 
 @cache
 def _batches() -> Any:
-    _defer_statistics()
     import great_expectations as gx
+    from great_expectations.data_context.types import base
 
-    context: Any = gx.get_context(mode="ephemeral")
-    context.variables.progress_bars = {"globally": False}
+    settings = base.DataContextConfig(
+        store_backend_defaults=base.InMemoryStoreBackendDefaults(init_temp_docs_sites=False),
+        analytics_enabled=False,
+        progress_bars=base.ProgressBarsConfig(globally=False),
+    )
+    context: Any = gx.get_context(settings, mode="ephemeral")
     asset = context.data_sources.add_pandas("ctxunits").add_dataframe_asset("day")
     return asset.add_batch_definition_whole_dataframe("whole")
 
 
 def _validate(name: str, table: Any, expectations: list[Json], list_rows: bool) -> Json:
+    with _loading:
+        batches = _batches()
     import pandas  # type: ignore[import-untyped]
     from great_expectations.core import ExpectationSuite
     from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
@@ -122,10 +161,13 @@ def _validate(name: str, table: Any, expectations: list[Json], list_rows: bool) 
         except Exception as error:
             raise ExpectationError(written["meta"], str(error.__cause__ or error)) from None
     frame = pandas.DataFrame(table) if isinstance(table, dict) else table.to_pandas()
-    # Results are stored, so they quote no values from the logs.
-    brief = {"result_format": "COMPLETE" if list_rows else "BASIC", "partial_unexpected_count": 0}
-    batch = _batches().get_batch({"dataframe": frame})
-    result: Json = batch.validate(ExpectationSuite(name, made), result_format=brief).to_json_dict()
+    detail = {
+        "result_format": "COMPLETE" if list_rows else "BASIC",
+        "partial_unexpected_count": 0,
+        "return_unexpected_index_query": False,
+    }
+    batch = batches.get_batch({"dataframe": frame})
+    result: Json = batch.validate(ExpectationSuite(name, made), result_format=detail).to_json_dict()
     for outcome in result["results"]:
         raised = outcome["exception_info"]
         for info in [raised] if "raised_exception" in raised else raised.values():
@@ -133,29 +175,3 @@ def _validate(name: str, table: Any, expectations: list[Json], list_rows: bool) 
                 meta = outcome["expectation_config"]["meta"]
                 raise ExpectationError(meta, info["exception_message"])
     return result
-
-
-def _serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # a library's stray print must not reach the parent as an answer
-    sys.modules.update(dict.fromkeys(_UNUSED))  # type: ignore[arg-type]
-    gc.disable()  # collecting during the import takes a fifth of its time, and frees nothing
-    try:
-        _batches()
-    except Exception as error:
-        sys.stdin.buffer.read(1)
-        _send(answers, ("failed", repr(error)))
-        return
-    gc.freeze()
-    gc.enable()
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        try:
-            _send(answers, ("result", _validate(*pickle.load(sys.stdin.buffer))))
-        except ExpectationError as error:
-            _send(answers, ("refused", error.args))
-        except Exception as error:
-            _send(answers, ("failed", repr(error)))
-
-
-if __name__ == "__main__":
-    _serve()

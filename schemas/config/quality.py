@@ -32,8 +32,10 @@ class Checks(Section):
     """Requests in which something was shown."""
     ledger_imbalance: Ceiling = Ceiling(block=0)
     """Rows of a source that were read, yet neither kept nor set aside."""
-    volume: Floor = Floor(warn=0.7, block=0.6)
+    volume: Floor = Floor(warn=0.7, block=0.25)
     """Requests, as a share of the usual number."""
+    suspect_volume: Floor = Floor(block=0.6)
+    """The same, on a day whose hours, rates or orphans are not as usual."""
     volume_surge: Ceiling = Ceiling(warn=2)
     """Requests, as a multiple of the usual number."""
     domain_volume: Floor = Floor(warn=0.5, block=0.2)
@@ -46,6 +48,16 @@ class Checks(Section):
     """The main action's rate in a domain, as a share of its usual rate."""
     action_surge: Ceiling = Ceiling(warn=1.5)
     """The main action's rate in a domain, as a multiple of its usual rate."""
+    overall_rate: Floor = Floor(warn=0.75, block=0.5)
+    """An action's rate over all labels that are not masked, as a share of its usual rate."""
+    overall_surge: Ceiling = Ceiling(warn=1.5)
+    """An action's rate over all labels that are not masked, as a multiple of its usual rate."""
+    source_volume: Floor = Floor(warn=0.6, block=0.25)
+    """A source's rows, as a share of the number that is usual for the day's requests."""
+    lost_hours: Ceiling = Ceiling(warn=0, block=1)
+    """The hours in which a source has less than a quarter of the rows that it should have."""
+    uncovered: Ceiling = Ceiling(warn=0)
+    """The hours that an action's logs do not cover, whose labels are masked."""
     silent_hours: Ceiling = Ceiling(warn=0, block=0.25)
     """The share of shown items in busy hours that got no main action at all."""
     quiet_hours: Ceiling = Ceiling(warn=6)
@@ -70,6 +82,10 @@ class Checks(Section):
     """The rise in the share of a feature's values that are missing."""
     drift: Ceiling = Ceiling(warn=0.25)
     """The population stability index of a feature, against the days before."""
+    table_delay: Ceiling = Ceiling(warn=2, block=7)
+    """The days by which a table is older than it was when it was last renewed."""
+    table_age: Ceiling = Ceiling(warn=7)
+    """The age in days of a table that has not been seen to be renewed."""
 
     @field_validator("*")
     @classmethod
@@ -96,7 +112,7 @@ class Quality(Section):
     min_requests: PositiveInt = 1000
     """Rates and drift are judged only from this many requests on."""
     baseline_days: int = Field(default=7, ge=0, le=56)
-    """What is usual is taken from this many days before the day."""
+    """What is usual is taken from this many accepted days before the day."""
     checks: Checks = Checks()
     expectations: tuple[Expectation, ...] = ()
     """Further expectations, which are validated with the built-in ones."""

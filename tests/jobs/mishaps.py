@@ -18,6 +18,7 @@ import ctxunits.jobs.forget  # noqa: F401
 from ctxunits.jobs.cli import lake, main
 from ctxunits.jobs.steps import plan
 from ctxunits.pipelines.quality import gate
+from ctxunits.pipelines.quality.validator import Validator
 
 
 def meet(mishap, write):
@@ -51,7 +52,8 @@ def run(mishap, write, *arguments):
 
 
 if __name__ == "__main__":
-    validator = gate.shared_validator()
+    validator = Validator(in_worker=False)
+    validator.validate("loaded before the forks", {"x": [1]}, [])
     for module in (gate, lake, plan):
         module.shared_validator = lambda: validator
     print(json.dumps([run(*case) for case in json.loads(sys.argv[1])]))

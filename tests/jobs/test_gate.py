@@ -15,9 +15,10 @@ from ctxunits.jobs.config import load_config
 from ctxunits.jobs.report import report
 from ctxunits.jobs.steps import pack
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.records import Records
+from ctxunits.pipelines.lake.records import Records, read_ledger
 from ctxunits.pipelines.simulator import Simulation, simulate
 from ctxunits.schemas.errors import InputError
+from tests.jobs.shop import Shop, at, days, march, run
 
 DAYS = [date(2026, 3, day) for day in (1, 2, 3)]
 LAST = DAYS[-1]
@@ -52,9 +53,19 @@ def lose_clicks(config):
     Path(config.sources["clicks"].path[0].format(day=LAST)).unlink()
 
 
-def halve_traffic(config, day=LAST):
-    half = pl.col("req").cast(pl.Int64) % 2 == 0
-    rewrite(config, ["search", "feed", "clicks"], lambda rows: rows.filter(half), day)
+def thin_traffic(config, day=LAST, every=5, sources=("search", "feed", "clicks")):
+    kept = pl.col("req").cast(pl.Int64) % every == 0
+    rewrite(config, sources, lambda rows: rows.filter(kept), day)
+
+
+def lose_exposures(config):
+    thin_traffic(config, every=2, sources=["search", "feed"])
+
+
+def without_hours(*hours):
+    kept = ~pl.col("ts").dt.hour().is_in(hours)
+    sources = ["search", "feed", "clicks"]
+    return lambda config: rewrite(config, sources, lambda rows: rows.filter(kept))
 
 
 def in_seconds(*sources):
@@ -66,9 +77,9 @@ def records(config):
     return Records.load(Lake(config.output)).latest
 
 
-def stop_of(config, days=DAYS, **options):
+def stop_of(config, asked=DAYS, **options):
     with pytest.raises(StoppedDays) as raised:
-        build(config, days, **options)
+        build(config, asked, **options)
     return raised.value.result
 
 
@@ -76,11 +87,22 @@ def stop_of(config, days=DAYS, **options):
     ("damage", "cause"),
     [
         (lose_clicks, "0 items got a click"),
-        (halve_traffic, "requests are 50% of the usual number"),
+        (thin_traffic, "requests are 20% of the usual number"),
+        (lose_exposures, "50% of the usual number, with unusual hours, rates or orphans"),
+        (without_hours(18, 19, 20), "are missing in 3 of the hours"),
+        (without_hours(21, 22, 23), "are missing in 3 of the hours"),
         (in_seconds("search", "feed"), "time_unit"),
         (in_seconds("clicks"), "time_unit"),
     ],
-    ids=["no clicks", "half the traffic", "exposures in seconds", "clicks in seconds"],
+    ids=[
+        "no clicks",
+        "a fifth of the traffic",
+        "half the exposures",
+        "peak hours",
+        "a stall",
+        "exposures in seconds",
+        "clicks in seconds",
+    ],
 )
 def test_a_broken_day_is_stopped_and_the_others_go_on(config, damage, cause):
     damage(config)
@@ -97,12 +119,12 @@ def test_the_earlier_version_is_served_until_an_override(config):
         "passed"
     }
     before = store.pointers()[str(LAST)]
-    halve_traffic(config)
+    thin_traffic(config)
 
     command = [Path(sys.executable).with_name("ctxunits"), "build", config.file]
     stopped = subprocess.run(command, capture_output=True, text=True, check=False)
     assert stopped.returncode == 3
-    assert "2026-03-03 was stopped: requests are 50%" in stopped.stderr
+    assert "2026-03-03 was stopped: requests are 20%" in stopped.stderr
     assert store.pointers()[str(LAST)] == before
 
     assert build(config, [LAST], override="a strike").published == [LAST]
@@ -110,9 +132,56 @@ def test_the_earlier_version_is_served_until_an_override(config):
     assert "a strike" in Path(report(config, LAST)).read_text()
 
 
+def test_a_quiet_day_is_published_and_the_last_line_tells_of_it(config):
+    thin_traffic(config, every=2)
+    rewrite(config, ["search"], lambda rows: pl.concat([rows, rows.head(3)]))
+    other = config.model_copy(update={"output": f"{config.output}-other"})
+    result = build(other)
+    assert "requests are 50% of the usual number" in result.warnings[LAST]
+    ledger = pl.DataFrame(read_ledger(records(other).values()))
+    assert result.rejected["duplicate"] == ledger.filter(entry="duplicate")["rows"].sum() >= 3
+    assert build(other).remarks == ""
+
+    last_line = run("build", config.file).stdout.splitlines()[-1]
+    assert last_line == result.remarks
+    assert last_line.startswith(f"rejected rows: {sum(result.rejected.values()):,} (")
+    assert f"(on {LAST}, requests are 50% of the usual number)" in last_line
+
+
+def shop_that_shrinks(folder):
+    """It has 24 requests on each of two days, and 4 on each of the next nine."""
+    shop = Shop(folder, quality={"min_requests": 4}, history={"lookback": "1h"})
+    shop.settings["features"]["derived"] = False
+    row = {"uid": "ed", "sku": "tea", "pos": 1, "price": 3, "shelf": "top"}
+    shop.trade(*range(1, 12))
+    for day in (1, 2):
+        more = [{"req": f"{day}-{n}", **row, "ts": at(day, 10)} for n in range(20)]
+        columns = ("req", "uid", "sku", "ts", "pos", "price", "shelf")
+        shop.write("shown", day, [{key: r[key] for key in columns} for r in more], append=True)
+    return shop
+
+
+def test_a_lasting_fall_stays_stopped_in_any_order_until_one_override(tmp_path):
+    shop = shop_that_shrinks(tmp_path)
+    assert list(stop_of(shop.config, [march(11)]).stopped) == [march(11)]
+    assert list(stop_of(shop.config, None).stopped) == days(3, 11)
+    assert stop_of(shop.config, None).built == {}
+
+    shop.build([march(3)], override="a market was closed")
+    assert shop.build().published == days(4, 11)
+    outcomes = [record.verdict.outcome for record in records(shop.config).values()]
+    assert (outcomes.count("overridden"), shop.build().built) == (1, {})
+
+
+def test_a_command_leaves_other_libraries_whole(config):
+    after = "import sys; assert 'scipy.linalg' not in sys.modules; import scipy.linalg"
+    code = f"from ctxunits.jobs.cli import app; app(standalone_mode=False); {after}"
+    subprocess.run([sys.executable, "-c", code, "build", config.file], check=True)
+
+
 @pytest.mark.spark
 def test_verdicts_do_not_depend_on_the_engine_or_the_order_of_builds(config, spark):
-    halve_traffic(config, DAYS[1])
+    thin_traffic(config, DAYS[1])
     other = config.model_copy(update={"output": f"{config.output}-other"})
     assert list(stop_of(config, engine="spark", buckets=3).stopped) == [DAYS[1]]
     build(other, [DAYS[2]])

@@ -13,9 +13,10 @@ from ctxunits.pipelines.quality.checks import missing_share
 from ctxunits.pipelines.quality.day import Counts, DayMetrics, added
 from ctxunits.pipelines.quality.report.charts import Chart
 from ctxunits.pipelines.quality.verdict import Verdict
+from ctxunits.pipelines.stages.days import describe_days
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import SECOND
-from ctxunits.schemas.tables import KEPT, MISPLACED, READ, Reason
+from ctxunits.schemas.tables import KEPT, MISPLACED, OTHER_USER, READ, Reason
 
 _MOST_SERIES = 6
 # A rate over fewer items than this is noise, and would set the chart's scale.
@@ -41,6 +42,7 @@ def day_page(
         _rates(metrics, "shown_at", "acted_at", f"Rate of {action} by position", first=1),
         _rates(metrics, "shown", "acted", f"Rate of {action} by hour", first=0),
         _by_domain(metrics, "requests", "Requests by hour", range(24)),
+        _sources(metrics),
         _by_domain(metrics, "list_length", "Requests by items shown", ()),
         _histories(history_lengths),
         _delays(metrics),
@@ -50,7 +52,7 @@ def day_page(
         config,
         metrics=metrics,
         verdict=day.verdict,
-        entries=[entry for entry in (READ, KEPT, *Reason, MISPLACED) if entry in used],
+        entries=[entry for entry in (READ, KEPT, *Reason, MISPLACED, OTHER_USER) if entry in used],
         charts=[chart for chart in charts if chart],
         missing={name: missing_share(metrics, name) for name in config.features.declared},
         rejected=rejected,
@@ -105,6 +107,8 @@ def _templates() -> Environment:
     )
     templates.filters["whole"] = "{:,.0f}".format
     templates.filters["of"] = lambda part, whole: f"{part / whole:.1%}" if whole else "–"
+    templates.filters["spans"] = _hour_spans
+    templates.globals["describe_days"] = describe_days
     return templates
 
 
@@ -145,6 +149,29 @@ def _by_domain(metrics: DayMetrics, metric: str, title: str, at_least: Iterable[
     )
 
 
+def _sources(metrics: DayMetrics) -> Chart:
+    """Shares and not counts, so that a small source's gap shows beside a large one."""
+    largest = sorted(metrics.subjects("logged"), key=lambda name: -metrics.total("logged", name))
+    series = {name: metrics.counts("logged", name) for name in sorted(largest[:_MOST_SERIES])}
+    keys = _keys(series, range(24))
+    return Chart("Each source's rows by hour", keys, _shares(series, keys), "lines", percent=True)
+
+
+def _shares(series: Mapping[str, Counts], keys: list[str]) -> dict[str, list[float]]:
+    return {
+        name: [counts.get(key, 0) / (sum(counts.values()) or 1) for key in keys]
+        for name, counts in series.items()
+    }
+
+
+def _hour_spans(hours: Iterable[str]) -> str:
+    """Hours that follow each other are joined: 9, 10 and 21 are "09:00–11:00, 21:00–22:00"."""
+    numbers = set(map(int, hours))
+    starts = sorted(hour for hour in numbers if hour - 1 not in numbers)
+    stops = sorted(hour + 1 for hour in numbers if hour + 1 not in numbers)
+    return ", ".join(f"{a:02}:00–{b:02}:00" for a, b in zip(starts, stops, strict=True))
+
+
 def _rates(metrics: DayMetrics, whole: str, part: str, title: str, first: int) -> Chart:
     shown, acted = _domain_counts(metrics, whole), _domain_counts(metrics, part)
     keys = [key for key in _keys(shown) if int(key) >= first]
@@ -167,12 +194,10 @@ def _histories(lengths: Sequence[int]) -> Chart:
 def _delays(metrics: DayMetrics) -> Chart:
     series = {action: metrics.counts("delay", action) for action in metrics.subjects("delay")}
     keys = _keys(series)
-    shares = {
-        action: [counts.get(key, 0) / sum(counts.values()) for key in keys]
-        for action, counts in series.items()
-    }
     labels = [f"<{_span(2 ** int(key))}" for key in keys]
-    return Chart("Actions by delay until known", labels, shares, "lines", percent=True)
+    return Chart(
+        "Actions by delay until known", labels, _shares(series, keys), "lines", percent=True
+    )
 
 
 def _span(seconds: int) -> str:

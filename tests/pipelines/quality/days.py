@@ -4,27 +4,30 @@ from datetime import date, timedelta
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ctxunits.jobs.config import parse_config
+from ctxunits.pipelines.quality.baseline import choose_baseline
 from ctxunits.pipelines.quality.day import summarize
+from ctxunits.pipelines.quality.gate import Gate
 from ctxunits.pipelines.quality.metrics import measure
 from ctxunits.pipelines.quality.report.pages import JudgedDay
 from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.pipelines.stages.days import day_start
-from ctxunits.schemas.config.base import DAY
+from ctxunits.schemas.config.base import DAY, HOUR
 from ctxunits.schemas.tables import LEDGER
 
 TODAY = date(2026, 3, 10)
 IDS = {"request_id": "req", "user_id": "uid", "item_id": "sku", "time": "ts"}
 
 
-def make_config(**sections):
+def make_config(more_sources=(), **sections):
     sources = {
         "shown": {"role": "exposures", "path": "shown.csv", "columns": IDS},
         "clicks": {"role": "actions", "path": "clicks.csv", "action": "click", "columns": IDS},
     }
     features = {"item": {"price": "numeric"}, "context": {"device": "categorical"}}
-    return parse_config({"sources": sources, "features": features, **sections})
+    return parse_config({"sources": sources | dict(more_sources), "features": features, **sections})
 
 
 def make_units(
@@ -35,6 +38,7 @@ def make_units(
     rate=0.1,
     domains=("feed", "search"),
     hours=24,
+    lost_hours=(),
     clicked_hours=24,
     price=20.0,
     priced=1.0,
@@ -43,6 +47,8 @@ def make_units(
 ):
     random = np.random.default_rng([day.toordinal(), requests])
     offset = random.integers(0, hours * DAY // 24, requests)
+    offset = offset[~np.isin(offset // HOUR, lost_hours)]
+    requests = len(offset)
     time = day_start(day, "UTC") + offset
     owner = np.repeat(np.arange(requests), length)
     clicked = (random.random(len(owner)) < rate) & (offset[owner] < clicked_hours * DAY // 24)
@@ -79,7 +85,7 @@ def make_units(
 def make_day(day=TODAY, requests=3000, *, entries=None, as_of=None, **traits):
     """A day's metrics. `entries` changes a ledger in which every row was kept."""
     metrics = measure(make_units(day, requests, **traits), make_config())
-    as_of = as_of or day_start(TODAY, "UTC") + 2 * DAY
+    as_of = as_of or day_start(max(day, TODAY), "UTC") + 2 * DAY
     counted = summarize(day, as_of, metrics, LEDGER.empty_table())
     kept = {"shown": counted.total("shown"), "clicks": counted.total("acted")}
     rows = {(source, entry): int(n) for source, n in kept.items() for entry in ("read", "kept")}
@@ -87,7 +93,9 @@ def make_day(day=TODAY, requests=3000, *, entries=None, as_of=None, **traits):
         {"day": day, "source": source, "entry": entry, "rows": n}
         for (source, entry), n in (rows | (entries or {})).items()
     ]
-    return summarize(day, as_of, metrics, pa.Table.from_pylist(ledger, LEDGER))
+    made = summarize(day, as_of, metrics, pa.Table.from_pylist(ledger, LEDGER))
+    made.metrics["logged"] = {"shown": made.counts("shown"), "clicks": made.counts("acted")}
+    return made
 
 
 def accepted(days):
@@ -96,6 +104,36 @@ def accepted(days):
         day: JudgedDay(metrics, Verdict(day, (), {"requests": {"": metrics.total("targets")}}))
         for day, metrics in days.items()
     }
+
+
+def judge(day, earlier=None, override=None, config=None, **quality):
+    """The day's verdict, after `earlier` days that all passed."""
+    return judge_after(
+        day, accepted(earlier or {}), override, config or make_config(quality=quality)
+    )
+
+
+def judge_after(day, judged, override, config):
+    def read(highest):
+        units = make_units()
+        return units.filter(pc.less_equal(units["user_hash"], highest))
+
+    baseline = choose_baseline(day.day, judged, config.quality)
+    return Gate(config).judge(day, baseline, override, read)
+
+
+def judge_in_turn(days, overridden=(), config=None):
+    """Each day's verdict after those before it. `overridden` has places in `days`."""
+    judged = {}
+    for place, day in enumerate(days):
+        override = "as it should be" if place in overridden else None
+        verdict = judge_after(day, judged, override, config or make_config())
+        judged[day.day] = JudgedDay(day, verdict)
+    return [day.verdict for day in judged.values()]
+
+
+def failed(verdict, severity):
+    return {finding.check for finding in verdict.findings if finding.severity == severity}
 
 
 def week_before(**traits):

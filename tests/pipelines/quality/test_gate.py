@@ -6,9 +6,8 @@ import pyarrow.compute as pc
 import pytest
 import yaml
 
-from ctxunits.pipelines.quality.baseline import choose_baseline
 from ctxunits.pipelines.quality.checks import PHRASES
-from ctxunits.pipelines.quality.gate import Gate, miscounts
+from ctxunits.pipelines.quality.gate import miscounts
 from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.pipelines.shards.manifest import DayCounts
 from ctxunits.pipelines.stages.days import day_start
@@ -17,33 +16,20 @@ from ctxunits.schemas.config.quality import Checks, Floor
 from ctxunits.schemas.errors import ConfigError
 from tests.pipelines.quality.days import (
     TODAY,
-    accepted,
-    make_config,
+    failed,
+    judge,
     make_day,
     make_units,
     week_before,
 )
 
 ALL_ORPHANS = [("clicks", "read"), ("clicks", "orphan action")]
+HALF_ORPHANS = {("clicks", "read"): 1800, ("clicks", "kept"): 900, ("clicks", "orphan action"): 900}
 
 
 @pytest.fixture(scope="module")
 def week():
     return week_before()
-
-
-def judge(day, earlier=None, override=None, **quality):
-    def read(highest):
-        units = make_units()
-        return units.filter(pc.less_equal(units["user_hash"], highest))
-
-    config = make_config(quality=quality)
-    baseline = choose_baseline(day.day, accepted(earlier or {}), config.quality)
-    return Gate(config).judge(day, baseline, override, read)
-
-
-def failed(verdict, severity):
-    return {finding.check for finding in verdict.findings if finding.severity == severity}
 
 
 def test_every_check_has_a_phrase():
@@ -53,7 +39,7 @@ def test_every_check_has_a_phrase():
 def test_a_usual_day_passes_and_keeps_the_standard_result(week):
     verdict = judge(make_day(), week)
     assert (verdict.outcome, verdict.cause) == ("passed", "")
-    assert verdict.readings.keys() >= PHRASES.keys()
+    assert verdict.readings.keys() >= {"volume", "source_volume", "lost_hours", "action_rate"}
     result = verdict.results["metrics"]
     assert result["success"]
     assert result["statistics"]["successful_expectations"] == len(result["results"]) == 4
@@ -64,7 +50,14 @@ def test_a_usual_day_passes_and_keeps_the_standard_result(week):
     ("check", "traits"),
     [
         ("orphans", {"requests": 0, "entries": dict.fromkeys(ALL_ORPHANS, 1800)}),
-        ("volume", {"requests": 1500}),
+        ("volume", {"requests": 700}),
+        ("lost_hours", {"lost_hours": (11, 12, 13)}),
+        ("lost_hours", {"lost_hours": (21, 22, 23)}),
+        ("lost_hours", {"clicked_hours": 21}),
+        ("suspect_volume", {"requests": 1500, "rate": 0.06}),
+        ("suspect_volume", {"requests": 1500, "entries": HALF_ORPHANS}),
+        ("overall_rate", {"requests": 900, "rate": 0.03}),
+        ("actions", {"requests": 900, "rate": 0}),
         ("volume", {"requests": 10}),
         ("domain_volume", {"domains": ["feed"]}),
         ("list_length", {"length": 3}),
@@ -94,7 +87,7 @@ def test_defaults_stop_a_broken_day(week, check, traits):
         ("volume", {"requests": 1950}),
         ("volume_surge", {"requests": 7000}),
         ("action_surge", {"rate": 0.2}),
-        ("quiet_hours", {"hours": 12}),
+        ("lost_hours", {"lost_hours": (12,)}),
         ("position_gaps", {"step": 2}),
         ("drift", {"price": 2000}),
         ("duplicates", {"entries": {("shown", "read"): 36_000, ("shown", "duplicate"): 18_000}}),
@@ -106,9 +99,19 @@ def test_an_odd_day_warns_and_goes_on(week, check, traits):
 
 
 def test_the_cause_names_the_fault_and_its_key(week):
-    assert judge(make_day(requests=1500), week).cause == (
-        "requests are 50% of the usual number (quality.checks.volume.block: 0.6)"
+    assert judge(make_day(requests=600), week, checks={"domain_volume": {"block": None}}).cause == (
+        "requests are 20% of the usual number (quality.checks.volume.block: 0.25)"
     )
+
+
+@pytest.mark.parametrize("requests", [750, 900, 1500])
+def test_an_even_fall_only_warns_down_to_a_quarter(week, requests):
+    verdict = judge(make_day(requests=requests), week, checks={"domain_volume": {"warn": None}})
+    assert (verdict.outcome, failed(verdict, "warn")) == ("warned", {"volume"})
+
+
+def test_a_first_day_that_ends_early_warns():
+    assert failed(judge(make_day(hours=12)), "warn") == {"quiet_hours"}
 
 
 def test_a_first_day_with_no_clicks_is_stopped():
@@ -129,12 +132,13 @@ def test_a_running_day_is_compared_with_the_same_hours(week):
 
 
 def test_a_quiet_weekday_is_usual_from_its_second_week(week):
-    week_ago = TODAY - timedelta(days=7)
-    assert not judge(make_day(requests=1200), week | {week_ago: make_day(week_ago, 1250)}).stopped
+    week_ago, before = (TODAY - timedelta(days=n) for n in (7, 8))
+    week = week | {before: make_day(before)}
+    assert not judge(make_day(requests=600), week | {week_ago: make_day(week_ago, 650)}).stopped
 
 
 def test_a_quiet_first_weekend_is_stopped_with_advice(week):
-    saturday = make_day(date(2026, 3, 7), 1200)
+    saturday = make_day(date(2026, 3, 7), 600)
     assert "no weekend is known yet" in judge(saturday, week).cause
     last_saturday = date(2026, 2, 28)
     assert "weekend" not in judge(saturday, week | {last_saturday: make_day(last_saturday)}).cause
@@ -147,14 +151,14 @@ def test_days_outside_the_baseline_change_no_verdict(week):
 
 
 def test_a_limit_can_be_moved_or_turned_off(week):
-    verdict = judge(make_day(requests=1500), week, checks={"volume": {"block": None}})
+    verdict = judge(make_day(requests=700), week, checks={"volume": {"block": None}})
     assert "volume" in failed(verdict, "warn")
     assert not verdict.stopped
     assert judge(make_day(), week, checks={"requests": {"block": 5000}}).stopped
 
 
 def test_an_override_is_recorded_and_cannot_publish_nothing(week):
-    verdict = judge(make_day(requests=1500), week, "a public holiday")
+    verdict = judge(make_day(requests=600), week, "a public holiday")
     assert (verdict.outcome, verdict.override) == ("overridden", "a public holiday")
     assert verdict.feeds_history
     assert verdict.with_faults(["a.tar: wrong checksum"]).cause == "a.tar: wrong checksum"

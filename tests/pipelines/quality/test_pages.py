@@ -2,12 +2,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from ctxunits.pipelines.quality.baseline import choose_baseline
-from ctxunits.pipelines.quality.gate import Gate
 from ctxunits.pipelines.quality.report.charts import Chart
 from ctxunits.pipelines.quality.report.pages import JudgedDay, day_page, index_page
 from ctxunits.schemas.tables import REJECTED
-from tests.pipelines.quality.days import accepted, make_config, make_day, week_before
+from tests.pipelines.quality.days import judge, make_config, make_day, week_before
 
 MARKUP = '<b id="x">tea & "cake"</b> {{ 1 }}'
 
@@ -27,9 +25,7 @@ class Page(HTMLParser):
 
 
 def judged(day, earlier=None, override=None):
-    config = make_config()
-    baseline = choose_baseline(day.day, accepted(earlier or {}), config.quality)
-    return JudgedDay(day, Gate(config).judge(day, baseline, override, None))
+    return JudgedDay(day, judge(day, earlier, override))
 
 
 def page_of(day, rejected=()):
@@ -37,11 +33,11 @@ def page_of(day, rejected=()):
 
 
 def test_the_verdict_and_its_cause_come_first():
-    page = page_of(judged(make_day(requests=1500), week_before()))
-    order = ["stopped", "requests are 50% of the usual number", "Ledger", "click by position"]
+    page = page_of(judged(make_day(requests=700), week_before()))
+    order = ["stopped", "requests are 23% of the usual number", "Ledger", "click by position"]
     order += ["items shown", "units of history", "delay", "Domains", "Features", "Heaviest users"]
     assert sorted(order, key=page.text.index) == order
-    assert page.tags.count("svg") == 6
+    assert page.tags.count("svg") == 7
 
 
 def test_log_text_stays_text_and_nothing_is_loaded():
@@ -72,3 +68,14 @@ def test_bars_stack_up_to_a_round_top():
     assert [text for _, text in chart.grid()] == ["0", "10", "20", "30", "40"]
     assert (high.y, high.y + high.height) == (Chart.TOP, low.y)
     assert alone.height == 2 * low.height
+
+
+def test_the_page_says_which_hours_are_uncovered_and_how_old_each_table_is():
+    day = make_day()
+    day.metrics["uncovered"] = {"click": {"9": 0.5, "10": 1, "21": 1}}
+    day.metrics["table_age"] = {"catalogue": {"": 19.0}}
+    text = page_of(judged(day, week_before())).text
+    assert "the logs of click miss 2.5 hours, whose labels are masked" in text
+    assert "09:00–11:00, 21:00–22:00" in text
+    assert "catalogue is 19 days old" in text
+    assert "Compared with 2026-03-03" in text

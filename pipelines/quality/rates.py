@@ -1,0 +1,90 @@
+"""Checks of each action: that its logs cover the day, and that it is taken as often as usual."""
+
+from collections.abc import Iterator
+
+from ctxunits.pipelines.quality.comparison import ENOUGH_ROWS, Comparison, Reading, ratio
+from ctxunits.pipelines.quality.day import DayMetrics
+
+# An hour that should see this many actions sees none about twice in a billion.
+_BUSY_HOUR = 20
+
+
+def coverage(today: DayMetrics) -> Iterator[Reading]:
+    for action in today.subjects("uncovered"):
+        yield "uncovered", action, today.total("uncovered", action)
+
+
+def rates(day: Comparison) -> Iterator[Reading]:
+    """The main action is judged by domain where one is large enough, and the others as a whole."""
+    by_domain = [
+        reading for domain in day.today.subjects("requests") for reading in _rate_in(day, domain)
+    ]
+    yield from by_domain
+    for action in day.config.action_names[1 if by_domain else 0 :]:
+        yield from _overall_rate(day, action)
+    if day.main_logs or day.is_in_row:
+        yield from _presence(day)
+        yield from _silent_hours(day)
+
+
+def _settled_hours(day: Comparison, metrics: DayMetrics) -> list[str]:
+    """The hours whose main action has had its whole window to come."""
+    wait = 0 if day.is_in_row else day.config.actions[day.main_action].window
+    return [str(hour) for hour in range(day.hours_until(metrics, metrics.as_of - wait))]
+
+
+def _presence(day: Comparison) -> Iterator[Reading]:
+    today = day.today
+    usual = day.baseline.usual(
+        lambda other: ratio(other.total("acted"), other.total("shown")) or None
+    )
+    if usual is None or usual.low * today.total("shown") >= _BUSY_HOUR:
+        # The next day's log answers the last few items, and must not hide a missing one.
+        is_logged = day.is_in_row or any(map(today.rows_read, day.main_logs))
+        yield "actions", "", today.total("acted") if is_logged else 0
+
+
+def _silent_hours(day: Comparison) -> Iterator[Reading]:
+    shown, acted = day.today.counts("shown"), day.today.counts("acted")
+    if acted:
+        rate = sum(acted.values()) / sum(shown[hour] for hour in acted)
+        silent = (shown.get(h, 0) for h in _settled_hours(day, day.today) if h not in acted)
+        busy = sum(items for items in silent if items * rate >= _BUSY_HOUR)
+        yield "silent_hours", "", busy / sum(shown.values())
+
+
+def _rate_in(day: Comparison, domain: str) -> Iterator[Reading]:
+    def counts(metrics: DayMetrics) -> list[float]:
+        gaps = metrics.counts("uncovered", day.main_action)
+        hours = [hour for hour in _settled_hours(day, metrics) if hour not in gaps]
+        by_hour = (metrics.counts(name, domain) for name in ("requests", "shown", "acted"))
+        return [sum(found.get(hour, 0) for hour in hours) for found in by_hour]
+
+    def rate(metrics: DayMetrics) -> float | None:
+        requests, shown, acted = counts(metrics)
+        return ratio(acted, shown) if requests >= day.enough else None
+
+    usual, now = day.baseline.usual(rate), rate(day.today)
+    if now is not None and usual and usual.low * counts(day.today)[1] >= ENOUGH_ROWS:
+        yield "action_rate", domain, now / usual.low
+        yield "action_surge", domain, now / usual.high
+
+
+def _overall_rate(day: Comparison, action: str) -> Iterator[Reading]:
+    """Over the labels that are not masked, since the others teach a model nothing."""
+
+    def labels(metrics: DayMetrics) -> float:
+        return metrics.total("shown") - metrics.total("masked", action)
+
+    def rate(metrics: DayMetrics) -> float | None:
+        taken = metrics.total("positives", action) - metrics.total("masked_positives", action)
+        return ratio(taken, labels(metrics))
+
+    def usual_rate(metrics: DayMetrics) -> float | None:
+        is_whole = labels(metrics) >= metrics.total("shown") / 2
+        return rate(metrics) if is_whole or not metrics.counts("uncovered", action) else None
+
+    usual, now = day.baseline.usual(usual_rate), rate(day.today)
+    if now is not None and usual and usual.low * labels(day.today) >= ENOUGH_ROWS:
+        yield "overall_rate", action, now / usual.low
+        yield "overall_surge", action, now / usual.high

@@ -1,0 +1,80 @@
+"""The checks of the sources and actions beside the main ones."""
+
+from datetime import timedelta
+
+import pytest
+
+from tests.pipelines.quality.days import (
+    IDS,
+    TODAY,
+    failed,
+    judge,
+    judge_in_turn,
+    make_config,
+    make_day,
+)
+
+HOURS = range(24)
+CONFIG = make_config(
+    {
+        "orders": {"role": "actions", "path": "orders.csv", "action": "order", "columns": IDS},
+        "views": {
+            "role": "events",
+            "path": "views.csv",
+            "domain": "views",
+            "columns": {key: IDS[key] for key in ("user_id", "item_id", "time")},
+        },
+    },
+    actions={"click": {}, "order": {}},
+)
+
+
+def shop_day(day=TODAY, orders=30, views=100, viewed=HOURS, uncovered=(), matched=1.0):
+    """`orders` and `views` are rows an hour. Uncovered hours have no order, and masked labels."""
+    made = make_day(day)
+    ordered = {str(hour): orders for hour in HOURS if hour not in uncovered}
+    made.metrics["logged"] |= {"orders": ordered, "views": {str(hour): views for hour in viewed}}
+    for name in ("orders", "views"):
+        made.ledger[name] = dict.fromkeys(("read", "kept"), int(made.total("logged", name)))
+    masked = sum(made.counts("shown")[str(hour)] for hour in uncovered)
+    made.metrics["positives"]["order"] = {"": sum(ordered.values()) * matched}
+    made.metrics["masked"] = {"order": {"": masked}}
+    if uncovered:
+        made.metrics["uncovered"] = {"order": {str(hour): 1.0 for hour in uncovered}}
+    return made
+
+
+@pytest.fixture(scope="module")
+def week():
+    return {day: shop_day(day) for day in (TODAY - timedelta(n) for n in range(1, 8))}
+
+
+@pytest.mark.parametrize(
+    ("traits", "checks"),
+    [
+        ({}, set()),
+        ({"views": 0}, {"source_volume"}),
+        ({"views": 15}, {"source_volume"}),
+        ({"viewed": range(21)}, {"lost_hours"}),
+        ({"orders": 2}, {"source_volume", "overall_rate"}),
+        ({"matched": 0.1}, {"overall_rate"}),
+        ({"orders": 2, "uncovered": range(12)}, {"source_volume", "overall_rate"}),
+    ],
+    ids=str,
+)
+def test_a_source_that_breaks_stops_the_day(week, traits, checks):
+    assert failed(judge(shop_day(**traits), week, config=CONFIG), "block") == checks
+
+
+@pytest.mark.parametrize("uncovered", [HOURS, range(6, 24), range(11, 14)], ids=str)
+def test_a_lesser_action_with_masked_hours_only_warns(week, uncovered):
+    verdict = judge(shop_day(uncovered=uncovered), week, config=CONFIG)
+    assert (verdict.outcome, failed(verdict, "warn")) == ("warned", {"uncovered"})
+    assert f"the logs of order miss {len(uncovered)} hours" in verdict.cause
+
+
+def test_a_log_that_returns_collapsed_after_a_long_gap_is_stopped():
+    traits = [{}, *9 * [{"uncovered": HOURS}], {"orders": 2}]
+    days = [shop_day(TODAY + timedelta(n), **of_day) for n, of_day in enumerate(traits)]
+    outcomes = [verdict.outcome for verdict in judge_in_turn(days, config=CONFIG)]
+    assert outcomes == ["passed", *9 * ["warned"], "stopped"]
