@@ -13,7 +13,8 @@ from ctxunits.pipelines.lake.exports import export_time, read_kept_tables
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.survey import coverage_of
-from ctxunits.pipelines.sources import SourceReader, find_files
+from ctxunits.pipelines.lake.table_days import dump_time
+from ctxunits.pipelines.sources import SourceFile, SourceReader, find_files
 from ctxunits.pipelines.stages.context_units import ContextUnits, make_context_units
 from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.days import day_start, days_of
@@ -70,11 +71,20 @@ def read_source(config: Config, name: str, days: list[date] | None) -> SourceSam
             for reason, count, detail in reasons.rows():
                 sample.set_aside[reason] += count
                 sample.examples.setdefault(reason, detail)
-            frames.append(mapped.rows)
+            frames.append(_dated(config, name, file, mapped.rows))
         if sample.cut_short:
             break
     sample.rows = stack(frames)
     return sample
+
+
+def _dated(config: Config, name: str, file: SourceFile, rows: pl.DataFrame) -> pl.DataFrame:
+    """Returns the rows, with when they became available if they are a day's dump of a table."""
+    source = config.sources[name]
+    if not (source.is_table and file.day and len(rows)):
+        return rows
+    dumped = dump_time(config, source, file, lambda time: (rows["time"] < time).any())
+    return rows.with_columns(available_time=pl.lit(dumped, pl.Int64)) if dumped else rows
 
 
 def build_sample(

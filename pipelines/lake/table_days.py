@@ -1,21 +1,21 @@
 """Chooses the versions of an item or user table that each day takes, and says how old they are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.lake.exports import export_time, modified_time, read_columns
-from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.files import Lake, row_groups_within
 from ctxunits.pipelines.lake.records import DayRecord, Export, Inputs, Snapshot
 from ctxunits.pipelines.sources import SourceFile
 from ctxunits.pipelines.stages.days import day_end, day_start, margin_days
 from ctxunits.pipelines.stages.grouping import Ints
-from ctxunits.pipelines.stages.versions import TIMES
-from ctxunits.schemas.config import Config
+from ctxunits.pipelines.stages.versions import ALWAYS, TIMES
+from ctxunits.schemas.config import Config, Source
 from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.tables import FEATURE
 
@@ -113,22 +113,36 @@ class DailyTable:
 
     @cached_property
     def _dump_times(self) -> dict[SourceFile, int]:
-        """When each file counts from, if its rows' own times cannot say.
+        source = self.config.sources[self.name]
+        times = {
+            file: dump_time(self.config, source, file, partial(self._has_rows_before, paths))
+            for file, paths in self.copies.items()
+        }
+        return {file: time for file, time in times.items() if time is not None}
 
-        A day's file with rows from well before that day is a dump of the whole table, and not a
-        log of changes. It lacks the versions that were replaced during the day.
-        """
-        source, times = self.config.sources[self.name], {}
-        zone = source.timezone or self.config.timezone
-        for file, paths in self.copies.items() if "available_time" not in source.columns else ():
-            if file.day is None:
-                if "time" not in source.columns:
-                    times[file] = export_time([file], pl.DataFrame(), None)
-            elif "time" in source.columns and paths:
-                oldest = read_columns(self.lake, paths, "time")["time"].to_numpy().min()
-                if oldest < day_start(file.day - timedelta(1), zone):
-                    times[file] = day_end(file.day, zone)
-        return times
+    def _has_rows_before(self, paths: Sequence[str], time: int) -> bool:
+        for path in paths:
+            with self.lake.open_parquet(path) as parquet:
+                if row_groups_within(parquet, "time", (ALWAYS, time - 1)):
+                    return True
+        return False
+
+
+def dump_time(
+    config: Config, source: Source, file: SourceFile, has_rows_before: Callable[[int], bool]
+) -> int | None:
+    """Returns when a file of a daily table counts from, or None if its rows' own times say.
+
+    A day's file with rows from well before that day is a dump of the whole table, and not a log of
+    changes. It lacks the versions that were replaced during the day.
+    """
+    if "available_time" in source.columns:
+        return None
+    if file.day is None:
+        return None if "time" in source.columns else export_time([file], pl.DataFrame(), None)
+    zone = source.timezone or config.timezone
+    is_dump = "time" in source.columns and has_rows_before(day_start(file.day - timedelta(1), zone))
+    return day_end(file.day, zone) if is_dump else None
 
 
 def ages(table: ExportedTable | DailyTable, name: str, days: Sequence[date]) -> dict[date, float]:

@@ -9,7 +9,9 @@ import pytest
 
 from ctxunits.jobs.check import check
 from ctxunits.jobs.clean import clean
+from ctxunits.jobs.config import load_config
 from ctxunits.jobs.forget import forget
+from ctxunits.jobs.init import init
 from ctxunits.jobs.serving.lake import LakeView
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Records
@@ -238,6 +240,14 @@ def test_a_dataframe_with_no_history_gives_only_static_features(spark, shop):
     assert (tea["feature_stock"], tea["feature_brand"]) == (None, "b")
 
 
+def test_check_dates_a_daily_dump_as_build_does(shop):
+    shop.table["path"] = "stock-{day}.csv"
+    shop.dated(at(2), ("tea", 1, at(-9)))
+    (shop.folder / "stock.csv").rename(shop.folder / f"stock-{march(1)}.csv")
+    shop.trade(1).build()
+    assert (check(shop.config).empty_features, shop.of_tea()) == (("stock", "brand"), [None])
+
+
 def test_a_table_of_static_features_has_no_age(shop):
     shop.table["static"] = ["brand", "stock"]
     shop.export(at(-99), "tea,1,b")
@@ -252,3 +262,9 @@ def test_static_names_features_of_a_table(shop, source, message):
     shop.settings["sources"][source]["static"] = ["colour"]
     with pytest.raises(ConfigError, match=message):
         shop.build()
+
+
+def test_init_lists_as_static_only_what_is_named_so(shop):
+    shop.trade(1).export(at(9), "tea,1,b", "jam,2,c")
+    config = load_config(init([shop.folder], out=shop.folder / "drafted.yaml"))
+    assert config.sources["stock"].static == ("brand",)
