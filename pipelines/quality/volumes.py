@@ -14,6 +14,8 @@ from ctxunits.pipelines.quality.day import Counts, DayMetrics, added
 
 _LOST_BELOW = 0.25
 """An hour is lost if it has less than this share of the rows that the rest of the day suggests."""
+_STRAY_HOURS = 2
+"""A log with rows in more of its uncovered hours than this is not absent, but has collapsed."""
 _SAME_SHAPE = 0.15
 """The share of requests that may come at other hours than usual, as on a holiday."""
 
@@ -110,6 +112,8 @@ class _Source:
         fewest = ENOUGH_ROWS * self._rows_at_a_time(usual.low * traffic)
         if usual.low * traffic >= fewest:
             yield "source_volume", self._name, rows / (usual.low * traffic)
+        if self._name in day.main_logs and day.today.counts("uncovered", day.main_action):
+            fewest /= 3  # Chance has been ruled out already, by the test that masked the labels.
         yield "lost_hours", self._name, _lost_hours(day, self._by_hour, excused, fewest)
 
     def _excused(self, day: DayMetrics) -> Counts:
@@ -121,6 +125,9 @@ class _Source:
         if self._source.role != "actions" or action == main or not (action or has_own):
             return {}
         gaps = day.counts("uncovered", action)
+        trickle = [hour for hour in day.counts("logged", self._name) if gaps.get(hour, 0) >= 1]
+        if action and len(trickle) > _STRAY_HOURS:
+            return {}
         return {hour: min(share, 1) for hour, share in gaps.items()}
 
     def _by_hour(self, day: DayMetrics) -> Counts | None:

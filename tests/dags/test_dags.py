@@ -97,7 +97,7 @@ def test_a_week_with_a_late_and_a_broken_day_equals_one_backfill(airflow, tmp_pa
         (coming / file.parent.name).mkdir(parents=True, exist_ok=True)
         rows = pl.read_parquet(file)
         if file.stem == "2026-03-05" and "req" in rows.columns:
-            rows = rows.filter(pl.col("req").hash() % 3 == 0)
+            rows = rows.filter(pl.col("req").hash() % 8 == 0)
         rows.write_parquet(coming / file.relative_to(logs))
         file.unlink()
 

@@ -12,6 +12,7 @@ from tests.pipelines.quality.days import (
     judge_in_turn,
     make_config,
     make_day,
+    week_before,
 )
 
 HOURS = range(24)
@@ -71,6 +72,19 @@ def test_a_lesser_action_with_masked_hours_only_warns(week, uncovered):
     verdict = judge(shop_day(uncovered=uncovered), week, config=CONFIG)
     assert (verdict.outcome, failed(verdict, "warn")) == ("warned", {"uncovered"})
     assert f"the logs of order miss {len(uncovered)} hours" in verdict.cause
+
+
+def test_a_log_that_trickles_through_its_masked_hours_has_collapsed(week):
+    day = shop_day(orders=2)
+    day.metrics["uncovered"] = {"order": {str(hour): 1.0 for hour in HOURS}}
+    day.metrics["masked"] = {"order": {"": day.total("shown")}}
+    assert failed(judge(day, week, config=CONFIG), "block") == {"source_volume"}
+
+
+def test_a_small_log_of_the_main_action_that_stalls_stops_the_day():
+    day = make_day(rate=0.02, clicked_hours=21)
+    day.metrics["uncovered"] = {"click": dict.fromkeys(("21", "22", "23"), 1.0)}
+    assert failed(judge(day, week_before(rate=0.02)), "block") == {"lost_hours"}
 
 
 def test_a_log_that_returns_collapsed_after_a_long_gap_is_stopped():
