@@ -18,7 +18,11 @@ NO_TORCH = "import sys; sys.modules['torch'] = sys.modules['pyspark'] = None"
 
 def test_the_commands_run_without_torch_or_spark(worked):
     built = run("build", worked / "pipeline.yaml", before=NO_TORCH)
-    assert (built.returncode, built.stdout) == (0, "published: 2026-03-01 to 2026-03-02\n")
+    assert built.returncode == 0
+    assert built.stdout.splitlines() == [
+        "published: 2026-03-01 to 2026-03-02",
+        "rejected rows: 4 (2 duplicate, 1 orphan action, 1 outside window); see `ctxunits report`",
+    ]
     dumped = run("dump", worked / "pipeline.yaml", before=NO_TORCH)
     assert_worked(map(json.loads, dumped.stdout.splitlines()), worked)
 
