@@ -18,6 +18,7 @@ import pyarrow as pa
 from pyspark import StorageLevel
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.functions import monotonically_increasing_id
 
 from ctxunits.jobs.engines.base import Dataset, Item, Result, Task
 from ctxunits.jobs.engines.parcels import Parcel, deal, unpack_in_pieces
@@ -25,6 +26,7 @@ from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
 from ctxunits.pipelines.lake.inventory import FileFacts
 from ctxunits.pipelines.lake.scan import Scan
 from ctxunits.pipelines.sources import SourceReader
+from ctxunits.pipelines.sources.batches import ROW_NUMBER
 from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.rows import Key, Rows
 from ctxunits.schemas.config import Config
@@ -200,6 +202,9 @@ def scan_frame(table: DataFrame, scan: Scan) -> DataFrame:
 
 def mapped_columns(table: DataFrame, reader: SourceReader) -> DataFrame:
     names = reader.raw_columns(table.columns)
+    if reader.layout.source.is_anonymous:
+        table = table.withColumn(ROW_NUMBER, monotonically_increasing_id())
+        names.append(ROW_NUMBER)
     return table.select(*(f"`{name.replace('`', '``')}`" for name in names))
 
 

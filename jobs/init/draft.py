@@ -8,7 +8,14 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ctxunits.jobs.init import guesses
-from ctxunits.jobs.init.survey import Field, Record, fields_of, sample_records
+from ctxunits.jobs.init.survey import (
+    Field,
+    Record,
+    decimal_of,
+    escape_of,
+    fields_of,
+    sample_records,
+)
 from ctxunits.pipelines.sources.files import SourceFile
 from ctxunits.pipelines.sources.layout import fold
 from ctxunits.schemas.config.features import Features
@@ -71,7 +78,9 @@ def draft_sources(files: list[SourceFile]) -> list[DraftSource]:
         for name, where, rows in _kinds_of(_name_of(pattern), records):
             while name in sources:
                 name += "_"
-            sources[name] = _draft(name, path, where, fields_of(rows))
+            sources[name] = _draft(name, path, where, fields := fields_of(rows))
+            if group[-1].format == "csv" and (dialect := _dialect(group, fields)):
+                sources[name].keys["csv"] = dialect
     shown = [source for source in sources.values() if source.role == "exposures"]
     if any(source.shows_lists for source in shown):
         # Beside a log of lists, one such as reviews would only add targets that nobody clicks.
@@ -92,6 +101,13 @@ def draft_features(sources: list[DraftSource]) -> list[DraftFeature]:
             if features[feature.name].doubt or features[feature.name].scope != feature.scope:
                 source.columns.pop(feature.name, None)
     return list(features.values())
+
+
+def _dialect(files: list[SourceFile], fields: dict[str, Field]) -> dict[str, str]:
+    """The keys under `csv` that a build does not guess."""
+    escape = next(filter(None, map(escape_of, {*files[:3], *files[-3:]})), None)
+    keys = {"escape": escape, "decimal": decimal_of(fields.values())}
+    return {key: value for key, value in keys.items() if value}
 
 
 def _pattern_of(path: str) -> str:
@@ -128,7 +144,8 @@ def _kinds_of(name: str, records: list[Record]) -> Iterator[tuple[str, str | Non
 def _role_of(name: str, columns: dict[str, Field]) -> Role:
     has = columns.keys()
     if not has & {"request_id", "user_id"}:
-        return "items"
+        is_log = has >= {"item_id", "time"} and _SHOWN.search(fold(name))
+        return "exposures" if is_log else "items"
     if "item_id" not in has and not _SHOWN.search(fold(name)):
         return "requests" if "request_id" in has else "users"
     if _SCORED.search(fold(name)):

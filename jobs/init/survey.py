@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,12 +13,15 @@ from typing import Any
 import polars as pl
 
 from ctxunits.pipelines.sources import numerals, values
+from ctxunits.pipelines.sources.batches import RawBatch
 from ctxunits.pipelines.sources.delimited import read_delimited
 from ctxunits.pipelines.sources.files import SourceFile, partitions_of
 from ctxunits.pipelines.sources.json_lines import blocks
-from ctxunits.pipelines.sources.parsing import read_delta, read_parquet
+from ctxunits.pipelines.sources.parquet import read_parquet
+from ctxunits.pipelines.sources.parsing import read_delta
 from ctxunits.schemas.config.rules import Limits
 from ctxunits.schemas.config.sources import Csv
+from ctxunits.schemas.errors import InputError
 
 Record = dict[str, Any]
 
@@ -54,7 +57,7 @@ class Field:
         try:
             numbers = numerals.to_number(self.text)
         except values.AmbiguousError:
-            numbers = numerals.to_number(self.text, decimal=".")
+            numbers = numerals.to_number(self.text, numerals.mark_shown_by(self.text) or ".")
         return None if numbers.has_nulls() or numbers.is_empty() else numbers
 
     @property
@@ -74,8 +77,7 @@ def sample_records(file: SourceFile) -> list[Record]:
         records = list(itertools.islice(_json_records(file.path), _JSON_LINES))
     else:
         if file.format == "csv":
-            # With the quote stated, a doubt about it is left for `check` to report.
-            batches = read_delimited(file.path, Csv(quote='"'), _like_names, Limits().line_length)
+            batches = _csv_batches(file, escape_of(file))
         elif file.format == "delta":
             batches = read_delta(file, list, 2**20)
         else:
@@ -84,6 +86,33 @@ def sample_records(file: SourceFile) -> list[Record]:
         records = first.head(_TABLE_ROWS).to_dicts()
     folders = partitions_of(file.path)
     return [folders | record for record in records]
+
+
+def escape_of(file: SourceFile) -> str | None:
+    """A backslash, if a CSV file cannot be read without one as its escape."""
+    try:
+        if file.format == "csv":
+            next(_csv_batches(file, None), None)
+    except InputError:
+        return "\\"  # If something else is wrong, reading it so fails too.
+    return None
+
+
+def _csv_batches(file: SourceFile, escape: str | None) -> Iterator[RawBatch]:
+    # With the quote stated, a doubt about it is left for `check` to report.
+    options = Csv(quote='"', escape=escape)
+    return read_delimited(file.path, options, _like_names, Limits().line_length)
+
+
+def decimal_of(fields: Iterable[Field]) -> str | None:
+    """The decimal mark that the fields of numbers show, if they agree on one."""
+    marks = {
+        numerals.mark_shown_by(one.text)
+        for one in fields
+        if one.numbers is not None and not one.is_list and not one.json_text
+    }
+    marks.discard(None)
+    return marks.pop() if len(marks) == 1 else None
 
 
 def _like_names(cells: list[str]) -> list[str]:

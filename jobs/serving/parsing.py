@@ -32,14 +32,14 @@ def parse_rows(rows: LogRows, layout: Layout, where: str, most: int) -> pl.DataF
     array = _to_json(rows, where)
     if len(array) > layout.limits.line_length:
         raise InputError(f"{where}: its {len(array):,} bytes are over limits.line_length")
-    if _is_simple(array, len(rows)):
+    if layout.source.csv.decimal != "," and _is_simple(array, len(rows)):
         # The reader of JSON arrays stays on this thread. That of lines waits for several others.
         schema = layout.json_schema(array)
         if schema and not any(kind.is_nested() for kind in schema.values()):
             with suppress(pl.exceptions.PolarsError):
                 return pl.read_json(array, schema=schema)
     lines = b"\n".join([_to_json(row, where) for row in rows])
-    frame, bad = parse_block(lines, layout.json_schema, layout.limits.nesting)
+    frame, bad = parse_block(lines, layout)
     if bad:
         raise InputError(f"{where}: {bad[0][0]}: {bad[0][1]}")
     return frame
@@ -71,13 +71,26 @@ def _is_simple(array: bytes, rows: int) -> bool:
 
 def _to_json(value: object, where: str) -> bytes:
     try:
-        text = to_json(value, fallback=_plain)
+        text = b"\\"
+        with suppress(PydanticSerializationError):
+            text = to_json(value, fallback=_plain)
+        if b"\\" in text:  # Bytes that are no text either fail or are written with escapes.
+            text = to_json(value := _without_bytes(value), fallback=_plain)
         # A log's NaN is null too, but only after the slow reading of lines that are not JSON.
         if b"NaN" in text and b"Infinity" not in text:
             return to_json(value, fallback=_plain, inf_nan_mode="null")
         return text
-    except (PydanticSerializationError, ValueError) as error:
+    except (PydanticSerializationError, ValueError, RecursionError) as error:
         raise InputError(f"{where}: {error}") from None
+
+
+def _without_bytes(value: Any) -> Any:
+    """The value, with each binary id in it as the text that a build gives that id."""
+    if isinstance(value, bytes | bytearray):
+        return values.to_text(pl.Series([bytes(value)])).item()
+    if isinstance(value, Mapping):
+        return {key: _without_bytes(member) for key, member in value.items()}
+    return list(map(_without_bytes, value)) if isinstance(value, list | tuple) else value
 
 
 def _plain(value: Any) -> Any:

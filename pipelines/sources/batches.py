@@ -7,6 +7,9 @@ import polars as pl
 from ctxunits.pipelines.sources.numerals import Decimal
 from ctxunits.schemas.tables import Reason
 
+ROW_NUMBER = "__row_number"
+"""A raw column that tells a file's rows apart, in a log that has no request id and no user."""
+
 
 @dataclass(frozen=True)
 class RawBatch:

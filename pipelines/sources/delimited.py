@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.files import open_file
+from ctxunits.pipelines.sources.escapes import open_delimited
 from ctxunits.pipelines.sources.headers import (
     Header,
     Pick,
@@ -53,7 +53,7 @@ def _read_rows(
     # Where the comma marks decimals, something else parts the fields.
     decimal: Decimal = None if header.separator == "," else "either"
     no_rows = pl.DataFrame(schema=dict.fromkeys(numbered, pl.Binary))
-    with open_file(path) as stream:
+    with open_delimited(path, options) as stream:
         batches = _parse(stream, options, header, numbered, line_length, keep_aside)
         # The parser may find uneven rows after its last batch, so an empty one follows.
         for index, (frame, letters) in enumerate(itertools.chain(batches, [(no_rows, b"")])):
@@ -61,7 +61,7 @@ def _read_rows(
             if index and not lines and frame.is_empty():
                 continue
             letters += "".join(lines).encode()
-            if not quotes_checked and (b"\n" in letters or b"\r" in letters):
+            if not quotes_checked and _may_be_misquoted(frame, lines, letters, options):
                 _check_quotes(path, options, header, line_length)
                 quotes_checked = True
             mended, bad = _mend(lines, options, header)
@@ -71,6 +71,19 @@ def _read_rows(
             if options.quote and options.quote.encode() in letters:
                 named = pl.DataFrame({text.name: _unquoted(text, options.quote) for text in named})
             yield RawBatch(named, bad, typeless=True, decimal=decimal, header=tuple(header.names))
+
+
+def _may_be_misquoted(frame: pl.DataFrame, uneven: list[str], letters: bytes, options: Csv) -> bool:
+    """Whether a value spans lines, or looks as one does whose quotes have backslashes."""
+    if b"\n" in letters or b"\r" in letters:
+        return True
+    if options.escape or b"\\" not in letters:
+        return False
+    # Arrow reads "27\" monitor" as 27\ monitor", or parts it at a separator.
+    ends = (
+        text.bin.ends_with(str(options.quote).encode()) & text.bin.contains(b"\\") for text in frame
+    )
+    return any(f"\\{options.quote}" in line for line in uneven) or any(end.any() for end in ends)
 
 
 def _mend(
@@ -157,7 +170,7 @@ def _check_quotes(path: str, options: Csv, header: Header, line_length: int) -> 
     """A stray quote swallows the rows up to the next quote, and Arrow's parser does not mind."""
     csv.field_size_limit(max(csv.field_size_limit(), line_length))
     like_rows, unlike_rows, place = 0, 0, ""
-    with open_file(path) as stream:
+    with open_delimited(path, options) as stream:
         text = io.TextIOWrapper(stream, options.encoding)
         rows = itertools.islice(text, header.lines, None)
         reader = csv.reader(rows, **dialect_of(header.separator, options), strict=True)
@@ -175,8 +188,8 @@ def _check_quotes(path: str, options: Csv, header: Header, line_length: int) -> 
         except csv.Error:
             raise InputError(
                 f"{path}: a quote is left open, or text follows a closing one, at or before line "
-                f"{header.lines + reader.line_num}; mend it, or set csv.quote to null if the file "
-                "uses no quoting"
+                f"{header.lines + reader.line_num}; set csv.escape to '\\' if the file writes \\\" "
+                "as Spark does, or csv.quote to null if it uses no quoting, or else mend it"
             ) from None
     # Among many true texts of several lines, a few look like rows by chance.
     if place and like_rows > unlike_rows and "quote" not in options.model_fields_set:

@@ -53,18 +53,23 @@ class Entries:
     def absent(self, thorough: bool = False) -> dict[str, Path]:
         """For each key that reads a field which the batch lacks, that field.
 
-        Unless `thorough`, a JSON field passes if its name occurs anywhere, at whatever depth.
+        Unless `thorough`, a JSON field passes if its name occurs anywhere, at whatever depth, and
+        so does a COALESCE that falls back on a constant.
         """
-        needs = {"explode": self.layout.exploded}
+
+        def has(path: Path) -> bool:
+            return self.fields.has(path) and not (thorough and self._never_written(path))
+
+        expressions = {}
         for key in self.layout.entries:
             with self.blame(key):
-                needs[key] = tuple(path for path, _ in self._expression(key).fields)
-        return {
-            key: path
-            for key, paths in needs.items()
-            for path in paths
-            if not self.fields.has(path) or (thorough and self._never_written(path))
-        }
+                expressions[key] = self._expression(key)
+        chosen = [p for one in expressions.values() for p, _ in one.fields if p not in one.needed]
+        # A renamed list is exploded under both names, and a COALESCE chooses between them.
+        lists = (one for one in self.layout.exploded if all(p[: len(one)] != one for p in chosen))
+        lacking = {"explode": [path for path in lists if not has(path)]}
+        lacking |= {key: one.lacking(has, not thorough) for key, one in expressions.items()}
+        return {key: paths[0] for key, paths in lacking.items() if paths}
 
     def _never_written(self, path: Path) -> bool:
         if not self.batch.text or self.fields.has_values(path):
@@ -96,12 +101,12 @@ class Entries:
         """The innermost exploded list that a key reads from, or () if it reads from none."""
         return max(map(self.fields.list_of, self.layout.paths_of(key)), key=len, default=())
 
-    def raw(self, key: str) -> pl.Series:
+    def raw(self, key: str, blank_is_false: bool = True) -> pl.Series:
         if key not in self.layout.entries:
             return self._nulls()
         with self.blame(key):
             expression = self._expression(key)
-            columns = [self._operand(key, path, use) for path, use in expression.fields]
+            columns = [self._operand(key, *field, blank_is_false) for field in expression.fields]
             return expression.evaluate(columns, self.fields.height)
 
     def read(
@@ -132,13 +137,19 @@ class Entries:
             column = values.null_where(column, over)
         return column
 
-    def _operand(self, key: str, path: Path, use: Use) -> pl.Series:
+    def _operand(self, key: str, path: Path, use: Use, blank_is_false: bool) -> pl.Series:
         if (raw := self.fields.get(path)) is None:
             raw = self._nulls()
+            if use == "any" and path not in self._expression(key).needed:
+                return pl.Series(dtype=pl.Null).clear(len(raw))  # The others decide the type.
         typed = as_used(raw, use, self.to_id, self.to_number)
         if use == "text" and key != "where":
             # Or NULLIF(user, 0) would take an id that has lost digits for none.
             self._fault_unread(key, raw, typed, Reason.UNREADABLE)
+        # In a label, `status = 0` must not be true of a row that has no status.
+        is_flag = use == "flag" or (use == "bit" and key == "where")
+        if is_flag and blank_is_false and typed.has_nulls() and not typed.dtype.is_temporal():
+            return typed.set(values.is_blank(raw), False if use == "flag" else 0)
         return typed
 
     def _fault_unread(self, key: str, raw: pl.Series, read: pl.Series, reason: Reason) -> None:
@@ -150,7 +161,7 @@ class Entries:
 
     def _expression(self, key: str) -> Expression:
         entry = self.layout.entries[key]
-        column = Expression((((entry.text,), "any"),))
+        column = Expression.of_field((entry.text,))
         if entry.implied or self.fields.has((entry.text,)):
             return column
         try:

@@ -5,7 +5,9 @@ a flag and `price * 2` reads `price` as a number, whatever the file holds. SQLGl
 and their uses; Polars computes.
 """
 
+import itertools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -15,7 +17,12 @@ import polars as pl
 from ctxunits.pipelines.sources import numerals, values
 
 Path = tuple[str, ...]
-Use = Literal["any", "text", "number", "equal", "ordered", "flag", "list", "ids"]
+Use = Literal[
+    "any", "text", "number", "equal", "bit", "ordered", "flag", "flag or null", "list", "ids"
+]
+"""A `bit` is compared with 0 or 1. A `flag or null` has a fallback in COALESCE."""
+Choice = tuple[tuple[Path, ...], ...]
+"""The fields in each argument of a COALESCE."""
 
 _PLAIN_PATH = re.compile(r"(?!(?i:true|false|null)$)[^\W\d]\w*(\.[^\W\d]\w*)*")
 _NO_NUMBER = -(2**63)
@@ -31,11 +38,31 @@ class Expression:
 
     fields: tuple[tuple[Path, Use], ...]
     sql: str | None = None
+    needed: tuple[Path, ...] = ()
+    """The fields that stand outside any COALESCE."""
+    choices: tuple[Choice, ...] = ()
+
+    @classmethod
+    def of_field(cls, path: Path) -> "Expression":
+        return cls(((path, "any"),), needed=(path,))
+
+    def lacking(self, has: Callable[[Path], bool], constants: bool) -> list[Path]:
+        """The absent fields that it cannot do without. A COALESCE needs only one argument.
+
+        With `constants`, an argument that reads no field will do.
+        """
+        paths = list(self.needed)
+        for choice in self.choices:
+            if not any(all(map(has, fields)) for fields in choice if fields or constants):
+                paths += itertools.chain(*choice)
+        return [path for path in paths if not has(path)]
 
     def evaluate(self, columns: list[pl.Series], rows: int) -> pl.Series:
         """From the fields' columns, each `as_used`."""
         if self.sql is None:
             return columns[0]
+        if self.choices and not self.needed:
+            columns = _comparable(columns)
         typed = {f"_{index}": column for index, column in enumerate(columns)}
         frame = pl.DataFrame(typed or {"_": pl.repeat(True, rows, eager=True)})
         try:
@@ -49,15 +76,23 @@ class Expression:
             raise ValueError(f"the expression fails: {named}") from None
 
 
+def _comparable(columns: list[pl.Series]) -> list[pl.Series]:
+    """Times of several types become text. Polars would take an epoch number for microseconds."""
+    kinds = {column.dtype for column in columns if column.dtype != pl.Null}
+    if len(kinds) < 2 or not any(kind.is_numeric() for kind in kinds):
+        return columns
+    return [column.cast(pl.String) if column.dtype.is_temporal() else column for column in columns]
+
+
 @cache
 def parse(text: str, use: Use = "any") -> Expression:
     """Raises ValueError for what is no row-wise expression. `use` is that of its result."""
     if _PLAIN_PATH.fullmatch(text):
-        return Expression(((tuple(text.split(".")), "any"),))
+        return Expression.of_field(tuple(text.split(".")))
     # Imported here since it takes longer than reading a small log, and most mappings are names.
     from ctxunits.pipelines.sources.sql import analyse
 
-    return Expression(*analyse(text, use))
+    return analyse(text, use)
 
 
 def as_used(
@@ -67,7 +102,7 @@ def as_used(
         return column
     if use == "text":
         return to_id(column)
-    if use == "flag":
+    if use in ("flag", "flag or null"):
         return numerals.to_flag(column)
     if use == "list":
         return values.to_list(column)
@@ -78,7 +113,7 @@ def as_used(
     numbers = to_number(column)
     if use == "ordered" and numbers.is_null().all():
         return column
-    if use == "equal" and numbers.null_count() > column.null_count():
+    if use in ("equal", "bit") and numbers.null_count() > column.null_count():
         # `user <> 0` is true of the user "ann", where a null would drop her rows.
         return values.null_where(numbers.fill_null(_NO_NUMBER), values.is_blank(column))
     return numbers

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources.batches import ROW_NUMBER
 from ctxunits.pipelines.sources.expressions import Path
 from ctxunits.pipelines.sources.json_lines import decode_text
 from ctxunits.pipelines.sources.layout import Layout, find_name
@@ -61,6 +62,10 @@ class Fields:
             return column
         return column.rechunk().gather(pl.Series(self._origins[self.list_of(path)]))
 
+    def row_numbers(self) -> pl.Series | None:
+        """The number of the raw row that each row came from, if the batch is numbered."""
+        return self._frame[ROW_NUMBER][self._origins[()]] if ROW_NUMBER in self.names else None
+
     def once_per_entry(self, paths: Iterable[Path], read: Callable[[], pl.Series]) -> pl.Series:
         """What `read` gives from these fields. Rows that share their values are read as one.
 
@@ -91,7 +96,8 @@ class Fields:
         if shown is None or shown.dtype.is_nested():
             start = None
         else:
-            start = shown.cast(pl.String).str.head(DETAIL_LENGTH).str.strip_chars_end()
+            text = values.to_text(shown) if shown.dtype == pl.Binary else shown.cast(pl.String)
+            start = text.str.head(DETAIL_LENGTH).str.strip_chars_end()
         self.faults.append(Fault(rows.fill_null(False), reason, detail, start))
 
     def list_of(self, path: Path) -> Path:
@@ -146,7 +152,7 @@ class Fields:
     def _decode(self, text: pl.Series, path: Path) -> pl.Series:
         type_of = partial(self._layout.json_type, path, decoding=True)
         text = text.cast(pl.String)
-        decoded, garbled = decode_text(text, type_of, self._layout.limits.nesting)
+        decoded, garbled = decode_text(text, type_of, self._layout)
         self.fault(garbled, Reason.UNREADABLE, f"{'.'.join(path)} is not JSON")
         return decoded
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ctxunits.pipelines.sources.files import open_file
+from ctxunits.pipelines.sources.escapes import open_delimited
 from ctxunits.schemas.config.sources import Csv
 from ctxunits.schemas.errors import InputError
 
@@ -31,7 +31,7 @@ class Header:
 
 
 def find_header(path: str, options: Csv, pick: Pick) -> Header | None:
-    with open_file(path) as stream:
+    with open_delimited(path, options) as stream:
         head = codecs.getincrementaldecoder(options.encoding)().decode(stream.read(_HEAD_BYTES))
     lines = list(itertools.islice(io.StringIO(head.lstrip("\ufeff"), newline=""), _HEAD_LINES))
     if not "".join(lines).strip():

@@ -22,6 +22,7 @@ _INEXACT = (
     r"|\d+(?:\.\d+)?[eE]\+?(?:1[6-9]|[2-9]\d|\d{3}))\b"
 )
 _HUGE = r"-?\d{39,}\b"
+_ABUTTING = r"\}[ \t\r]*\{"
 _ROW = "\0"
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
@@ -31,8 +32,11 @@ def read_json_lines(path: str, layout: Layout, block_size: int) -> Iterator[RawB
     for index, (block, too_long) in enumerate(blocks(path, block_size, layout.limits.line_length)):
         if index == 0 and re.match(rb"\s*\[\s*[{\]]", block):
             raise InputError(f"{path}: it holds a JSON array; write one object on each line")
-        frame, bad = parse_block(block, layout.json_schema, layout.limits.nesting)
-        bad += [(Reason.OVER_LIMIT, f"limits.line_length: {start}") for start in too_long]
+        frame, bad = parse_block(block, layout)
+        bad += [
+            (Reason.OVER_LIMIT, f"limits.line_length: no line break after {start}")
+            for start in too_long
+        ]
         yield RawBatch(frame, bad, sparse=True, text=block)
 
 
@@ -67,19 +71,18 @@ def blocks(path: str, size: int, line_length: int) -> Iterator[tuple[bytes, list
             yield rest, []
 
 
-def parse_block(
-    block: bytes, schema_of: Callable[[bytes], dict[str, pl.DataType]], nesting: int
-) -> tuple[pl.DataFrame, list[tuple[Reason, str]]]:
+def parse_block(block: bytes, layout: Layout) -> tuple[pl.DataFrame, list[tuple[Reason, str]]]:
     """A row for each line that is JSON, and the reason and text of each other line."""
+    block, nesting = _with_plain_fractions(block, layout), layout.limits.nesting
     # The parser needs a column to count rows by, even where no wanted field is present.
-    schema = schema_of(block) or {_ROW: pl.String()}
+    schema = layout.json_schema(block) or {_ROW: pl.String()}
     if not _may_be_too_deep(block, nesting):
         try:
             return _parse(block, schema), []
         except pl.exceptions.PolarsError:
             pass
-    lines = pl.Series(block.decode(errors="replace").replace("\ufeff", "").split("\n"))
-    lines = lines.str.strip_chars()
+    text = _one_object_a_line(block.decode(errors="replace").replace("\ufeff", ""))
+    lines = pl.Series(text.split("\n")).str.strip_chars()
     lines = lines.filter(lines != "")
     lines, deep, garbled = _screen(lines, nesting)
     garbled |= ~deep & ~lines.str.starts_with("{")
@@ -93,14 +96,32 @@ def parse_block(
 
 
 def decode_text(
-    text: pl.Series, type_of: Callable[[bytes], pl.DataType], nesting: int
+    text: pl.Series, type_of: Callable[[bytes], pl.DataType], layout: Layout
 ) -> tuple[pl.Series, pl.Series]:
     """The JSON values in a text column, and which rows hold something else."""
     text = text.str.strip_chars().replace("", None).fill_null("null")
     lines = '{"":' + text.str.replace_all(r"[\r\n]", " ") + "}"
-    lines, deep, garbled = _screen(lines, nesting)
-    block = _joined(lines.set(deep | garbled, "{}"))
+    lines, deep, garbled = _screen(lines, layout.limits.nesting)
+    block = _with_plain_fractions(_joined(lines.set(deep | garbled, "{}")), layout)
     return _parse(block, {"": type_of(block)}).to_series(), deep | garbled
+
+
+def _one_object_a_line(text: str) -> str:
+    """Parts objects that follow one another with no line break, as Kinesis Firehose writes them."""
+    if not re.search(_ABUTTING, text):
+        return text
+    return re.sub(f"({_STRING})|{_ABUTTING}", lambda found: found[1] or "}\n{", text)
+
+
+def _with_plain_fractions(block: bytes, layout: Layout) -> bytes:
+    """Writes the number 1.234 as "1.2340", lest a source with decimal commas take it for 1234.
+
+    Once parsed, a number cannot be told from text.
+    """
+    if layout.source.csv.decimal != ",":
+        return block
+    pattern = rf"{_STRING}|(-?\d+\.\d{{3}})0*(?![\deE])".encode()
+    return re.sub(pattern, lambda found: b'"%s0"' % found[1] if found[1] else found[0], block)
 
 
 def _parse(block: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame:

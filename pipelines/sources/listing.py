@@ -8,6 +8,7 @@ from typing import Any
 
 import fsspec
 
+from ctxunits.pipelines.sources.commits import uncommitted
 from ctxunits.schemas.errors import InputError
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -23,18 +24,39 @@ class Listed:
 
 
 def list_files(pattern: str) -> dict[str, Listed]:
-    """The files, by path. A Delta table stands as one, since its folder holds deleted rows too."""
+    """The files, by path. A Delta table stands as one, since its folder holds deleted rows too.
+
+    Of the files that a Spark stream wrote, only those that it committed are given.
+    """
+    is_url = "://" in pattern
     try:
         filesystem, path = fsspec.url_to_fs(pattern, use_listings_cache=False)
         base, wild = _split(filesystem, path.rstrip("/"))
-        if not wild and filesystem.isfile(base):
-            info = filesystem.info(base if "://" in pattern else Path(base).resolve())
-            return {pattern: _listed(info)}
-        files = _remote(filesystem, base, wild) if "://" in pattern else _local(base, wild)
-        if wild and filesystem.exists(f"{base}/_delta_log"):
-            raise ValueError("it reaches into a Delta table; name the table's folder instead")
+        is_file = not wild and filesystem.isfile(base)
+        below = None
+        if is_file:
+            files = {base: _listed(filesystem.info(base if is_url else Path(base).resolve()))}
+        elif is_url:
+            # One flat listing, since an object store answers slowly for each folder.
+            below = filesystem.find(base, detail=True)
+            files = _remote(below, base, wild)
+        else:
+            files = _local(base, wild)
+        files = _with_tables_whole(files)
+        names = [name for name in files if not _is_hidden(name.removeprefix(base))]
+        plain = [name for name in names if not files[name].is_delta]
+        unfinished = uncommitted(filesystem, plain, base, below)
     except (OSError, ImportError, ValueError) as error:
         raise InputError(f"{pattern}: {error}") from error
+    return {
+        pattern if is_file else filesystem.unstrip_protocol(name) if is_url else name: files[name]
+        for name in names
+        if name not in unfinished
+    }
+
+
+def _with_tables_whole(files: dict[str, Listed]) -> dict[str, Listed]:
+    """The files, with one entry in the place of all those of each Delta table."""
     commits = filter(None, map(_COMMIT.fullmatch, sorted(files)))
     tables = {commit[1]: int(commit[2]) for commit in commits}
     inside = tuple(f"{table}/" for table in tables)
@@ -42,11 +64,7 @@ def list_files(pattern: str) -> dict[str, Listed]:
     for table, version in tables.items():
         size = sum(listed.size for name, listed in files.items() if name.startswith(f"{table}/"))
         found[table] = Listed(size, str(version), is_delta=True)
-    return {
-        filesystem.unstrip_protocol(name) if "://" in pattern else name: listed
-        for name, listed in found.items()
-        if not _is_hidden(name.removeprefix(base))
-    }
+    return found
 
 
 def _split(filesystem: Any, path: str) -> tuple[str, str]:
@@ -66,13 +84,12 @@ def _local(base: str, wild: str) -> dict[str, Listed]:
     return {str(path): Listed(stat.st_size, str(stat.st_mtime)) for path, stat in stats.items()}
 
 
-def _remote(filesystem: Any, base: str, wild: str) -> dict[str, Listed]:
-    # One flat listing, since an object store answers slowly for each folder.
+def _remote(below: dict[str, Any], base: str, wild: str) -> dict[str, Listed]:
     globs = (wild, f"{wild}/**") if wild else ("**",)
     matchers = [re.compile(fsspec.utils.glob_translate(one)) for one in globs]
     return {
         name: _listed(info)
-        for name, info in filesystem.find(base, detail=True).items()
+        for name, info in below.items()
         if not name.endswith("/") and any(one.match(name[len(base) + 1 :]) for one in matchers)
     }
 

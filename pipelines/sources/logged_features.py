@@ -6,7 +6,7 @@ from functools import partial
 
 import polars as pl
 
-from ctxunits.pipelines.sources import values
+from ctxunits.pipelines.sources import numerals, values
 from ctxunits.pipelines.sources.entries import Entries
 from ctxunits.schemas.features import Kind
 from ctxunits.schemas.tables import FEATURE, WEIGHTS, Reason
@@ -51,13 +51,16 @@ def _convert(entries: Entries, kind: Kind, raw: pl.Series) -> pl.Series:
         numbers = entries.to_number(raw).cast(pl.Float64)
         return numbers.fill_nan(None) if math.isnan(numbers.sum()) else numbers
     if kind == "vector":
-        return _to_floats(raw, entries.to_number)
+        # A program that prints a list in brackets writes dots, whatever the file's own mark.
+        printed = partial(numerals.to_number, decimal=".")
+        return _to_floats(raw, entries.to_number if entries.layout.delimiters else printed)
     if kind == "ids":
         return _to_ids(raw, entries.to_id)
     if kind == "text":
         if values.is_list(raw):
             raw = values.each_entry(values.to_list(raw), values.to_text).list.join(" ")
-        return values.to_text(raw)
+        # Prose in another encoding is an error, where an id would be given in hexadecimal.
+        return values.to_text(raw.cast(pl.String) if raw.dtype == pl.Binary else raw)
     text = entries.to_id(raw)
     # Each program spells a flag in its own case when it writes CSV.
     has_flags = entries.batch.typeless and text.is_in(list(_FLAGS)).any()

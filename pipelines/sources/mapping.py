@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 import polars as pl
+import xxhash
 
 from ctxunits.pipelines.sources import numerals, values
 from ctxunits.pipelines.sources.batches import Mapped
@@ -34,6 +35,7 @@ def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
     source, fields = entries.layout.source, entries.fields
     zone = source.timezone or config.timezone
     clock = Clock(zone, source.time_format, source.time_unit, _time_of_day(config, source))
+    clock = replace(clock, any_year=source.is_table)
     absent = entries.absent()
     entries.require_columns(absent)
     read = fields.height + len(entries.batch.bad_lines)
@@ -95,10 +97,12 @@ def _apply_where(entries: Entries, clock: Clock) -> tuple[pl.Series | None, pl.S
             entries.layout.paths_of("where"), lambda: numerals.to_flag(entries.raw("where"))
         )
     kept = condition.fill_null(False)
-    for fault in entries.fields.faults:
+    faults = entries.fields.faults
+    if broken := [f.rows for f in faults if f.reason in (Reason.UNREADABLE, Reason.OVER_LIMIT)]:
         # A condition that is unknown because the row is broken must not hide the fault.
-        if fault.reason in (Reason.UNREADABLE, Reason.OVER_LIMIT):
-            kept |= fault.rows & condition.is_null()
+        unknown = numerals.to_flag(entries.raw("where", blank_is_false=False)).is_null()
+        for rows in broken:
+            kept |= rows & unknown
     if kept.all():
         return None, no_times
     with entries.blame("columns.time"):
@@ -119,6 +123,10 @@ def _ids(config: Config, name: str, entries: Entries) -> Columns:
             columns[key] = (
                 values.null_where(ids, ids.is_in(config.null_ids)) if config.null_ids else ids
             )
+    if (numbers := entries.fields.row_numbers()) is not None:
+        # Rows of one moment may be many people's, so each is a request of its own.
+        file = xxhash.xxh3_64_hexdigest(entries.file.encode(errors="replace"))
+        columns["request_id"] = f"{file}-" + numbers.cast(pl.String)
     domain = source.domain or (name if source.role == "events" else None)
     for key, constant in (("domain", domain), ("action", source.action)):
         if key in source.columns:

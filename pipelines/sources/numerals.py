@@ -7,7 +7,7 @@ import polars as pl
 from ctxunits.pipelines.sources.values import AmbiguousError, is_blank, is_text, null_where
 
 Decimal = Literal[".", ",", "either"] | None
-"""The decimal mark. Unless values show it, None is taken for a dot and "either" is an error."""
+"""The decimal mark. Under None, 2.500 is 2.5. Under "either", only beside a value such as 0.5."""
 
 _TRUE = ("true", "t", "yes", "y", "on")
 _FALSE = ("false", "f", "no", "n", "off")
@@ -70,19 +70,14 @@ def _respell(text: pl.Series, decimal: Decimal) -> pl.Series:
     dotted = digits.str.contains(_GROUPED % (r"\.", r"\.", ","))
     if decimal in (None, "either"):
         one_comma, one_dot = (digits.str.contains(_ONE_GROUP % mark) for mark in (",", r"\."))
-        if (decimal or commas.any()) and (unsure := one_comma | one_dot).any():
-            # The other values may settle it, as 19,99 does for 2.500.
-            by_comma = ((commas & ~one_comma) | (dotted & ~one_dot)).any()
-            by_dot = (digits.str.contains(r"\.\d+$") & ~dotted).any()
-            # Where a dot is the rule, a stray 3,4 does not turn each 1.234 into thousands.
-            if by_comma == by_dot or (by_comma and decimal is None and one_dot.any()):
-                raise AmbiguousError(
-                    f"{text.filter(unsure)[0]} may hold decimals or thousands; "
-                    'set csv.decimal to "." or ","'
-                )
-            decimal = "," if by_comma else "."
-        else:
-            dotted &= ~one_dot
+        dotted &= ~one_dot
+        # Values nearby may raise a doubt, but never settle one: serving would not see them.
+        doubted = decimal == "either" or (commas | dotted).any()
+        if (unsure := one_comma | one_dot if doubted else one_comma).any():
+            raise AmbiguousError(
+                f"{text.filter(unsure)[0]} may hold decimals or thousands; "
+                'set csv.decimal to "." or ","'
+            )
     marked = text.str.replace_all(",", "", literal=True).zip_with(
         digits.str.contains(_GROUPED % (",", ",", r"\.")), text
     )
@@ -90,6 +85,16 @@ def _respell(text: pl.Series, decimal: Decimal) -> pl.Series:
         return marked
     swapped = text.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True)
     return swapped.zip_with(commas | dotted, marked)
+
+
+def mark_shown_by(text: pl.Series) -> Decimal:
+    """The one decimal mark under which all of these are numbers, if there is only one."""
+    digits = text.str.replace_all(r"[^\d.,]", "")
+    by_dot, by_comma = (
+        digits.str.contains(rf"^\d*({mark}\d*)?$|{_GROUPED % (other, other, mark)}").all()
+        for mark, other in ((r"\.", ","), (",", r"\."))
+    )
+    return None if by_dot == by_comma else "." if by_dot else ","
 
 
 def to_flag(values: pl.Series) -> pl.Series:

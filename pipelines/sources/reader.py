@@ -1,10 +1,11 @@
 """The reader of one source, which both engines and serving share."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import polars as pl
 
-from ctxunits.pipelines.sources.batches import Mapped, RawBatch
+from ctxunits.pipelines.sources.batches import ROW_NUMBER, Mapped, RawBatch
 from ctxunits.pipelines.sources.entries import Entries
 from ctxunits.pipelines.sources.files import SourceFile
 from ctxunits.pipelines.sources.layout import Layout
@@ -25,7 +26,11 @@ class SourceReader:
 
     def read(self, file: SourceFile, batch_values: int = BATCH_VALUES) -> Iterator[Mapped]:
         """A file's rows, a batch at a time."""
+        rows = 0
         for batch in parse_file(file, self.layout, batch_values):
+            if self.layout.source.is_anonymous:
+                numbers = pl.int_range(rows, rows := rows + batch.frame.height).alias(ROW_NUMBER)
+                batch = replace(batch, frame=batch.frame.with_columns(numbers))
             yield self.map(batch, file.path)
 
     def map(self, batch: pl.DataFrame | RawBatch, file: str) -> Mapped:

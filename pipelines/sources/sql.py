@@ -5,7 +5,7 @@ import itertools
 import sqlglot
 from sqlglot import exp
 
-from ctxunits.pipelines.sources.expressions import NotSqlError, Path, Use
+from ctxunits.pipelines.sources.expressions import Expression, NotSqlError, Path, Use
 
 _NOT_ROW_WISE = (
     *(exp.AggFunc, exp.Window, exp.Query, exp.Star, exp.Explode, exp.Unnest, exp.Rand),
@@ -25,9 +25,10 @@ _OF_LISTS = (exp.Transform, exp.ArrayFilter, exp.ArraySize, exp.Bracket)
 _EQUALITIES = (exp.EQ, exp.NEQ, exp.In, exp.NullSafeEQ, exp.NullSafeNEQ)
 _ORDERINGS = (exp.GT, exp.GTE, exp.LT, exp.LTE, exp.Between)
 _CHOICES = (exp.Paren, exp.Coalesce, exp.Nullif, exp.Case, exp.If)
+_WITH_FALLBACK: dict[Use, Use] = {"flag": "flag or null", "bit": "equal"}
 
 
-def analyse(text: str, use: Use) -> tuple[tuple[tuple[Path, Use], ...], str | None]:
+def analyse(text: str, use: Use) -> Expression:
     """The fields with their uses, and the SQL with `_0`, `_1`, ... in their places."""
     if text.startswith("@"):
         raise NotSqlError("it is not SQL")  # The dialect would read it as an absolute value.
@@ -41,6 +42,7 @@ def analyse(text: str, use: Use) -> tuple[tuple[tuple[Path, Use], ...], str | No
         if isinstance(node, exp.Alias | exp.Parameter | exp.Placeholder):
             raise NotSqlError("it is not SQL")
     fields: list[tuple[Path, Use]] = []
+    columns: list[tuple[Path, exp.Expr]] = []
     edits: list[tuple[int, int, str]] = []
     for column in tree.find_all(exp.Column):
         whole: exp.Expr = column
@@ -50,9 +52,10 @@ def analyse(text: str, use: Use) -> tuple[tuple[tuple[Path, Use], ...], str | No
             parts.append(whole.expression)
         path = tuple(part.name for part in parts)
         if whole is tree:
-            return ((path, "any"),), None
+            return Expression.of_field(path)
         edits.append((parts[0].meta["start"], parts[-1].meta["end"] + 1, f"_{len(fields)}"))
         fields.append((path, _use_of(whole, use)))
+        columns.append((path, column))
     for literal in tree.find_all(exp.Literal):
         # In NULLIF(user, 0) the number stands for an id, and ids are compared as text.
         number = literal.parent if isinstance(literal.parent, exp.Neg) else literal
@@ -67,7 +70,24 @@ def analyse(text: str, use: Use) -> tuple[tuple[tuple[Path, Use], ...], str | No
             edits.append((token.start, token.end + 1, "BIGINT"))
     for start, end, replacement in sorted(edits, reverse=True):
         text = f"{text[:start]}{replacement}{text[end:]}"
-    return tuple(fields), text
+    needed = tuple(path for path, column in columns if not column.find_ancestor(exp.Coalesce))
+
+    def paths_in(node: exp.Expr) -> tuple[Path, ...]:
+        return tuple(path for path, column in columns if any(column is n for n in node.walk()))
+
+    choices = tuple(
+        tuple(map(paths_in, _arguments(choice)))
+        for choice in tree.find_all(exp.Coalesce)
+        if not choice.find_ancestor(exp.Coalesce)
+    )
+    return Expression(tuple(fields), text, needed, choices)
+
+
+def _arguments(node: exp.Expr) -> list[exp.Expr]:
+    """The values that a COALESCE chooses from, with those of any COALESCE inside it."""
+    if not isinstance(node, exp.Coalesce):
+        return [node]
+    return [inner for one in (node.this, *node.expressions) for inner in _arguments(one.unnest())]
 
 
 def _use_of(node: exp.Expr, result: Use) -> Use:
@@ -84,7 +104,11 @@ def _use_of(node: exp.Expr, result: Use) -> Use:
         is_pair = isinstance(parent, exp.Nullif | exp.Coalesce)
         if is_pair and any(other.is_string for other in parent.iter_expressions()):
             return "text"
-        return beside if is_pair and use == "any" and parent.find(exp.Literal) else use
+        if is_pair and use == "any" and parent.find(exp.Literal):
+            use = beside
+        if isinstance(parent, exp.Coalesce) and node is not (parent.expressions or [node])[-1]:
+            return _WITH_FALLBACK.get(use, use)
+        return use
     if isinstance(parent, _ARITHMETIC):
         return "number"
     if isinstance(parent, _JOINING) or (isinstance(parent, _OF_TEXT) and first):
@@ -106,7 +130,8 @@ def _use_of(node: exp.Expr, result: Use) -> Use:
         if isinstance(parent, exp.Is):
             return "flag" if isinstance(parent.expression, exp.Boolean) else "any"
         if isinstance(parent, _EQUALITIES):
-            return _compared_with(others, "equal")
+            is_bit = all(other.is_number and other.sql() in ("0", "1") for other in others)
+            return _compared_with(others, "bit" if is_bit else "equal")
         use = _compared_with(others, "number")
         return "ordered" if use == "text" and not any(o.is_string for o in others) else use
     return "any"

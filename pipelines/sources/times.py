@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
+from ctxunits.pipelines.sources import zones
 from ctxunits.pipelines.sources.values import (
     AmbiguousError,
     each_run,
@@ -14,7 +15,7 @@ from ctxunits.pipelines.sources.values import (
     to_text,
     within,
 )
-from ctxunits.schemas.config.base import HOUR
+from ctxunits.schemas.config.base import DAY, HOUR
 from ctxunits.schemas.config.sources import TimeUnit
 
 _PER_SECOND: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -22,6 +23,7 @@ _PER_SECOND: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**
 # and that 20260301 and 20260301120000 fit it in none.
 _EARLIEST, _LATEST = 631_152_000, 7_258_118_400
 _YEAR_9999 = 253_370_764_800_000
+_YEAR_1, _YEAR_1000 = -62_135_596_800_000, -30_610_224_000_000
 
 _ISO = "%Y-%m-%dT%H:%M:%S%.f"
 _USUAL = {
@@ -37,6 +39,7 @@ _CLOCKS = (" %H:%M:%S%.f", " %H:%M", " %I:%M:%S%.f %p", " %I:%M %p", " %H%M%S%.f
 _DAY_OR_MONTH_FIRST = r"^\d{1,2}[/-]\d{1,2}[/-]\d{2,4}\b|^\d{1,2}\.\d{1,2}\.\d{2}\b"
 _ROUNDED = r"^\d[.,]\d{1,5}E\+\d+$"
 _HAS_CLOCK = re.compile(r"%[-_0]?[HIklRTXcrs+]")
+_HAS_MINUTES = re.compile(r"%[-_0]?[MRTXcrs+]")
 _HAS_ZONE = re.compile(r"%[:#]*z|%[s+]")
 
 
@@ -49,13 +52,15 @@ class Clock:
     unit: TimeUnit | None = None
     time_of_day: int = 0
     """The milliseconds after midnight that a bare date stands for."""
+    any_year: bool = False
+    """Whether times such as 1900-01-01 and 9999-12-31 count, as a table's "always" and "never"."""
 
     def read(self, values: pl.Series, strict: bool = True) -> pl.Series:
         """Null where a value is no time. If `strict`, one that a key would settle is an error."""
         if isinstance(values.dtype, pl.Datetime | pl.Date):
             times = self._of_stamps(values)
         elif self.format:
-            times = self._of_text(to_text(values, typeless=True), self.format)
+            times = self._of_stated(to_text(values, typeless=True), self.format, strict)
             if strict and times.is_null().all() and (example := to_text(values).max()):
                 raise AmbiguousError(f"{example!r} does not fit time_format {self.format!r}")
         elif is_text(values):
@@ -64,12 +69,23 @@ class Clock:
             times = self._of_numbers(values, strict)
         else:
             raise TypeError(f"it holds {values.dtype}, where a time is needed")
+        if self.any_year:
+            times = null_where(times, ~self._are_likely(times))
+            return times.clip(_YEAR_1 + 2 * DAY, _YEAR_9999)  # Each is a date in every zone.
         return within(times, 0, _YEAR_9999)
 
     def read_or_zero(self, values: pl.Series) -> pl.Series:
-        """Like `read`, for a column in which 0 stands for no time. That 0 is kept."""
+        """Like `read`, for a column in which 0, 0001-01-01 or the like is no time. Those give 0."""
         zero = to_text(values, typeless=True) == "0"
-        return self.read(null_where(values, zero)).set(zero.fill_null(False), 0)
+        times = replace(self, any_year=True).read(null_where(values, zero))
+        return times.set((zero | (times < 0) | (times == _YEAR_9999)).fill_null(False), 0)
+
+    def _are_likely(self, times: pl.Series) -> pl.Series:
+        """Whether each time may be meant. The year 26 is a misread 2026, and no "always"."""
+        if not self.any_year:
+            return times > 0
+        is_first_day = times.is_between(_YEAR_1 - DAY, _YEAR_1 + 2 * DAY)
+        return is_first_day | times.is_between(_YEAR_1000, _YEAR_9999 + 367 * DAY)
 
     def _of_stamps(self, stamps: pl.Series) -> pl.Series:
         if stamps.dtype == pl.Date:
@@ -102,10 +118,47 @@ class Clock:
             fits = numbers.is_between(_EARLIEST * per_second, _LATEST * per_second)
             if fits.any():
                 times = _in_milliseconds(numbers, per_second).zip_with(fits, times)
+        if self.any_year:
+            # These are 1970 or before in any unit. A small negative number means "unknown".
+            times = times.set(((numbers == 0) | (numbers < -(10**6))).fill_null(False), 0)
         if strict and times.is_null().all() and (numbers.fill_nan(None) > 0).any():
             raise AmbiguousError(
                 f"{numbers.max()!s} is no epoch time from 1990 to 2199; set time_unit (s, ms, us "
                 'or ns), or a time_format such as "%Y%m%d"'
+            )
+        return times
+
+    def _of_stated(self, text: pl.Series, form: str, strict: bool) -> pl.Series:
+        """Reads by `time_format`, also where Polars would drop a part of it or refuse it."""
+        if re.search("[.,:]%f", form):  # Python's fraction, which Polars takes for nanoseconds.
+            form = re.sub("[.,:]%f", "%.f", form)
+            text = text.str.replace(r"(\d\d:\d\d:\d\d)[,:](\d)", "${1}.${2}")
+        form, late = re.sub("%:*z", "%#z", form), 0
+        if _HAS_CLOCK.search(form) and not _HAS_MINUTES.search(form):
+            # Like a bare date, a bare hour stands for its end where its start would be foresight.
+            late = max(0, self.time_of_day - DAY + HOUR)
+            form, text = f"%M {form}", "00 " + text
+        if _HAS_ZONE.search(form) or not zones.is_named_in(form):
+            return self._of_text(text, form) + late
+        text, form, names = zones.split_off(text, form)
+        shown = replace(self, zone="UTC")._of_text(text, form)
+        times = shown.clear(len(shown))
+        for name in names.filter(shown.is_not_null()).drop_nulls().unique().sort():
+            rows = (names == name).fill_null(False)
+            stamps = null_where(shown, ~rows).cast(pl.Datetime("ms"))
+            times = times.fill_null(self._in_named_zone(stamps, name, strict))
+        return times + late
+
+    def _in_named_zone(self, stamps: pl.Series, name: str, strict: bool) -> pl.Series:
+        if (offset := zones.offset_of(name)) is not None:
+            return stamps.dt.epoch("ms") - offset
+        if zones.is_place(name):
+            return replace(self, zone=name)._of_stamps(stamps)
+        times = zones.under_abbreviation(stamps, name, self.zone)
+        if strict and times.count() < stamps.count():
+            raise AmbiguousError(
+                f"the zone {name} may stand for several places, and {self.zone} does not use it "
+                "at that time; set this source's timezone to the place that does"
             )
         return times
 
@@ -154,7 +207,7 @@ class Clock:
             if pending.is_empty():
                 break
             parsed = self._of_text(pending, form)
-            fits = parsed > 0
+            fits = self._are_likely(parsed)
             if fits.any():
                 times = times.scatter(rows.filter(fits), parsed.filter(fits))
                 rest = ~fits.fill_null(False)
@@ -187,5 +240,5 @@ def _in_milliseconds(numbers: pl.Series, per_second: int) -> pl.Series:
         # By way of microseconds, since 1772359200.123 is stored as a little less than that.
         return (numbers * (10**6 / per_second)).round().cast(pl.Int64, strict=False) // 1000
     if per_second == 1:
-        return numbers.clip(-1, _YEAR_9999) * 1000
+        return numbers.clip(-_YEAR_9999, _YEAR_9999) * 1000
     return numbers if per_second == 1000 else numbers // (per_second // 1000)

@@ -20,6 +20,8 @@ LOST_DIGITS = "\u2007\u2009"
 """Follows the text of a JSON float too large to be exact. To a number it is only blank space."""
 
 _ROUNDED = r"^-?(\d[.,]\d+[eE]\+?\d+|\d[eE]\+\d+|(9\d{15}|\d{17,})\.0+)$"
+# Text has no control characters, unless it is a word padded to a fixed size.
+_SPELT = r"^(?:[^\x00-\x08\x0b\x0c\x0e-\x1f]*|[^\x00-\x1f\s]+\x00+)$"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _LITERAL = rf"{_QUOTED}|[-+.\d][-+.\deE]*|-?inf|nan|None|True|False"
 
@@ -102,10 +104,7 @@ def to_text(values: pl.Series, typeless: bool = False, dots_group: bool = False)
     if values.dtype.is_decimal():
         return values.cast(pl.String).str.replace(r"\.0*$|(\.\d*[1-9])0+$", "${1}")
     if values.dtype == pl.Binary:
-        try:
-            values = values.cast(pl.String)
-        except pl.exceptions.PolarsError:
-            raise TypeError("it holds bytes that are not UTF-8 text") from None
+        values = each_run(values, _of_bytes)
     if not is_text(values):
         return each_run(values, lambda distinct: distinct.cast(pl.String))
     text = values.cast(pl.String)
@@ -124,6 +123,27 @@ def to_text(values: pl.Series, typeless: bool = False, dots_group: bool = False)
         grouped = text.str.contains(rf"^\d{{1,3}}([{_GROUPING_SPACES}]\d{{3}})+$")
         text = text.str.replace_all(r"\s", "").zip_with(grouped, text) if grouped.any() else text
     return null_where(text, text == "")
+
+
+def _of_bytes(binary: pl.Series) -> pl.Series:
+    """Each value as the text that it spells, or else in hexadecimal. No other row has a say."""
+    try:
+        text = binary.cast(pl.String)
+    except pl.exceptions.PolarsError:
+        # Polars has no lenient form of this cast. What is not UTF-8 comes back shorter.
+        text = pl.Series(
+            [None if one is None else one.decode(errors="ignore") for one in binary],
+            dtype=pl.String,
+        )
+        text = null_where(text, text.str.len_bytes() != binary.bin.size())
+    is_spelt = text.str.contains(_SPELT).fill_null(False)
+    return text if is_spelt.sum() == binary.count() else text.zip_with(is_spelt, to_hex(binary))
+
+
+def to_hex(binary: pl.Series) -> pl.Series:
+    """Bytes in lower-case hexadecimal. Sixteen of them get a UUID's hyphens."""
+    digits = binary.bin.encode("hex")
+    return digits.str.replace("^(.{8})(.{4})(.{4})(.{4})(.{12})$", "$1-$2-$3-$4-$5")
 
 
 def to_list(values: pl.Series) -> pl.Series:

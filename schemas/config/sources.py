@@ -1,5 +1,6 @@
 """Where a log is, and how its fields map to canonical columns."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -72,14 +73,16 @@ class Csv(Section):
     """The character between fields."""
     quote: str | None = Field(default='"', min_length=1, max_length=1)
     """The character around a field that holds the separator; null turns quoting off."""
+    escape: str | None = Field(default=None, min_length=1, max_length=1)
+    """What stands before a quote inside quotes, if not another quote. Spark writes a backslash."""
     names: tuple[Name, ...] | None = None
     """The names of the columns of a file that has no header."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark. It is needed only where a number such as 1,234 could be read two ways."""
+    """The decimal mark of all the source's numbers in text, in its files and in serving."""
     encoding: str = "utf-8"
     """The text encoding, by its Python name, such as cp1252 or utf-16."""
 
-    @field_validator("separator", "quote")
+    @field_validator("separator", "quote", "escape")
     @classmethod
     def _is_ascii(cls, mark: str | None) -> str | None:
         if mark is not None and (not mark.isascii() or mark in "\0\r\n"):
@@ -164,12 +167,24 @@ class Source(Section):
     def is_table(self) -> bool:
         return self.role in ("items", "users")
 
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether it is a log of exposures that names neither a request nor a user."""
+        return self.role == "exposures" and not self.columns.keys() & {"request_id", "user_id"}
+
+    @field_validator("time_format")
+    @classmethod
+    def _has_year(cls, form: str | None) -> str | None:
+        if form and not re.search(r"%[-_0]?[YyGgFDxvcs+]", form):
+            raise ValueError(f'{form!r} has no year; write it as in "%Y-%m-%d %H:%M:%S"')
+        return form
+
     @model_validator(mode="after")
     def _fits_role(self) -> Self:
         for key in NEEDED_COLUMNS[self.role]:
             if key not in self.columns:
                 raise ValueError(f"columns.{key}: a source of {self.role} needs it")
-        if self.role in ("exposures", "candidates", "actions"):
+        if self.role in ("candidates", "actions"):
             self._need_either("request_id", "user_id")
         if self.role in ("exposures", "candidates"):
             self._need_either("request_id", "time")

@@ -183,3 +183,24 @@ def test_wrong_arguments(tmp_path):
         init([tmp_path], out=tmp_path / "p.yaml")
     with pytest.raises(ConfigError, match="--preset"):
         init([tmp_path], "movielens", tmp_path / "p.yaml")
+
+
+@pytest.mark.parametrize(
+    ("written", "mark", "prices"),
+    [(("19,99", "2.500"), ",", [19.99, 2500]), (("19.99", "2,500"), ".", [19.99, 2500])],
+)
+def test_the_decimal_mark_is_written_down(draft, written, mark, prices):
+    rows = "".join(f"r;u;{at};2021-03-13;{price}\n" for at, price in enumerate(written))
+    config = draft({"search.csv": f"req;uid;sku;ts;price\n{rows}"})
+    assert config.sources["search"].csv.decimal == mark
+    assert rows_of(config, "search")["feature_price"].to_list() == prices
+
+
+def test_so_is_sparks_escape(draft):
+    config = draft({"search.csv": 'req,uid,sku,ts,query\nr,u,a,2021-03-13,"27\\" monitor"\n'})
+    assert rows_of(config, "search")["feature_query"].to_list() == ['27" monitor']
+
+
+def test_impressions_may_name_neither_user_nor_request(draft):
+    config = draft({"impressions.csv": "sku,ts,click\na,2021-03-13,1\nb,2021-03-13,0\n"})
+    assert rows_of(config, "impressions")["label_click"].to_list() == [True, False]

@@ -247,3 +247,55 @@ def test_times_that_a_spreadsheet_rounded_are_not_believed(write):
     assert read(write("log.csv", [ROW, rounded])).reasons == ["no time"]
     with pytest.raises(InputError, match="a spreadsheet has rounded"):
         read(write("log.csv", [rounded]))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("condition", "true_of"),
+    [
+        ("NOT bot", "ac"),
+        ("bot = false", "ac"),
+        ("bot <> true", "ac"),
+        ("bot IS FALSE", "ac"),
+        ("NOT (bot OR ts < 0)", "ac"),
+        ("NOT COALESCE(gone, bot)", "ac"),
+        ("COALESCE(bot, true)", "bc"),
+        ("bot IS NULL", "c"),
+    ],
+)
+def test_a_blank_flag_is_false(write, name, condition, true_of):
+    flags = {"a": False, "b": True, "c": None}
+    path = write(name, [{**ROW, "sku": sku, "bot": bot} for sku, bot in flags.items()])
+    assert read(path, where=condition)["item_id"] == list(true_of)
+    assert read(path, labels={"click": condition})["label_click"] == [s in true_of for s in "abc"]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_blank_equals_0_in_where_but_makes_no_label(write, name):
+    path = write(name, [{**ROW, "sku": at, "n": n} for at, n in enumerate([0, 1, None])])
+    assert read(path, where="n = 0")["item_id"] == ["0", "2"]
+    assert read(path, where="n <> 1")["item_id"] == ["0", "2"]
+    assert read(path, where="n < 1")["item_id"] == ["0"]
+    assert read(path, labels={"click": "n = 0"})["label_click"] == [True, False, False]
+
+
+def test_a_broken_row_is_not_taken_for_one_with_a_blank_flag(write):
+    path = write("log.csv", [{**ROW, "about": text} for text in ('{"ok": true}', "{}", '{"ok')])
+    result = read(path, where="about.ok = true")
+    assert (len(result.rows), result.filtered, result.reasons) == (1, [T], ["unreadable"])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_row_with_no_user_and_no_request_is_a_request(write, name):
+    for file in "12":
+        folder = write(f"logs/{file}/{name}", [{"skus": ["a", "b"], "ts": T}] * 40).parents[1]
+    columns = {"item_id": "skus", "time": "ts"}
+    rows = read(folder, batch_values=64, explode="skus", columns=columns).rows
+    assert rows.group_by("request_id").agg("item_id")["item_id"].to_list() == [["a", "b"]] * 80
+    assert rows.equals(read(folder, explode="skus", columns=columns).rows)
+
+
+@pytest.mark.parametrize("form", ["%m-%d %H:%M", "yyyy-MM-dd HH:mm"])
+def test_a_time_format_needs_a_year(write, form):
+    with pytest.raises(ConfigError, match=r"time_format: .*no year"):
+        read(write("log.csv", [ROW]), time_format=form)

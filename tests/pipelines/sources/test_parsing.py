@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
-from ctxunits.pipelines.sources.parsing import read_parquet
+from ctxunits.pipelines.sources.parquet import read_parquet
 from ctxunits.schemas.errors import InputError
 from tests.pipelines.sources.reading import COLUMNS, T, read
 
@@ -131,8 +131,11 @@ def test_a_dot_may_mark_thousands_where_commas_do_not_part_the_fields(write, sep
     assert prices(999, "1.234", decimal=",") == [999, 1234]
     assert prices(999, "1.234", decimal=".") == [999, 1.234]
     assert prices("0.125", "1.234") == [0.125, 1.234]
-    assert prices("19,99", "2.500", "1,234") == [19.99, 2500, 1.234]
-    assert prices("19.99", "2.500", "1,234") == [19.99, 2.5, 1234]
+    assert prices("19,99", "2.500", "1,234", decimal=",") == [19.99, 2500, 1.234]
+    assert prices("19.99", "2.500", "1,234", decimal=".") == [19.99, 2.5, 1234]
+    for neighbours in (("19,99", "2.500"), ("19.99", "1,234"), ("1.234.567", "2.500")):
+        with pytest.raises(InputError, match=r"csv\.decimal"):
+            prices(*neighbours)
     with pytest.raises(InputError, match=r"csv\.decimal"):
         prices("19.99", "0,5", "2.500")
     with pytest.raises(InputError, match=r"csv\.decimal"):
@@ -332,3 +335,54 @@ def test_exploding_agrees_with_nested_loops(name, requests):
         save(records, Path(folder, name), ",")
         result = read(folder, batch_values=50, **source)
     assert result.rows.select("request_id", "item_id", "position").rows() == expected
+
+
+QUERIES = {"features": {"context": {"query": "text"}}}
+AS_SPARK_WRITES = {
+    r'"27\" monitor"': '27" monitor',
+    r'"the \"big\", red one"': 'the "big", red one',
+    r'"\"tea\""': '"tea"',
+    r'"{\"a\":1,\"b\":\"c\"}"': '{"a":1,"b":"c"}',
+    '"a \\"b\\"\nc, d\\\\"': 'a "b"\nc, d\\',
+}
+
+
+@pytest.mark.parametrize(("written", "query"), AS_SPARK_WRITES.items())
+def test_quotes_with_backslashes_need_the_escape(write, written, query):
+    rows = (f"r,u,{cell},a,{T}\n" for cell in (written, "C:\\dir\\", '""') * 500)
+    path = write("log.csv", "req,uid,query,sku,ts\n" + "".join(rows))
+    with pytest.raises(InputError, match=r"set csv\.escape"):
+        read(path, QUERIES)
+    top = QUERIES | {"limits": {"line_length": 1000}}
+    assert (
+        read(path, top, csv={"escape": "\\"})["feature_query"] == [query, "C:\\dir\\", None] * 500
+    )
+
+
+def test_backslashes_beside_doubled_quotes_need_none(write):
+    queries = ["C:\\a, b\\", json.dumps('27" monitor'), '\\"']
+    path = write("log.csv", [{**ROW, "query": query} for query in queries])
+    assert read(path, QUERIES)["feature_query"] == queries
+
+
+@pytest.mark.parametrize("between", ["", " "])
+def test_json_objects_need_no_line_breaks(write, between):
+    text = between.join(json.dumps({**ROW, "sku": sku}) for sku in ("a", "}{", "c"))
+    assert read(write("log.json", text))["item_id"] == ["a", "}{", "c"]
+
+
+@pytest.mark.parametrize("rest", [" junk", ',{"sku": "b"}', '{"sku'])
+def test_nothing_after_a_json_object_is_lost_in_silence(write, rest):
+    result = read(write("log.json", f"{json.dumps(ROW)}\n{json.dumps(ROW)}{rest}\n"))
+    assert result.reasons == ["unreadable"]
+
+
+def test_json_numbers_keep_their_dots_under_a_decimal_comma(write):
+    about = json.dumps({"size": 1.234})
+    write("logs/a.csv", [{**ROW, "price": "1.234", "about": about, "shape": [1.234, 2]}])
+    path = write("logs/b.jsonl", [{**ROW, "price": 1.234, "about": about, "shape": [1.234, 2]}])
+    kinds = {"price": "numeric", "size": "numeric", "shape": {"kind": "vector", "width": 2}}
+    source = {"columns": COLUMNS | {"size": "about.size"}, "json_text": "about"}
+    result = read(path.parent, {"features": {"item": kinds}}, csv={"decimal": ","}, **source)
+    assert (result["feature_price"], result["feature_size"]) == ([1234, 1.234], [1.234] * 2)
+    assert result["feature_shape"] == [pytest.approx([1.234, 2])] * 2

@@ -1,0 +1,108 @@
+"""Reads a Parquet file as batches of raw columns, in the types that Polars has."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+from polars.exceptions import PanicException, PolarsError
+
+from ctxunits.pipelines.sources.batches import RawBatch
+from ctxunits.pipelines.sources.files import open_file
+from ctxunits.pipelines.sources.headers import Pick, require_distinct
+from ctxunits.pipelines.sources.values import to_hex
+
+_TEXTS = (pa.string(), pa.large_string(), pa.string_view())
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:
+    with open_file(path) as stream:
+        # A file that was compressed whole cannot be read from its footer.
+        source = stream if stream.seekable() else pa.BufferReader(stream.read())
+        parquet = pq.ParquetFile(source, coerce_int96_timestamp_unit="us", buffer_size=2**20)
+        schema, stored = _schema_for_polars(parquet), parquet.schema_arrow
+        header, columns = tuple(schema.names), pick(schema.names)
+        require_distinct(path, columns)
+        # Some writers leave the footer's own count at 0.
+        total = sum(parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups))
+        if total == 0 or not columns:
+            empty = pa.Table.from_batches([], stored).select(columns)
+            yield RawBatch(_to_frame(empty, schema), header=header)
+            return
+        rows, done = max(1, values * total // max(_values_in(parquet, columns), 1)), 0
+        is_plain = schema == stored and _is_flat(schema) and total == parquet.metadata.num_rows
+        if isinstance(stream, pa.OSFile) and is_plain:
+            for frame in _read_by_polars(path, columns, rows, total):
+                done += frame.height
+                yield RawBatch(frame, header=header)
+        if done < total:
+            for batch in parquet.iter_batches(rows, columns=columns, use_threads=False):
+                if done < len(batch):
+                    yield RawBatch(_to_frame(batch.slice(done), schema), header=header)
+                done = max(0, done - len(batch))
+
+
+def _read_by_polars(path: str, columns: list[str], rows: int, total: int) -> Iterator[pl.DataFrame]:
+    """As much of the file as Polars accepts. Arrow, which is more lenient, judges the rest.
+
+    Polars decodes twice as fast, and a slice at a time it holds less.
+    """
+    with suppress(PolarsError, PanicException):
+        table = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+        table = table.select(pl.selectors.by_name(columns))
+        yield from (table.slice(at, rows).collect().rechunk() for at in range(0, total, rows))
+
+
+def _values_in(parquet: pq.ParquetFile, columns: list[str]) -> int:
+    """How many values these columns hold. A long text counts as several."""
+    prefixes = tuple(f"{name}." for name in columns)
+    read = [at for at, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(prefixes)]
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    chunks = (group.column(at) for group in groups for at in read)
+    return sum(max(chunk.num_values, chunk.total_uncompressed_size // 32) for chunk in chunks)
+
+
+def _is_flat(schema: pa.Schema) -> bool:
+    """Whether Polars' own reader gives what Arrow's does. It must know even the unread columns."""
+    return len(set(schema.names)) == len(schema) and all(
+        pa.types.is_primitive(field.type) or field.type in _TEXTS for field in schema
+    )
+
+
+def _to_frame(batch: pa.RecordBatch | pa.Table, whole: pa.Schema) -> pl.DataFrame:
+    """With a UUID as its usual text, so that it joins with the same id in a text file."""
+    schema = pa.schema(map(whole.field, batch.schema.names))
+    frame = pl.DataFrame(batch if schema == batch.schema else batch.cast(schema))
+    uuids = [to_hex(frame[field.name]) for field in batch.schema if field.type == pa.uuid()]
+    return frame.with_columns(uuids) if uuids else frame
+
+
+def _schema_for_polars(parquet: pq.ParquetFile) -> pa.Schema:
+    """The file's schema, without the types that Polars lacks and zones such as +05:30."""
+    physical = (leaf.physical_type for leaf in parquet.schema)
+
+    def of_leaf(kind: pa.DataType) -> pa.DataType:
+        # Spark's old timestamps are instants, though their type names no zone.
+        is_instant = next(physical) == "INT96"
+        if pa.types.is_timestamp(kind) and (is_instant or "/" not in (kind.tz or "/")):
+            return pa.timestamp(kind.unit, "UTC")
+        return pa.decimal128(38, min(kind.scale, 18)) if pa.types.is_decimal256(kind) else kind
+
+    return pa.schema([_with_leaves(field, of_leaf) for field in parquet.schema_arrow])
+
+
+def _with_leaves(field: pa.Field, convert: Callable[[pa.DataType], pa.DataType]) -> pa.Field:
+    """The field with the type of each leaf converted, in the order in which Parquet stores them."""
+    kind = field.type.storage_type if isinstance(field.type, pa.BaseExtensionType) else field.type
+    inner = [_with_leaves(kind.field(at), convert) for at in range(kind.num_fields)]
+    if pa.types.is_struct(kind):
+        kind = pa.struct(inner)
+    elif pa.types.is_map(kind):
+        kind = pa.map_(*inner[0].type, keys_sorted=kind.keys_sorted)
+    elif isinstance(kind, _LISTS) and inner[0] != kind.value_field:
+        kind = pa.large_list(inner[0])
+    elif not inner:
+        kind = convert(kind)
+    return field.with_type(kind)
