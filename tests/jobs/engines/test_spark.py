@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from ctxunits.jobs.build import build
-from ctxunits.jobs.config import load_config
+from ctxunits.jobs.config import load_config, parse_config
 from ctxunits.jobs.engines.dataframes import canonical_rows, context_units
 from ctxunits.jobs.engines.spark import SparkEngine
 from ctxunits.schemas.errors import ConfigError, InputError
@@ -63,3 +63,15 @@ def test_the_stages_as_dataframe_functions(spark, worked):
     build(config)
     stored = pl.read_delta(f"{config.output}/units")
     assert units.sort("time").equals(stored.select(units.columns).sort("time"))
+
+
+def test_rows_of_one_moment_with_no_user_and_no_request_stay_apart(spark, tmp_path):
+    raw = spark.range(6, numPartitions=2).selectExpr(
+        "'a' AS sku", "1772359200 AS ts", "id < 2 AS hit"
+    )
+    columns = {"item_id": "sku", "time": "ts"}
+    source = {"role": "exposures", "path": "log", "columns": columns, "labels": {"click": "hit"}}
+    config = parse_config({"sources": {"log": source}}, tmp_path / "pipeline.yaml")
+    units = pl.DataFrame(context_units({"log": raw}, config, buckets=1).toArrow())
+    assert units["user_id"].to_list() == [None] * 6
+    assert units["items"].explode().struct.field("action_click").count() == 2
