@@ -19,11 +19,11 @@ test: install
 	OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		--hypothesis-profile ci --durations 10
 
-lint: install build/linked
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=build/linked $(BIN)/lint-imports --no-logo
+	$(BIN)/lint-imports --no-logo
 
 # Installs a built wheel into an empty environment, and runs the demo away from the checkout.
 wheel: install

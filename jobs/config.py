@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Hashable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,39 @@ from pydantic import ValidationError
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 
+MAX_BYTES = 2**20
+MAX_VALUES = 50_000
+MAX_DEPTH = 64
+"""The limits of a YAML file. They hold with its aliases expanded, as whatever reads it sees it."""
+
 _URL_WITH_SECRET = re.compile(r"://[^/:]*:(?!\d+/)[^@]*@|https?://.*\?.*=")
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 
 
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, which would hide the first, and keeps `007` and `no` as text."""
+
+    _composed = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self._composed += 1
+        _check_size(values=self._composed)  # Parsing a long file to its end would take seconds.
+        return super().compose_node(parent, index)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Walks the document as if its aliases were written out, but no further than the limits."""
+        pending, values, size = [(node, 0)], 1, 0
+        while pending:
+            part, depth = pending.pop()
+            if isinstance(part, yaml.ScalarNode):
+                size += len(part.value)
+            else:
+                is_mapping = isinstance(part, yaml.MappingNode)
+                children = list(chain.from_iterable(part.value)) if is_mapping else part.value
+                pending += [(child, depth + 1) for child in children]
+                values += len(children)
+            _check_size(size=size, values=values, depth=depth)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -32,16 +60,28 @@ class _Loader(yaml.SafeLoader):
 
     def plain(self, node: yaml.ScalarNode) -> object:
         """The value if it reads back as written, else the text, which a typed key still parses."""
+        if ":" in node.value:  # YAML would work `12:30` out in base 60, slowly if it is long.
+            return node.value
         try:
             value = yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+            return value if str(value).lower() == node.value.lower() else node.value
         except (ValueError, LookupError):  # Such as `!!int x` or `0x_`.
             return node.value
-        return value if str(value).lower() == node.value.lower() else node.value
 
 
 for _tag in ("int", "bool"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.plain)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def _check_size(*, size: int = 0, values: int = 0, depth: int = 0) -> None:
+    if size > MAX_BYTES or values > MAX_VALUES:
+        raise ConfigError(
+            f"too large; with its aliases expanded, it may hold {MAX_BYTES >> 20} MiB of text "
+            f"and {MAX_VALUES:,} keys and values"
+        )
+    if depth > MAX_DEPTH:
+        raise RecursionError  # As the parser does, further down.
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
@@ -50,8 +90,14 @@ def load_config(path: str | os.PathLike[str]) -> Config:
 
 
 def read_yaml(file: Path) -> object:
+    """The plain dicts and lists in a YAML file. Any fault is one line that names the file."""
     try:
-        return yaml.load(file.read_bytes(), _Loader)
+        with file.open("rb") as stream:
+            text = stream.read(MAX_BYTES + 1)
+        _check_size(size=len(text))
+        return yaml.load(text, _Loader)
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from None
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -60,7 +106,8 @@ def read_yaml(file: Path) -> object:
     except yaml.YAMLError as error:
         raise ConfigError(f"{file}: {str(error).splitlines()[0]}; save it as UTF-8") from None
     except RecursionError:
-        raise ConfigError(f"{file}: its lists or mappings are nested too deeply") from None
+        problem = f"nested too deeply: over {MAX_DEPTH} levels, or an alias inside its own anchor"
+        raise ConfigError(f"{file}: {problem}") from None
 
 
 def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml") -> Config:

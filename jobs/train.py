@@ -1,46 +1,64 @@
-"""Training jobs: on a config's lake, once or again and again as its days mature."""
+"""Training jobs: on a lake, once or again and again as its days mature."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ctxunits.model import training
 from ctxunits.model.networks.catalog import network_config
+from ctxunits.model.training import Training, evaluate, trainer
 from ctxunits.model.training.checkpoints import Checkpoint, write_json
 from ctxunits.model.training.reports import HEADINGS
 from ctxunits.model.training.splits import DayRange, SplitRule, after, split_lake
-from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
+
+if TYPE_CHECKING:  # Training on a lake's path needs no pydantic.
+    from ctxunits.schemas.config import Config
 
 
 def train(
-    config: Config,
+    config: "Config | str | os.PathLike[str]",
     out: str | os.PathLike[str],
+    training: Training | None = None,
     *,
     days: DayRange = (None, None),
+    split: SplitRule | None = None,
     start_from: str | os.PathLike[str] | None = None,
     **changes: Any,
 ) -> dict[str, Any]:
-    """Trains by the config's `training` section, with `changes` to it. Returns `metrics.json`."""
-    options = replace(config.training, **changes)
-    network_config(options.model, options.size)
-    try:
-        network_config(options.model, options.size, options.options)
-    except ConfigError as error:
-        raise ConfigError(f"{config.file}: training.options.{error}") from None
-    return training.train(
-        config.output,
-        out,
-        options,
-        days=days,
-        split=split_rule(config),
-        start_from=start_from,
-        pipeline=config.model_dump(mode="json"),
+    """Trains into the folder `out`, or resumes the run there, and returns its `metrics.json`.
+
+    Args:
+        config: A config, the path of its YAML file, or else a lake's folder or URL.
+        training: By default the config's `training` section. `changes` apply to either.
+        split: By default the config's `splits` section.
+        start_from: Another run's folder, to continue from on the days that it has not trained on.
+    """
+    if isinstance(config, str | os.PathLike) and Path(config).suffix in (".yaml", ".yml"):
+        from ctxunits.jobs.config import load_config
+
+        config = load_config(config)
+    if isinstance(config, str | os.PathLike):
+        lake, pipeline, settings = config, None, replace(training or Training(), **changes)
+    else:
+        lake, pipeline = config.output, config.model_dump(mode="json")
+        settings, split = (
+            replace(training or config.training, **changes),
+            split or split_rule(config),
+        )
+        network_config(settings.model, settings.size)
+        try:
+            network_config(settings.model, settings.size, settings.options)
+        except ConfigError as error:
+            raise ConfigError(f"{config.file}: training.options.{error}") from None
+    return trainer.train(
+        lake, out, settings, days=days, split=split, start_from=start_from, pipeline=pipeline
     )
 
 
-def retrain(config: Config, runs: str | os.PathLike[str], **changes: Any) -> dict[str, Any] | None:
+def retrain(
+    config: "Config", runs: str | os.PathLike[str], **changes: Any
+) -> dict[str, Any] | None:
     """Continues the newest run under `runs` on the days that have matured since, into `runs/DAY`.
 
     DAY is the newest mature day. Neither run has trained or validated on it, so both are measured
@@ -69,13 +87,11 @@ def retrain(config: Config, runs: str | os.PathLike[str], **changes: Any) -> dic
     if earlier:
         run = Checkpoint.best(out).run
         device, kernels = run.training.device, run.training.kernels
-        old = training.evaluate(
-            config.output, earlier, run.split.test, device=device, kernels=kernels
-        )
+        old = evaluate(config.output, earlier, run.split.test, device=device, kernels=kernels)
         comparison["old"] = {name: old[name] for name in HEADINGS}
     write_json(out / "comparison.json", comparison)
     return comparison
 
 
-def split_rule(config: Config) -> SplitRule:
+def split_rule(config: "Config") -> SplitRule:
     return SplitRule(**config.splits.model_dump())

@@ -35,13 +35,9 @@ def data():
 
 
 @pytest.fixture
-def worked(data, tmp_path):
+def worked(tmp_path):
     """A copy of the worked example's folder, which a test may change."""
-    folder = tmp_path / "worked"
-    folder.mkdir()
-    for file in (data.parent / "cases" / "worked").iterdir():
-        shutil.copyfile(file, folder / file.name)
-    return folder
+    return shutil.copytree(Path(__file__).with_name("worked"), tmp_path / "worked")
 
 
 @pytest.fixture(scope="session")

@@ -102,6 +102,36 @@ def test_endless_nesting_is_a_wrong_config(load):
         load(sys.getrecursionlimit() * "- ")
 
 
+def layers(first, later, count):
+    """Anchors of which each names the one before it, where `later` has an @."""
+    rest = (f"  - &n{n + 1} {later.replace('@', f'*n{n}')}\n" for n in range(count))
+    return f"null_ids:\n  - &n0 {first}\n{''.join(rest)}"
+
+
+OVERSIZED = {
+    "aliases": (layers("[a]", "[@, @]", 40), "too large"),
+    "merge keys": (layers("{a: b}", "{<<: [@, @]}", 30), "too large"),
+    "a long text, repeated": (layers("a" * 2**15, "[@, @]", 6), "too large"),
+    "a long file": ("#" * 2**20, "too large"),
+    "many values": (f"null_ids: [{'a,' * 400_000}]", "too large"),
+    "a chain of aliases": (layers("[a]", "[[[[@]]]]", 20), "nested too deeply"),
+    "a list in itself": ("null_ids: &ids [*ids]", "nested too deeply"),
+    "a mapping merged into itself": ("history: &h {<<: *h}", "nested too deeply"),
+}
+
+
+@pytest.mark.parametrize("kind", OVERSIZED)
+def test_a_config_past_the_limits_is_refused(load, kind):
+    text, message = OVERSIZED[kind]
+    with pytest.raises(ConfigError, match=f"pipeline.yaml: {message}"):
+        load(BASE + text)
+
+
+def test_aliases_and_merge_keys_within_the_limits_are_expanded(load):
+    config = load(BASE.replace("shown:", "shown: &shown") + "  feed: {<<: *shown, domain: feed}\n")
+    assert config.sources["feed"].columns == config.sources["shown"].columns
+
+
 def test_the_json_schema_takes_short_forms_and_refuses_unknown_keys():
     short = "    explode: sku\nfeatures: {item: {price: numeric}}\nhistory: {lookback: 7d}\n"
     jsonschema.validate(yaml.safe_load(BASE + short), Config.model_json_schema())

@@ -102,3 +102,17 @@ def test_a_short_run_beats_the_item_click_rate(
     config = load_config(tmp_path / "pipeline.yaml")
     build(config)
     assert train(config, tmp_path / "run", max_steps=140)["test"][metric] > item_click_rate
+
+
+def test_train_takes_a_config_its_file_or_a_lake(tmp_path):
+    config = shop(tmp_path, days=3)
+    build(config)
+    calls = {
+        "config": (config,),
+        "file": (config.file,),
+        "lake": (tmp_path / "lake", config.training),
+    }
+    found = [train(data, tmp_path / n, *rest, max_steps=2) for n, (data, *rest) in calls.items()]
+    assert [metrics["steps"] for metrics in found] == [2, 2, 2]
+    assert found[0]["test"] == found[1]["test"] == found[2]["test"]
+    assert [(tmp_path / name / "pipeline.json").exists() for name in calls] == [True, True, False]

@@ -11,8 +11,6 @@ from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Records, read_ledger, read_rejected
 from tests.jobs.shop import assert_worked, run
 
-pytestmark = pytest.mark.real_data
-
 NO_TORCH = "import sys; sys.modules['torch'] = sys.modules['pyspark'] = None"
 
 

@@ -27,7 +27,6 @@ def in_order(lines):
     return sorted(lines, key=lambda line: (line["request_id"], line["target"][0]["item_id"]))
 
 
-@pytest.mark.real_data
 def test_gives_the_worked_example(worked):
     config = load_config(worked / "pipeline.yaml")
     records = {name: read_records(source.path[0]) for name, source in config.sources.items()}

@@ -54,7 +54,6 @@ def test_bad_input_in_a_task_is_the_readers_own_error(spark, tmp_path):
     assert spark.conf.get("spark.sql.adaptive.enabled") == adaptive
 
 
-@pytest.mark.real_data
 def test_the_stages_as_dataframe_functions(spark, worked):
     config = load_config(worked / "pipeline.yaml")
     raw = {name: spark.read.csv(s.path[0], header=True) for name, s in config.sources.items()}
