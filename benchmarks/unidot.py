@@ -23,10 +23,10 @@ from ctxunits.model.networks.unidot import SIZES, UniDot, UniDotConfig
 from ctxunits.model.networks.unidot.layers import CrossAttention, Pooling
 from ctxunits.model.networks.unidot.trunk import Trunk
 from ctxunits.model.training.acceleration import Uploader, accelerate
+from ctxunits.model.training.id_tables import place_network
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.step import Step
-from ctxunits.model.training.tables import place_network
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, Feature, FeatureSchema
 from ctxunits.schemas.training import Training

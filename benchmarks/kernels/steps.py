@@ -14,10 +14,10 @@ from ctxunits.model.networks.ranker import Ranker
 from ctxunits.model.networks.unicon import SIZES, UniCon
 from ctxunits.model.networks.unicon.layers import Layer
 from ctxunits.model.training.acceleration import Uploader, accelerate, mixed_precision
+from ctxunits.model.training.id_tables import place_network
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.step import Step
-from ctxunits.model.training.tables import place_network
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.training import Training
 

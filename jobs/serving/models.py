@@ -1,6 +1,5 @@
 """A trained model together with the config and the rules that made its examples."""
 
-import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from ctxunits.jobs.config import load_config, parse_config
+from ctxunits.model.checksums import read_json
 from ctxunits.model.export import load_bundle
-from ctxunits.model.kernels import use_kernels
+from ctxunits.model.kernels import check_kernels
 from ctxunits.model.networks.ranker import Predictions
 from ctxunits.model.training.acceleration import mixed_precision
 from ctxunits.model.training.evaluation import TrainedNetwork, load_network
@@ -25,8 +25,6 @@ from ctxunits.schemas.features import FeatureSchema
 
 Where = str | os.PathLike[str]
 
-_PIPELINE = "pipeline.json"
-
 
 @dataclass(frozen=True)
 class Model:
@@ -37,14 +35,14 @@ class Model:
     device: torch.device
 
     def probabilities(self, batch: Batch[NDArray[Any]]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Of each candidate's click, [C, 1 + P], and of its exposure, [C]."""
+        """Each candidate's probability of a click, [C, 1 + P], and of exposure, [C]."""
         with torch.inference_mode(), mixed_precision(self.device):
             logits = self.predict(batch.map(lambda array: torch.from_numpy(array).to(self.device)))
             return logits.click.sigmoid().cpu().numpy(), logits.exposure.sigmoid().cpu().numpy()
 
 
 def load_model(path: Where, device: str = "cpu") -> Model:
-    """From a bundle, or from a run's folder, whose network then runs uncompiled on `device`."""
+    """Loads a bundle, or a run's folder, whose network then runs uncompiled on `device`."""
     if Path(path).is_dir():
         trained, config = load_run(path, device)
         rules = rules_of(config, trained)
@@ -65,13 +63,13 @@ def load_run(run: Where, device: str, config: Where | None = None) -> tuple[Trai
         raise ConfigError(
             f"device: {device} is not here; choose cpu, or cuda on a machine with a GPU"
         )
-    use_kernels("auto", torch.device(device))
+    check_kernels(torch.device(device))
     trained = load_network(run, device)
-    file = trained.checkpoint.path.parent.parent / _PIPELINE
+    file = trained.checkpoint.pipeline_file
     if config is not None:
         pipeline = load_config(config)
     elif file.exists():
-        pipeline = parse_config(json.loads(file.read_bytes()), file)
+        pipeline = parse_config(read_json(file, trained.checkpoint.run.pipeline_checksum), file)
     else:
         raise InputError(f"{file}: missing; export the run with --config")
     wanted = pipeline.features.to_schema(pipeline.action_names)
@@ -85,6 +83,6 @@ def load_run(run: Where, device: str, config: Where | None = None) -> tuple[Trai
 
 
 def rules_of(config: Config, trained: TrainedNetwork) -> ExampleRules:
-    """Training may have read a shorter history than was stored."""
+    """The rules that made the run's examples, whose history may be shorter than the stored one."""
     rules, max_units = example_rules(config), trained.checkpoint.run.training.max_units
     return rules if max_units is None else replace(rules, max_units=max_units)

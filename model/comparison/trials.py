@@ -5,20 +5,21 @@ import math
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from ctxunits.model.checksums import DamagedError, read_json, with_checksum
 from ctxunits.model.kernels import backend
 from ctxunits.model.training import SplitRule, Training, load_network, train
-from ctxunits.model.training.checkpoints import Checkpoint, write_json
+from ctxunits.model.training.checkpoints import Checkpoint, checkpoint_folders, write_json
 from ctxunits.model.training.reports import HEADINGS
 from ctxunits.model.training.splits import DayRange, split_lake
 from ctxunits.schemas.errors import ConfigError
@@ -91,13 +92,15 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
     file = folder / "trial.json"
     split = split_lake(entry.lake, entry.split, entry.days, entry.training.actions)
     asked = json.loads(json.dumps({"training": asdict(entry.training), "data": asdict(split)}))
-    if file.exists():
-        stored: Trial = json.loads(file.read_bytes())
-        if stored["asked"] == asked:
-            return stored
+    with suppress(DamagedError):  # The run's checkpoints can give a lost result again.
+        stored = read_json(file)
+        if stored.get("asked") == asked:
+            return cast(Trial, stored)
 
-    if stopped := Checkpoint.latest(folder):
-        _require_same_course(stopped, entry.training)
+    for path in reversed(checkpoint_folders(folder)):
+        with suppress(DamagedError):  # Training goes back to an earlier one, or says why it cannot.
+            _require_same_course(Checkpoint.open(path), entry.training)
+            break
     metrics = train(
         entry.lake,
         folder,
@@ -126,12 +129,12 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
         flops_per_candidate=_count_flops(entry.lake, folder),
         tokens_per_second=tokens / seconds if seconds else None,
     )
-    write_json(file, dict(trial))
+    write_json(file, with_checksum(dict(trial)))
     return trial
 
 
 def _require_same_course(stopped: Checkpoint, training: Training) -> None:
-    """The trainer would resume despite these, with results that are not of the new settings."""
+    """Refuses changed settings that the trainer would resume with, giving a result of neither."""
     for name in (*LIMITS, "accumulate", "validate_every"):
         old, new = getattr(stopped.run.training, name), getattr(training, name)
         is_raised = name in LIMITS and (new or math.inf) > (old or math.inf)
@@ -153,8 +156,11 @@ def _count_flops(lake: str, folder: Path) -> float:
         lake, schema=schema, max_tokens=FLOP_BATCH_TOKENS, max_units=run.training.max_units
     )
     batches = list(islice(loader, FLOP_BATCHES))
-    backend.choose("auto")  # Each training chooses again.
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with (
+        backend.chosen("torch"),
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
         for batch in batches:
             network(batch)
     return float(counter.get_total_flops() / sum(len(batch.labels.exposed) for batch in batches))

@@ -3,11 +3,13 @@
 import json
 import os
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ctxunits.model.checksums import check_zip
 from ctxunits.model.export.inputs import flatten_inputs
 from ctxunits.model.networks.ranker import Predictions
 from ctxunits.schemas.batch import Batch
@@ -39,9 +41,9 @@ class Bundle:
 
 
 def load_bundle(path: str | os.PathLike[str]) -> Bundle:
-    """A bundle holds native code, which loading runs: load only those that you trust."""
+    """Checks a bundle for damage and loads it. That runs its native code, so it must be trusted."""
     path = os.fspath(path)
-    description = _read_description(path)
+    description = read_description(path)
     if description["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path}: was exported by a later release of ctxunits")
     if description["device"] == "cuda" and not torch.cuda.is_available():
@@ -54,9 +56,14 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
         raise InputError(f"{path}: {versions} cannot load it: {cause}") from error
 
 
-def _read_description(path: str) -> dict[str, Any]:
+def read_description(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """What the exporter wrote about the bundle, once all of the file has passed its checksums."""
     try:
-        with zipfile.ZipFile(path) as package:
+        with Path(path).open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise InputError(f"{path}: is not a ctxunits bundle, or is damaged")
+            check_zip(Path(path))
+            package = zipfile.ZipFile(file)
             name = next(n for n in package.namelist() if n.endswith("wrapper_metadata.json"))
             return dict(json.loads(json.loads(package.read(name))[METADATA_KEY]))
     except OSError as error:

@@ -26,8 +26,13 @@ Operator = Callable[..., Tensor]
 def use_kernels(kernels: Kernels, device: torch.device | str) -> None:
     """Sets the back end of this process. `auto` is Triton on CUDA and plain PyTorch elsewhere."""
     backend.choose(kernels)
-    if backend.uses_triton(torch.device(device)):
-        _check_triton(torch.device(device))
+    check_kernels(torch.device(device))
+
+
+def check_kernels(device: torch.device) -> None:
+    """Raises `ConfigError` if Triton would run on this device, and fails or is wrong there."""
+    if backend.uses_triton(device):
+        _check_triton(device)
 
 
 def relative_errors(

@@ -1,6 +1,8 @@
 """What makes a network fast on a GPU: bf16, compiled regions, and uploads beside the work."""
 
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,9 +55,8 @@ class Uploader:
         return batch
 
 
-def accelerate(network: Ranker, compile: bool, recompute: bool) -> None:
-    if compile:
-        _set_up_compiler()
+def accelerate(network: Ranker, compile: bool, recompute: bool) -> ExitStack:
+    """Compiles or checkpoints the network's regions. Closing the result resets the compiler."""
     for region in network.regions():
         if recompute:
             # Compiled inside the checkpoint: a graph break within one would undo the compiling.
@@ -63,23 +64,30 @@ def accelerate(network: Ranker, compile: bool, recompute: bool) -> None:
             region.forward = partial(checkpoint, forward, use_reentrant=False)
         elif compile:
             region.compile(dynamic=True)
+    return _set_up_compiler() if compile else ExitStack()
 
 
-def _set_up_compiler() -> None:
-    """One graph for each region, whatever the batch."""
+def _set_up_compiler() -> ExitStack:
+    """Makes the compiler keep one graph for each region, whatever the batch."""
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
     from torch.fx.experimental import _config as shapes
 
-    dynamo.recompile_limit = RECOMPILE_LIMIT
-    dynamo.capture_scalar_outputs = True  # Compression reads its result's size inside the graph.
-    dynamo.specialize_float = True
-    dynamo.optimize_ddp = False  # Regions are small enough for DDP to overlap with as they are.
-    shapes.use_duck_shape = False  # Sizes that are equal in the first batch may not be later.
-    # These choose kernels by size, so they recompile when it crosses a threshold.
-    inductor.triton.mix_order_reduction = False
-    inductor.shape_padding = False
-    inductor.online_softmax = False  # It only warns, on softmaxes as narrow as a router's.
+    settings: list[tuple[Any, str, object]] = [
+        (dynamo, "recompile_limit", RECOMPILE_LIMIT),
+        (dynamo, "capture_scalar_outputs", True),  # Compression reads its result's size.
+        (dynamo, "specialize_float", True),
+        (dynamo, "optimize_ddp", False),  # Regions are small enough for DDP to overlap with.
+        (shapes, "use_duck_shape", False),  # Sizes that are equal at first may not be later.
+        # These choose kernels by size, so they recompile when it crosses a threshold.
+        (inductor, "triton.mix_order_reduction", False),
+        (inductor, "shape_padding", False),
+        (inductor, "online_softmax", False),  # It only warns, on softmaxes as narrow as a router's.
+    ]
+    patches = ExitStack()
+    for config, name, value in settings:
+        patches.enter_context(config.patch(name, value))
+    return patches
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

@@ -1,21 +1,23 @@
 """Using a checkpoint: loading its network, and measuring it on any days."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
 
-from ctxunits.model.kernels import use_kernels
+from ctxunits.model.kernels import backend, check_kernels
 from ctxunits.model.networks.catalog import build_network, network_config
 from ctxunits.model.networks.ranker import Ranker
 from ctxunits.model.training.acceleration import Uploader
 from ctxunits.model.training.checkpoints import Checkpoint, Run
+from ctxunits.model.training.id_tables import PlacedTable, deferred_tables, place_network
 from ctxunits.model.training.ranks import Ranks, join_ranks
 from ctxunits.model.training.reports import report
-from ctxunits.model.training.seeds import seed_device
+from ctxunits.model.training.seeds import own_random_state, seed_device
 from ctxunits.model.training.splits import DayRange, Part
-from ctxunits.model.training.tables import PlacedTable, deferred_tables, place_network
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import FeatureSchema
@@ -33,9 +35,9 @@ class TrainedNetwork(NamedTuple):
 
 def load_network(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> TrainedNetwork:
     """The best checkpoint's network, with its averaged weights and whole tables, ready to score."""
-    checkpoint = Checkpoint.best(run)
-    network, tables = make_network(checkpoint.run, Ranks(torch.device(device)))
-    checkpoint.load(network, tables)
+    checkpoint, ranks = Checkpoint.best(run), Ranks(torch.device(device))
+    network, tables = make_network(checkpoint.run, ranks)
+    checkpoint.load(network, tables, ranks)
     return TrainedNetwork(network.eval(), checkpoint.run.schema, checkpoint)
 
 
@@ -55,10 +57,9 @@ def evaluate(
     part = days or checkpoint.run.split.test
     if not isinstance(part, Part):
         part = Part(Snapshot.open(lake, part).versions)
-    with join_ranks(device) as ranks:
-        use_kernels(kernels, ranks.device)
+    with running_on(device, kernels) as ranks:
         network, tables = make_network(checkpoint.run, ranks)
-        checkpoint.load(network, tables)
+        checkpoint.load(network, tables, ranks)
         measured = measure(network, checkpoint.run, lake, part, ranks)
     return measured | {
         "checkpoint": str(checkpoint.path),
@@ -67,12 +68,21 @@ def evaluate(
     }
 
 
+@contextmanager
+def running_on(device: str, kernels: Kernels) -> Iterator[Ranks]:
+    """Joins the ranks with these kernels. The caller gets its own kernels and random state back."""
+    with join_ranks(device) as ranks, backend.chosen(kernels), own_random_state(ranks.device):
+        check_kernels(ranks.device)
+        yield ranks
+
+
 def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[PlacedTable]]:
     """The run's network on this rank's device, with its tables yet to be drawn or loaded."""
     training = run.training
     config = network_config(training.model, training.size, run.network_config)
-    seed_device(ranks.device, training.seed)
-    with deferred_tables():
+    host = torch.device("cpu")
+    with own_random_state(host), deferred_tables():
+        seed_device(host, training.seed)
         network = build_network(training.model, config, run.schema)
     return network, place_network(network, ranks, training.shard_embeddings)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ctxunits.model.training.id_tables import PlacedTable
 from ctxunits.model.training.seeds import derive_seed
-from ctxunits.model.training.tables import PlacedTable
 from ctxunits.schemas.training import Training
 
 BETAS = (0.9, 0.99)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -70,21 +70,18 @@ class Ranks:
 def join_ranks(device_name: str) -> Iterator[Ranks]:
     """Joins `torchrun`'s other processes, if there are any, for the length of the block."""
     device = choose_device(device_name)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-    if joins:
-        # Gloo carries what is on the host, such as lengths, without stalling the GPU.
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=TIMEOUT)
-    try:
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            # Gloo carries what is on the host, such as lengths, without stalling the GPU.
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=TIMEOUT)
+            stack.callback(dist.destroy_process_group)
         if dist.is_initialized():
             yield Ranks(device, dist.get_rank(), dist.get_world_size())
         else:
             yield Ranks(device)
-    finally:
-        if joins:
-            dist.destroy_process_group()
 
 
 def choose_device(name: str) -> torch.device:

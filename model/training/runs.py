@@ -5,10 +5,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ctxunits.model.networks.catalog import network_config
 from ctxunits.model.training.checkpoints import Checkpoint, Run
+from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.splits import DayRange, Split, SplitRule, after, split_lake
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import ConfigError, InputError
@@ -31,15 +30,15 @@ def open_run(
     rule: SplitRule,
     days: DayRange,
     start_from: Path | None,
-    device: torch.device,
+    ranks: Ranks,
 ) -> tuple[Run, Checkpoint | None]:
     """The run to carry out in the folder, and the checkpoint that it starts from."""
     asked = _as_json({"days": days, "splits": asdict(rule), "start_from": start_from})
-    stopped = Checkpoint.latest(folder)
+    stopped = Checkpoint.to_resume(folder, ranks)
     if stopped is None:
         earlier = Checkpoint.best(start_from) if start_from else None
         split = split_lake(lake, rule, days, training.actions)
-        return _new_run(lake, training, split, asked, device, earlier), earlier
+        return _new_run(lake, training, split, asked, ranks, earlier), earlier
 
     run, advice = stopped.run, "train into another folder to change it"
     training = replace(training, max_tokens=training.max_tokens or run.training.max_tokens)
@@ -61,10 +60,10 @@ def _new_run(
     training: Training,
     split: Split,
     asked: dict[str, Any],
-    device: torch.device,
+    ranks: Ranks,
     earlier: Checkpoint | None,
 ) -> Run:
-    training = replace(training, max_tokens=training.max_tokens or MAX_TOKENS[device.type])
+    training = replace(training, max_tokens=training.max_tokens or MAX_TOKENS[ranks.device.type])
     config = asdict(network_config(training.model, training.size, training.options))
     if earlier is None:
         schema = Snapshot.open(lake, split.train.days).schema

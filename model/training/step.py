@@ -8,10 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ctxunits.model.networks.ranker import LossTerm, Ranker
 from ctxunits.model.training.acceleration import Uploader, mixed_precision
+from ctxunits.model.training.id_tables import PlacedTable
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.seeds import seed_device
-from ctxunits.model.training.tables import PlacedTable
 from ctxunits.schemas.batch import Batch
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,19 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from ctxunits.model.kernels import use_kernels
+from ctxunits.model.checksums import json_checksum
 from ctxunits.model.training.acceleration import Uploader, accelerate
-from ctxunits.model.training.checkpoints import Checkpoint, Run, save_checkpoint, write_json
-from ctxunits.model.training.evaluation import loader_options, make_network, measure
+from ctxunits.model.training.checkpoints import (
+    Checkpoint,
+    Run,
+    save_checkpoint,
+    set_aside_later,
+    write_json,
+)
+from ctxunits.model.training.evaluation import loader_options, make_network, measure, running_on
 from ctxunits.model.training.monitor import Monitor
 from ctxunits.model.training.optimizers import Optimizers
-from ctxunits.model.training.ranks import Ranks, join_ranks
+from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.reports import describe
 from ctxunits.model.training.runs import open_run
 from ctxunits.model.training.seeds import derive_seed
@@ -49,13 +55,19 @@ def train(
     """
     lake, folder, training = os.fspath(lake), Path(out), training or Training()
     earlier = Path(start_from).resolve() if start_from else None
-    with join_ranks(training.device) as ranks, _claim(folder) if ranks.is_first else nullcontext():
-        use_kernels(training.kernels, ranks.device)
-        opened = open_run(lake, folder, training, split or SplitRule(), days, earlier, ranks.device)
+    with (
+        running_on(training.device, training.kernels) as ranks,
+        _claim(folder) if ranks.is_first else nullcontext(),
+    ):
+        opened = open_run(lake, folder, training, split or SplitRule(), days, earlier, ranks)
         # A day published meanwhile must not give the ranks different data.
         run, checkpoint = ranks.share(opened)
-        if pipeline and ranks.is_first and not run.progress.step:
-            write_json(folder / "pipeline.json", pipeline)
+        if checkpoint and run.progress.step and ranks.is_first:
+            set_aside_later(checkpoint)
+        if pipeline and not run.progress.step:
+            run = replace(run, pipeline_checksum=json_checksum(pipeline))
+            if ranks.is_first:
+                write_json(folder / "pipeline.json", pipeline)
         with closing(_Trainer(lake, folder, run, checkpoint, ranks)) as trainer:
             trainer.fit()
             return trainer.test()
@@ -86,7 +98,7 @@ class _Trainer:
         first = next(sample)
         upload = Uploader(ranks.device, stand_in=first)
         if checkpoint:
-            checkpoint.load(self.network, self.tables, self.optimizers)
+            checkpoint.load(self.network, self.tables, ranks, self.optimizers)
         else:
             self.optimizers.reset_tables(epoch=0)
             batches = first, *islice(sample, SCALER_TOKENS // options["max_tokens"])
@@ -94,7 +106,7 @@ class _Trainer:
 
         compile = run.training.compile
         compile = ranks.device.type == "cuda" if compile is None else compile
-        accelerate(self.network, compile, run.training.recompute)
+        self.compiler_settings = accelerate(self.network, compile, run.training.recompute)
         self.step = Step(self.network, self.tables, self.optimizers, ranks, upload)
         self.monitor = Monitor(folder, self.network, ranks, run.progress.step)
 
@@ -114,7 +126,7 @@ class _Trainer:
     def test(self) -> dict[str, Any]:
         """Measures the best checkpoint on the test part, and writes `metrics.json`."""
         best = Checkpoint.best(self.folder)
-        best.load(self.network, self.tables)
+        best.load(self.network, self.tables, self.ranks)
         test = measure(self.network, self.run, self.lake, self.run.split.test, self.ranks)
         in_tables = {id(table.weight) for table in self.tables}
         metrics = {
@@ -142,6 +154,7 @@ class _Trainer:
 
     def close(self) -> None:
         self.monitor.close()
+        self.compiler_settings.close()
         # If DDP outlived the process group, it would join gloo's threads while holding the GIL,
         # which one of them may need, and the rank would hang.
         del self.step
@@ -204,7 +217,7 @@ class _Trainer:
         return any(entry["step"] == self.progress.step for entry in self.progress.validations)
 
     def _is_done(self) -> bool:
-        """A run ends only at a validation, so that it always has a best checkpoint."""
+        """Whether to stop. A run stops only at a validation, so it always has a best checkpoint."""
         training, progress = self.training, self.progress
         return self._is_validated() and (
             progress.epoch >= training.epochs

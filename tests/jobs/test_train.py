@@ -112,7 +112,7 @@ def test_train_takes_a_config_its_file_or_a_lake(tmp_path):
         "file": (config.file,),
         "lake": (tmp_path / "lake", config.training),
     }
-    found = [train(data, tmp_path / n, *rest, max_steps=2) for n, (data, *rest) in calls.items()]
+    found = [train(data, tmp_path / n, *rest, epochs=2) for n, (data, *rest) in calls.items()]
     assert [metrics["steps"] for metrics in found] == [2, 2, 2]
     assert found[0]["test"] == found[1]["test"] == found[2]["test"]
     assert [(tmp_path / name / "pipeline.json").exists() for name in calls] == [True, True, False]

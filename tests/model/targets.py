@@ -55,6 +55,5 @@ TARGETS = [
 @pytest.fixture(params=TARGETS)
 def target(request):
     torch.manual_seed(0)
-    backend.choose(request.param.kernels)
-    yield request.param
-    backend.choose("auto")
+    with backend.chosen(request.param.kernels):
+        yield request.param

@@ -17,9 +17,12 @@ from ctxunits.jobs.serving.models import load_model, load_run
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.jobs.train import train
 from ctxunits.model.export import load_bundle
+from ctxunits.model.kernels import backend
+from ctxunits.model.verify import verify_model
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.conftest import unavailable
 from tests.jobs.serving.evaluated import evaluated_scores, gap
+from tests.model.training.runs import flip_a_bit
 
 SERVE = """
 import json, sys, torch
@@ -136,3 +139,30 @@ def test_a_config_that_did_not_make_the_run_is_refused(shop, tmp_path):
     (tmp_path / "other.yaml").write_text(yaml.safe_dump(written, sort_keys=False))
     with pytest.raises(ConfigError, match=r"other\.yaml: it does not give the feature look"):
         load_run(shop.run, "cpu", tmp_path / "other.yaml")
+
+
+@pytest.mark.serving
+def test_a_damaged_bundle_is_named_before_its_code_runs(bundle, tmp_path):
+    assert verify_model(bundle) == []
+    copy = Path(shutil.copy(bundle, tmp_path))
+    flip_a_bit(copy)
+    with pytest.raises(InputError, match=r"bundle\.pt2: damaged") as raised:
+        load_bundle(copy)
+    assert verify_model(copy) == [str(raised.value)]
+
+
+def test_a_run_whose_copy_of_the_config_has_changed_is_refused(shop, tmp_path):
+    run = shutil.copytree(shop.run, tmp_path / "run")
+    file = run / "pipeline.json"
+    file.write_text(file.read_text().replace('"max_units": 12', '"max_units": 13'))
+    with pytest.raises(InputError, match=r"pipeline\.json: damaged") as raised:
+        load_model(run)
+    assert verify_model(run) == [str(raised.value)]
+
+
+def test_making_a_scorer_leaves_the_kernels_and_the_random_state_alone(shop):
+    state = torch.get_rng_state()
+    with backend.chosen("torch"):
+        Scorer(shop.run, shop.morning_lake)
+        assert not backend.uses_triton(torch.device("cuda"))
+    assert torch.equal(torch.get_rng_state(), state)

@@ -12,9 +12,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 @pytest.fixture(autouse=True)
 def unchecked():
     startup._check_triton.cache_clear()
-    backend.choose("auto")  # Any earlier training in this process has made its own choice.
-    yield
-    backend.choose("auto")
+    with backend.chosen("auto"):
+        yield
 
 
 def test_triton_is_the_default_on_cuda_alone():

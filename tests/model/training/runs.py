@@ -1,5 +1,6 @@
 """A very small training run, and ways to compare runs."""
 
+import zipfile
 from dataclasses import replace
 
 import torch
@@ -29,3 +30,16 @@ def last_weights(run):
 
 def assert_same_weights(run, other, tolerance=0):
     torch.testing.assert_close(last_weights(run), last_weights(other), rtol=0, atol=tolerance)
+
+
+def flip_a_bit(file):
+    """Changes the middle of a file's largest member, or a digit of a JSON file."""
+    data = bytearray(file.read_bytes())
+    if file.suffix == ".json":
+        place = data.index(b'"seed": 0') + 8
+    else:
+        with zipfile.ZipFile(file) as archive:
+            member = max(archive.infolist(), key=lambda member: member.compress_size)
+        place = member.header_offset + member.compress_size // 2 + 128
+    data[place] ^= 1
+    file.write_bytes(data)

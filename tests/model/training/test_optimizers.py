@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from ctxunits.model.training import Training
+from ctxunits.model.training.id_tables import deferred_tables, place_network
 from ctxunits.model.training.optimizers import Optimizers, adagrad_step, sum_repeats_in_place
 from ctxunits.model.training.ranks import Ranks
-from ctxunits.model.training.tables import deferred_tables, place_network
 
 
 def start(rows=20, **options):

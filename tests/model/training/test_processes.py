@@ -15,7 +15,7 @@ from torch import nn
 
 from ctxunits.model.loader import ShardLoader
 from ctxunits.model.training import train
-from ctxunits.model.training.tables import place_network
+from ctxunits.model.training.id_tables import place_network
 from tests.model.training.runs import assert_same_weights, quick
 
 ROOT = Path(__file__).parents[3]

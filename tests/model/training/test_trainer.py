@@ -10,9 +10,12 @@ import torch
 from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ctxunits.model.checksums import read_json, with_checksum
+from ctxunits.model.kernels import backend
 from ctxunits.model.loader import ShardLoader
 from ctxunits.model.networks.unicon import UniCon
 from ctxunits.model.training import evaluate, load_network, train
+from ctxunits.model.training.acceleration import RECOMPILE_LIMIT, accelerate
 from ctxunits.model.training.checkpoints import Checkpoint
 from ctxunits.model.training.metrics import auc
 from ctxunits.model.training.monitor import DivergedError
@@ -87,9 +90,9 @@ def test_a_resumed_run_keeps_the_data_that_it_started_on(config, unbroken, tmp_p
 def test_a_finished_run_does_not_pass_for_one_with_another_validation_day(lake, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     file = Checkpoint.latest(run).path / "checkpoint.json"
-    stored = json.loads(file.read_text())
+    stored = read_json(file)
     stored["split"]["valid"]["versions"]["2026-03-04"] = "since-replaced"
-    file.write_text(json.dumps(stored))
+    file.write_text(json.dumps(with_checksum(stored)))
     with pytest.raises(ConfigError, match="finished run on other data"):
         train(lake, run, QUICK)
 
@@ -154,16 +157,18 @@ def test_a_later_day_continues_from_an_earlier_checkpoint(lake, tmp_path):
         train(lake, tmp_path / "reset", quick(reset_embeddings=True), start_from=tmp_path / "old")
 
 
-def test_a_checkpoint_of_other_objects_than_tensors_is_refused(unbroken, tmp_path):
-    path = shutil.copytree(Checkpoint.best(unbroken).path, tmp_path / "checkpoint")
-    torch.save({"network": date(2026, 3, 1)}, path / "dense.pt")
-    with pytest.raises(InputError, match=r"dense\.pt: damaged, or not tensors"):
-        load_network(path)
+def test_training_and_loading_leave_the_process_as_it_was(lake, unbroken, tmp_path):
+    state = torch.get_rng_state()
+    with backend.chosen("triton"):
+        train(lake, tmp_path, quick(max_steps=1))
+        evaluate(lake, unbroken, device="cpu")
+        load_network(unbroken)
+        assert backend.uses_triton(torch.device("cpu"))
+    assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("name", ["tables-0.pt", "dense.pt", "checkpoint.json"])
-def test_a_cut_checkpoint_file_is_named(unbroken, tmp_path, name):
-    path = shutil.copytree(Checkpoint.best(unbroken).path, tmp_path / "checkpoint")
-    (path / name).write_bytes((path / name).read_bytes()[:-100])
-    with pytest.raises(InputError, match=name):
-        load_network(path)
+def test_the_compilers_settings_last_only_as_long_as_the_training(unbroken):
+    before = torch._dynamo.config.recompile_limit
+    with accelerate(load_network(unbroken).network, compile=True, recompute=False):
+        assert torch._dynamo.config.recompile_limit == RECOMPILE_LIMIT != before
+    assert torch._dynamo.config.recompile_limit == before

@@ -4,6 +4,7 @@ An id table is an `nn.Embedding` with sparse gradients. DDP leaves them alone, s
 reduce sparse tensors. Each rank holds either a copy of a table or a slice of it.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -106,9 +107,11 @@ class ShardedTable(PlacedTable):
 @contextmanager
 def deferred_tables() -> Iterator[None]:
     """Keeps large embeddings that are built within from taking memory until `place_network`."""
+    thread = threading.get_ident()  # The hook also sees the modules that other threads build.
 
     def defer(module: nn.Module, _: str, weight: nn.Parameter) -> nn.Parameter | None:
-        if isinstance(module, nn.Embedding) and len(weight) >= ROWS_DRAWN_AT_ONCE:
+        is_large = isinstance(module, nn.Embedding) and len(weight) >= ROWS_DRAWN_AT_ONCE
+        if is_large and threading.get_ident() == thread:
             return nn.Parameter(torch.empty_like(weight, device="meta"))
         return None
 
