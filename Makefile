@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest --numprocesses 2 --dist loadfile \
+	--hypothesis-profile ci --durations 10
 FOLDERS := schemas pipelines model jobs dags
 
-.PHONY: install demo test lint wheel gpu
+.PHONY: install demo quick test lint wheel gpu
 
 install: .venv/installed
 
@@ -15,9 +17,13 @@ install: .venv/installed
 demo: install
 	$(BIN)/ctxunits demo
 
+# What it lists as its slowest tests, if anything, is due for the marker `slow`.
+quick: install
+	$(PYTEST) --durations-min 3 \
+		-m "not (slow or spark or delta_spark or airflow or s3 or kernels or serving or real_data or gpu)"
+
 test: install
-	OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest --numprocesses 2 --dist loadfile \
-		--hypothesis-profile ci --durations 10
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,6 +10,14 @@ from pathlib import Path
 
 import pytest
 
+MARKERS_OF_FIXTURES = {"java": "spark", "s3_server": "s3"}
+
+
+def pytest_itemcollected(item):
+    """Marks a test by what its fixtures need, so that `make quick` never starts a server."""
+    for fixture in MARKERS_OF_FIXTURES.keys() & item.fixturenames:
+        item.add_marker(MARKERS_OF_FIXTURES[fixture])
+
 
 def unavailable(reason):
     """Skips the test. In CI everything must be there, so it fails."""

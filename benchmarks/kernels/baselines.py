@@ -15,7 +15,7 @@ from benchmarks.kernels.stock_attention import OPERATORS
 from ctxunits.model.kernels.segments import segment_ids
 from ctxunits.model.networks.ranker import Predictions
 from ctxunits.model.networks.unicon import UniCon
-from ctxunits.model.networks.unicon.layers import Layer, Leading, Stream
+from ctxunits.model.networks.unicon.layers import Layer, Stream, TargetPrefix
 from ctxunits.schemas.batch import Batch
 
 
@@ -76,7 +76,7 @@ class BaselineA(Stock):
         for depth, layer in enumerate(self.layers[1:], start=1):
             tokens = layer(tokens, masks[depth % 2])
         stream = Stream(tokens[is_real.flatten()], batch.unit_offsets, batch.example_offsets)
-        candidates = Leading(batch.labels.offsets, len(batch.labels.exposed))
+        candidates = TargetPrefix(batch.labels.offsets, len(batch.labels.exposed))
         return self.heads(stream.tokens[stream.target_rows(candidates)])
 
 
@@ -111,7 +111,7 @@ class BaselineB(Stock):
             self.layers.extend([PackedIntra(first, intra), PackedInter(second, inter)])
 
     def forward(self, batch: Batch[Tensor]) -> Predictions:
-        candidates = Leading(batch.labels.offsets, len(batch.labels.exposed))
+        candidates = TargetPrefix(batch.labels.offsets, len(batch.labels.exposed))
         stream = Stream(self.tokenize(batch), batch.unit_offsets, batch.example_offsets)
 
         # One sync gives bounds on the longest segment of every block.

@@ -77,7 +77,7 @@ def _row(name: str, own: dict[int, Trial], reference: dict[int, Trial], part: He
 
 
 def _rows_of(trial: Trial, part: HeldOut) -> tuple[object, ...]:
-    """Tells sets of rows apart. Two lakes of the same logs may hold the same ones."""
+    """A key that tells sets of rows apart. Two lakes of the same logs may hold the same ones."""
     return (
         sorted(trial["asked"]["data"][part]["versions"]),
         trial[part]["rows"],
@@ -86,7 +86,10 @@ def _rows_of(trial: Trial, part: HeldOut) -> tuple[object, ...]:
 
 
 def _t_quantile(freedom: int) -> float:
-    """With t = sqrt(freedom) * tan(angle), the angle's density is cos(angle) ** (freedom - 1)."""
+    """The two-sided critical value of Student's t, by numerical integration.
+
+    With t = sqrt(freedom) * tan(angle), the angle's density is cos(angle) ** (freedom - 1).
+    """
     edges = np.linspace(0, np.pi / 2, 10_001)
     mass = np.r_[0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))]
     return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE, mass / mass[-1], edges))

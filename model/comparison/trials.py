@@ -99,7 +99,7 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
 
     for path in reversed(checkpoint_folders(folder)):
         with suppress(DamagedError):  # Training goes back to an earlier one, or says why it cannot.
-            _require_same_course(Checkpoint.open(path), entry.training)
+            _refuse_changed_schedule(Checkpoint.open(path), entry.training)
             break
     metrics = train(
         entry.lake,
@@ -133,7 +133,7 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
     return trial
 
 
-def _require_same_course(stopped: Checkpoint, training: Training) -> None:
+def _refuse_changed_schedule(stopped: Checkpoint, training: Training) -> None:
     """Refuses changed settings that the trainer would resume with, giving a result of neither."""
     for name in (*LIMITS, "accumulate", "validate_every"):
         old, new = getattr(stopped.run.training, name), getattr(training, name)

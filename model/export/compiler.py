@@ -31,7 +31,7 @@ _TRACED_SHAPE = [[7] * 64] * 5
 
 
 class _LargeProductsByOneDnn(TorchFunctionMode):
-    """On an AMD EPYC, oneDNN multiplies twice as fast as MKL, which torch would call.
+    """Sends large matrix products to oneDNN, which is twice as fast as MKL on an AMD EPYC.
 
     It prepares a kernel for each new number of rows, which only a large weight repays.
     """

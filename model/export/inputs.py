@@ -30,7 +30,7 @@ def flatten_inputs(batch: Batch[Tensor], schema: FeatureSchema) -> dict[str, Ten
 
 
 def rebuild_batch(inputs: Mapping[str, Tensor], schema: FeatureSchema) -> Batch[Tensor]:
-    """Inside the graph: also tells the tracer which of the sizes are one and the same."""
+    """Makes a batch of the flat arrays again, and tells the tracer which sizes are equal."""
     keys, ages, positions = inputs["request_keys"], inputs["ages"], inputs["positions"]
     examples, units, items = keys.shape[0], ages.shape[0], positions.shape[0]
     candidates = inputs["candidate_examples"].shape[0]

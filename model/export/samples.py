@@ -14,7 +14,7 @@ from ctxunits.schemas.features import DOMAIN, ITEM_ID, Feature, FeatureSchema
 def random_batch(
     shape: Sequence[Sequence[int]], schema: FeatureSchema, seed: int = 0
 ) -> Batch[Tensor]:
-    """`shape` has each example's item counts by unit, its target's last."""
+    """A random batch. `shape` has each example's item counts by unit, its target's last."""
     rng = np.random.default_rng(seed)
     example_offsets = _offsets([len(example) for example in shape])
     sizes = np.concatenate(shape)

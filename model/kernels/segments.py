@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 
 def read_sizes(*counts: Tensor, least: int = 1) -> list[int]:
-    """Sizes that depend on the data. The host waits for them, and the compiler is told bounds."""
+    """Reads sizes off the device, which the host waits for, and tells the compiler their bounds."""
     sizes: list[int] = torch.stack([count.long() for count in counts]).tolist()
     for size in sizes:
         torch._check(size >= least)
@@ -38,7 +38,7 @@ def ranges(starts: Tensor, offsets: Tensor, rows: int) -> Tensor:
 
 
 def segment_sum(values: Tensor, ids: Tensor, segments: int) -> Tensor:
-    """Sums in at least float32, since a long segment would saturate bf16."""
+    """Sums each segment's rows, in at least float32, since a long segment would saturate bf16."""
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     return values.new_zeros(segments, *values.shape[1:]).index_add(0, ids, values)
 

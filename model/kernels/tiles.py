@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 def tile_count(rows: int, tile: int) -> int:
-    """`triton.cdiv` for symbolic sizes."""
+    """The number of tiles that cover the rows. Unlike `triton.cdiv`, it takes symbolic sizes."""
     return (rows + tile - 1) // tile
 
 
@@ -16,7 +16,7 @@ def padded_width(width: int) -> int:
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """`tl.dot`, but float32 operands keep their precision."""
+    """A matrix product in which float32 operands keep their precision, unlike in `tl.dot`."""
     return tl.dot(left, right, total, input_precision="tf32x3")
 
 

@@ -55,7 +55,7 @@ class EmbeddingConfig:
 
 
 def table_rows(hashes: Tensor, rows: int, salt: int = 0) -> Tensor:
-    """Row 0 is kept for a missing value."""
+    """Each hashed id's row in a table. Row 0 is kept for a missing value."""
     salted = hashes ^ salt if salt else hashes
     return torch.where(hashes == MISSING_ID, 0, salted % (rows - 1) + 1)
 
@@ -74,7 +74,7 @@ class Table(nn.Embedding):
         return F.embedding(input, self.weight, sparse=torch.is_grad_enabled())
 
 
-class Borrowed(nn.Module):
+class SharedTable(nn.Module):
     """Reads a table that another module holds, so that it is stored and trained once."""
 
     def __init__(self, table: nn.Module) -> None:
@@ -93,7 +93,7 @@ class IdEmbedding(nn.Module):
         if shared is not None and feature.name in config.shared:
             # The salt keeps user 7 and shop 7 on different rows.
             self.rows, self.salt = config.shared_rows, zlib.crc32(feature.name.encode())
-            self.table = Borrowed(shared)
+            self.table = SharedTable(shared)
         else:
             self.rows, self.salt = config.rows_for(feature), 0
             self.table = Table(self.rows, config.size)
@@ -125,8 +125,8 @@ class ListEmbedding(IdEmbedding):
 
     def forward(self, lists: Lists[Tensor]) -> Tensor:  # type: ignore[override]
         vectors, lengths = self.members(lists), lengths_of(lists.offsets)
-        owners = segment_ids(lists.offsets, vectors.shape[0])
-        sums = vectors.new_zeros(lengths.shape[0], vectors.shape[1]).index_add(0, owners, vectors)
+        list_ids = segment_ids(lists.offsets, vectors.shape[0])
+        sums = vectors.new_zeros(lengths.shape[0], vectors.shape[1]).index_add(0, list_ids, vectors)
         return sums / lengths.clamp(min=1)[:, None]
 
 
@@ -266,7 +266,7 @@ def require_features(
 
 
 def _key(feature: Feature) -> str:
-    """A module's name may hold no dot, nor be that of a method."""
+    """The name of a feature's module, which may hold no dot, nor be the name of a method."""
     return "of_" + quote(feature.name).replace(".", "%2E")
 
 

@@ -85,12 +85,12 @@ class Heads(nn.Module):
         if limit := self.config.logit_limit:
             clicks = clicks.clamp(-limit, limit)
         return Predictions(
-            click=torch.cat([self._anywhere(clicks), clicks[:, 1:]], dim=1),
+            click=torch.cat([self._marginal_logit(clicks), clicks[:, 1:]], dim=1),
             exposure=self.exposure(exposure).squeeze(1).to(clicks.dtype),
             position=self.position(position).to(clicks.dtype),
         )
 
-    def _anywhere(self, clicks: Tensor) -> Tensor:
+    def _marginal_logit(self, clicks: Tensor) -> Tensor:
         """The logit of the click probability averaged over positions, as training saw them."""
         clicked = (self.log_shares + F.logsigmoid(clicks)).logsumexp(1, keepdim=True)
         return clicked - (self.log_shares + F.logsigmoid(-clicks)).logsumexp(1, keepdim=True)

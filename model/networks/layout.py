@@ -41,13 +41,13 @@ class Runs(NamedTuple):
 
     rows: Tensor  # [N]
     offsets: Tensor  # [S + 1]
-    owners: Tensor  # [N]: each row's run
+    run_ids: Tensor  # [N]: each row's run
 
 
 def take_runs(starts: Tensor, lengths: Tensor) -> Runs:
-    """Waits for the device, to learn their total length."""
+    """Lays runs with these starts and lengths end to end. It waits for the device's total."""
     offsets = offsets_of(lengths)
     (total,) = read_sizes(offsets[-1], least=0)
-    owners = segment_ids(offsets, total)
-    rows = torch.arange(total, device=offsets.device) + (starts - offsets[:-1])[owners]
-    return Runs(rows, offsets, owners)
+    run_ids = segment_ids(offsets, total)
+    rows = torch.arange(total, device=offsets.device) + (starts - offsets[:-1])[run_ids]
+    return Runs(rows, offsets, run_ids)

@@ -51,7 +51,7 @@ class Network(Ranker):
 
     @abstractmethod
     def represent(self, batch: Batch[Tensor]) -> Tensor:
-        """[C, d]."""
+        """The vector of each candidate, which the heads read: [C, d]."""
 
     def forward(self, batch: Batch[Tensor]) -> Predictions:
         predictions: Predictions = self.heads(self.represent(batch))

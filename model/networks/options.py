@@ -20,7 +20,7 @@ def with_options(config: Any, options: Mapping[str, Any], path: str = "") -> Any
         if is_dataclass(getattr(config, name)) and isinstance(value, Mapping):
             changes[name] = with_options(getattr(config, name), value, f"{path}{name}.")
             continue
-        changes[name] = _as_meant(value, hints[name])
+        changes[name] = _coerce(value, hints[name])
         if not _fits(changes[name], hints[name]):
             expected = (
                 getattr(hints[name], "__name__", "")
@@ -45,10 +45,10 @@ def require_heads(width: int, heads: int) -> None:
         raise ValueError(f"attention_heads must cut width into parts of up to {MAX_HEAD_SIZE}")
 
 
-def _as_meant(value: Any, hint: Any) -> Any:
-    """YAML and JSON have no tuples, and YAML reads `1e-3` as text. A name stays text."""
+def _coerce(value: Any, hint: Any) -> Any:
+    """Turns lists into tuples, and text such as YAML's `1e-3` into a number unless text is due."""
     if isinstance(value, list):
-        return tuple(_as_meant(member, hint) for member in value)
+        return tuple(_coerce(member, hint) for member in value)
     if isinstance(value, str) and str not in get_args(hint):
         with suppress(ValueError):
             return float(value)

@@ -11,12 +11,12 @@ from ctxunits.model.networks.layout import Runs
 
 
 def side_by_side(tokens: Tensor) -> Tensor:
-    """[T, N, d] as [N, T * d]."""
+    """Puts each row's tokens side by side: [T, N, d] becomes [N, T * d]."""
     return tokens.transpose(0, 1).flatten(1)
 
 
 def token_axis_first(rows: Tensor, tokens: int) -> Tensor:
-    """[N, T * d] as [T, N, d]."""
+    """Cuts each row into T tokens: [N, T * d] becomes [T, N, d]."""
     return torch.unflatten(rows, 1, (tokens, rows.shape[1] // tokens)).transpose(0, 1)
 
 
@@ -60,10 +60,10 @@ class DinPooling(nn.Module):
         paired = keys.index_select(0, runs.rows)
         hidden = (
             self.of_key(keys).index_select(0, runs.rows)
-            + self.of_query(queries).index_select(0, runs.owners)
-            + self.of_product(paired * queries.index_select(0, runs.owners))
+            + self.of_query(queries).index_select(0, runs.run_ids)
+            + self.of_product(paired * queries.index_select(0, runs.run_ids))
         )
         scores = self.score(hidden).squeeze(1)
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        weights = segment_softmax(scores, runs.owners, queries.shape[0])
-        return segment_sum(paired * weights[:, None], runs.owners, queries.shape[0])
+        weights = segment_softmax(scores, runs.run_ids, queries.shape[0])
+        return segment_sum(paired * weights[:, None], runs.run_ids, queries.shape[0])

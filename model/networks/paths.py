@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ctxunits.model.networks.embeddings import Borrowed, Table
+from ctxunits.model.networks.embeddings import SharedTable, Table
 from ctxunits.model.networks.network import Network, PathConfig
 from ctxunits.model.networks.ranker import LossTerm, Predictions, Ranker
 from ctxunits.schemas.batch import Batch, Labels
@@ -15,8 +15,8 @@ class MutualPaths(Ranker):
     def __init__(self, first: Network, second: Network, config: PathConfig) -> None:
         super().__init__()
         for name, module in first.named_modules():
-            if isinstance(module, Table | Borrowed):
-                second.set_submodule(name, Borrowed(module))
+            if isinstance(module, Table | SharedTable):
+                second.set_submodule(name, SharedTable(module))
         self.first, self.second, self.action = first, second, first.action
         self.serve = config.serve
         """Which path scores, or `mean` for the mean of their logits. It may change at any time."""
@@ -30,7 +30,7 @@ class MutualPaths(Ranker):
         return Predictions(*((first + second) / 2 for first, second in pairs))
 
     def losses(self, batch: Batch[Tensor]) -> dict[str, LossTerm]:
-        """Each total is the paths' mean, to read as for one path; so its weight is doubled."""
+        """Both paths' losses. A total is their mean, like one path's, so its weight doubles."""
         (first, ours), (second, theirs) = self.first.supervise(batch), self.second.supervise(batch)
         losses = {
             task: LossTerm((term.total + theirs[task].total) / 2, 2 * term.weight)

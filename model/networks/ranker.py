@@ -66,4 +66,4 @@ class Ranker(nn.Module, ABC):
         return labels.actions_known[:, self.action]
 
     def start_epoch(self, epoch: int) -> None:
-        """Hears of each epoch, counted from 0, for a loss that changes with it."""
+        """Announces each epoch, counted from 0, for a loss that changes with it."""

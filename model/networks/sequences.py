@@ -80,7 +80,7 @@ class SequenceConfig(StreamConfig):
 
 
 class Sequences(NamedTuple):
-    """Segment `s * E + e` is sequence s of example e, oldest first.
+    """The examples' event sequences. Segment `s * E + e` is example e's sequence s, oldest first.
 
     Those of an example that follows another of its request are empty: it reads its leader's.
     """
@@ -90,7 +90,7 @@ class Sequences(NamedTuple):
     segments: Tensor  # [S, C]: what each candidate reads
 
     def of_candidates(self) -> Runs:
-        """Run `s * C + c` is the members of candidate c's sequence s."""
+        """The members that each candidate reads. Run `s * C + c` is candidate c's sequence s."""
         segments = self.segments.flatten()
         return take_runs(self.offsets[segments], lengths_of(self.offsets)[segments])
 
@@ -179,7 +179,7 @@ class SequenceReader(nn.Module):
         return events, units[events], sequences
 
     def lengths(self, batch: Batch[Tensor]) -> tuple[Tensor, Tensor]:
-        """For counting FLOPs: the lengths of the distinct sequences, and of each candidate's."""
+        """The lengths of the distinct sequences, and of each candidate's, for counting FLOPs."""
         sequences = self.find(batch, candidate_examples(batch))[2]
         lengths = lengths_of(sequences.offsets).double()
         return lengths, lengths[sequences.segments.flatten()]

@@ -24,7 +24,7 @@ class PlacedTable:
 
     def __init__(self, name: str, module: nn.Embedding, ranks: Ranks) -> None:
         self.name, self._module, self._ranks = name, module, ranks
-        self.rows = self._held_rows()
+        self.rows = self._local_rows()
         shape = len(self.rows), module.embedding_dim
         self.weight = module.weight = nn.Parameter(torch.empty(shape, device=ranks.device))
 
@@ -39,11 +39,11 @@ class PlacedTable:
             self.copy_rows(self.weight, values, start)
 
     def copy_rows(self, target: Tensor, values: Tensor, start: int) -> None:
-        """Of values for the rows from `start` on, copies those held here into `target`."""
+        """Copies this rank's rows into `target`, out of `values`, whose first is row `start`."""
         low, high = max(start, self.rows.start), min(start + len(values), self.rows.stop)
         if low < high:
-            held = target.detach()[low - self.rows.start : high - self.rows.start]
-            held.copy_(values[low - start : high - start])
+            local = target.detach()[low - self.rows.start : high - self.rows.start]
+            local.copy_(values[low - start : high - start])
 
     def take_gradient(self) -> tuple[Tensor, Tensor]:
         """The ranks' mean gradient for the rows held here, as indices with repeats, and values."""
@@ -62,7 +62,7 @@ class PlacedTable:
             ranks.exchange(values.repeat(ranks.count, 1), to_send, to_receive),
         )
 
-    def _held_rows(self) -> range:
+    def _local_rows(self) -> range:
         return range(self._module.num_embeddings)
 
 
@@ -82,25 +82,25 @@ class ShardedTable(PlacedTable):
     def take_gradient(self) -> tuple[Tensor, Tensor]:
         indices = [torch.empty(0, dtype=torch.int64, device=self.weight.device)]
         values = [self.weight.detach()[:0]]
-        for rows, served, asked_counts, served_counts in self._fetched:
+        for rows, incoming, asked_counts, incoming_counts in self._fetched:
             gradient = torch.zeros_like(rows) if rows.grad is None else rows.grad
-            indices.append(served)
-            values.append(self._ranks.exchange(gradient, asked_counts, served_counts))
+            indices.append(incoming)
+            values.append(self._ranks.exchange(gradient, asked_counts, incoming_counts))
         self._fetched.clear()
         return torch.cat(indices), torch.cat(values) / self._ranks.count
 
-    def _held_rows(self) -> range:
+    def _local_rows(self) -> range:
         return range(self._edges[self._ranks.rank], self._edges[self._ranks.rank + 1])
 
     def _look_up(self, input: Tensor) -> Tensor:
         ranks = self._ranks
         asked, places = input.long().unique(return_inverse=True)
         asked_counts = torch.searchsorted(asked, asked.new_tensor(self._edges)).diff().tolist()
-        served_counts = ranks.counts_to_receive(asked_counts)
-        served = ranks.exchange(asked, asked_counts, served_counts) - self.rows.start
-        rows = ranks.exchange(self.weight.detach()[served], served_counts, asked_counts)
+        incoming_counts = ranks.counts_to_receive(asked_counts)
+        incoming = ranks.exchange(asked, asked_counts, incoming_counts) - self.rows.start
+        rows = ranks.exchange(self.weight.detach()[incoming], incoming_counts, asked_counts)
         if torch.is_grad_enabled():
-            self._fetched.append((rows.requires_grad_(), served, asked_counts, served_counts))
+            self._fetched.append((rows.requires_grad_(), incoming, asked_counts, incoming_counts))
         return F.embedding(places, rows)
 
 

@@ -16,7 +16,7 @@ SAMPLED_PER_READ = 1_000
 
 
 class Metrics(TypedDict):
-    """A metric is None where it is undefined, as an AUC is without both classes."""
+    """The metrics of some rows. One is None where it is undefined, as an AUC of one class is."""
 
     auc: float | None
     gauc: float | None
@@ -107,7 +107,7 @@ class _Sums:
     def add_next_scores(
         self, groups: NDArray[Any], logits: NDArray[Any], labels: NDArray[np.bool_]
     ) -> None:
-        """Takes rows that all score above those taken before."""
+        """Adds rows to their groups' sums. They must all score above the rows added before."""
         distinct, _, positives, negatives, wins = _pairs(groups, logits, labels)
         beaten = np.array([self._groups[int(group)]["negatives"] for group in distinct])
         self.add(distinct, wins=wins + positives * beaten, positives=positives, negatives=negatives)

@@ -15,7 +15,7 @@ BETAS = (0.9, 0.99)
 
 
 class Optimizers:
-    """All that updates a network. Nothing in `step` waits for the GPU."""
+    """Updates a network's dense weights and id tables. Nothing in `step` waits for the GPU."""
 
     def __init__(self, network: nn.Module, tables: list[PlacedTable], training: Training) -> None:
         self._tables, self._training = tables, training
@@ -81,7 +81,7 @@ class Optimizers:
                 weight.data = live[name]
 
     def state_dict(self) -> dict[str, Any]:
-        """The dense part. A checkpoint stores `squares` beside the tables' slices."""
+        """The dense weights' state. A checkpoint stores `squares` with the tables' slices."""
         states = [optimizer.state_dict()["state"] for optimizer in self._optimizers]
         return {"steps": self._steps, "averages": self.averages, "states": states}
 

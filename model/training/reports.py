@@ -42,7 +42,7 @@ def report(
     ranks: Ranks,
     upload: Uploader,
 ) -> dict[str, Any]:
-    """The same report on every rank, of the shown and unmasked items of all ranks' batches."""
+    """Measures the shown, unmasked items of all ranks' batches. Every rank gets the same report."""
     was_training = network.training
     network.eval()
     # Compiling the regions again for a pass with no gradients would take longer than it saves.

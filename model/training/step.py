@@ -16,7 +16,7 @@ from ctxunits.schemas.batch import Batch
 
 
 class _Losses(nn.Module):
-    """DDP sees only what runs under `forward`."""
+    """Computes a network's losses in `forward`, since DDP sees only what runs there."""
 
     def __init__(self, network: Ranker) -> None:
         super().__init__()

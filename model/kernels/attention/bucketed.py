@@ -75,7 +75,7 @@ def _buckets(query_lengths: Tensor, key_lengths: Tensor) -> list[Tensor]:
 
 
 def _gather(packed: Tensor, places: list[Padded]) -> list[Tensor]:
-    """One gather for all buckets, so that the backward pass fills one gradient, not one each."""
+    """Each bucket's padded rows, from one gather, so the backward pass fills only one gradient."""
     gathered = packed.index_select(0, torch.cat([place.rows.flatten() for place in places]))
     parts = gathered.split([place.rows.numel() for place in places])
     return [part.unflatten(0, place.rows.shape) for part, place in zip(parts, places, strict=True)]

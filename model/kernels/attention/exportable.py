@@ -53,7 +53,7 @@ def exportable_attention(
 
 
 def _width(longest: Tensor) -> int:
-    """At least 2, since a graph takes a size of 1 for one that broadcasts."""
+    """The width to pad to. It is at least 2, since a graph takes a size of 1 to broadcast."""
     return read_sizes(longest.clamp(min=2), least=2)[0]
 
 

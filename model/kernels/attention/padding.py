@@ -17,12 +17,12 @@ class Padded(NamedTuple):
     from_end: Tensor  # [B, M]: 0 at a segment's last row, negative in its padding
 
     def or_spare(self, spare: int) -> Tensor:
-        """The rows, with that one for all padding."""
+        """The row of each place, with the row `spare` for every place that is padding."""
         return torch.where(self.from_end >= 0, self.rows, spare)
 
 
 def pad(offsets: Tensor, segments: Tensor, read_width: Callable[[Tensor], int] = int) -> Padded:
-    """`read_width` gives the width from the length of the longest of those segments."""
+    """Pads these segments to one width, which `read_width` gives from the longest's length."""
     starts, lasts = offsets[segments, None], offsets[segments + 1, None] - 1
     width = read_width((lasts - starts).max() + 1)
     rows = starts + torch.arange(width, device=offsets.device)

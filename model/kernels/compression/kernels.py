@@ -73,7 +73,7 @@ def choose_units(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Scores, then top-k with no sort: a unit stays if fewer than k others beat it."""
+    """Scores the units and keeps the top k with no sort: one stays if fewer than k beat it."""
     start, target, places = _history(example_offsets, PERMILLE)
     columns = tl.arange(0, WIDTH)[None, :]
     probe = tl.load(probes + tl.program_id(0).to(tl.int64) * D + columns, columns < D, 0.0)
@@ -122,7 +122,7 @@ def choose_units_backward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Back through the relaxed top-k, whose softmax is computed only here, and the scores."""
+    """The gradients of the scores and the relaxed top-k, whose softmax is computed only here."""
     start, target, places = _history(example_offsets, PERMILLE)
     peaks = tl.full([TILE], -1e30, tl.float32)
     for first in range(start, target, TILE):

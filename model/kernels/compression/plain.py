@@ -50,7 +50,7 @@ def choose(
 def gather(
     tokens: Tensor, unit_offsets: Tensor, slots: Tensor, unit_count: int, token_count: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The slots [2, U + 1] count the units, and the tokens, that are kept before each unit."""
+    """Packs the kept units. The slots [2, U + 1] count the units and tokens kept before each."""
     units = segment_ids(slots[0], unit_count)
     kept_offsets = torch.cat([slots[1][units], slots[1, -1:]])
     rows = ranges(unit_offsets[units], kept_offsets, token_count)

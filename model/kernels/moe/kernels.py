@@ -47,7 +47,7 @@ def _place(token_count: tl.tensor, ROWS: tl.constexpr, TILES: tl.constexpr) -> t
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    """Without the range checks of a division, since this runs between the tensor cores' turns."""
+    """The sigmoid, computed with no division, whose range checks would hold up the tensor cores."""
     root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
     return root * root
 
@@ -101,7 +101,7 @@ def activate_backward(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Back through the second product and the activation. Router gradients are summed by tile."""
+    """The gradients of the second product and the activation. The router's are summed by tile."""
     first, rows, tile = _place(token_count, ROWS, F // COLUMNS)
     weight = tl.exp(tl.load(log_weights + (first + rows) * X + tile * COLUMNS // (F // X)))
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)

@@ -76,8 +76,8 @@ class Weights(nn.Module):
         return torch.add(tokens, self.down(F.gelu(self.up(self.ffn_norm(tokens)))))
 
 
-class Plan(NamedTuple):
-    """Where a layer's rows lie."""
+class LayerLayout(NamedTuple):
+    """The places of one layer's queries and keys among the packed rows."""
 
     offsets: Tensor  # [E + 1]: each example's events
     tail: Runs  # the events that are queries
@@ -92,16 +92,16 @@ class PyramidLayer(nn.Module):
         self.of_events = Weights(config, 1, queries=tail > 0)
         self.of_features = Weights(config, config.tokens)
 
-    def plan(self, offsets: Tensor, leaders: Tensor, events: int) -> Plan:
+    def plan(self, offsets: Tensor, leaders: Tensor, events: int) -> LayerLayout:
         lengths, tokens = lengths_of(offsets), self.config.tokens
         kept = lengths.clamp(max=self.tail)
         keys = take_runs(offsets[leaders], lengths[leaders] + tokens)
-        past = keys.rows - offsets[leaders + 1][keys.owners]
-        rows = torch.where(past < 0, keys.rows, events + keys.owners * tokens + past)
-        return Plan(offsets, take_runs(offsets[1:] - kept, kept), rows, keys.offsets)
+        past = keys.rows - offsets[leaders + 1][keys.run_ids]
+        rows = torch.where(past < 0, keys.rows, events + keys.run_ids * tokens + past)
+        return LayerLayout(offsets, take_runs(offsets[1:] - kept, kept), rows, keys.offsets)
 
-    def forward(self, events: Tensor, features: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-        """Events are [1, N, d], and feature tokens [T, C, d]."""
+    def forward(self, events: Tensor, features: Tensor, plan: LayerLayout) -> tuple[Tensor, Tensor]:
+        """Takes the events [1, N, d] and the feature tokens [T, C, d] through this layer."""
         shared, own, (tokens, candidates, width) = self.of_events, self.of_features, features.shape
         normed_events, normed = shared.attention_norm(events), own.attention_norm(features)
         event_keys = shared.key_value(normed_events)[0]

@@ -28,7 +28,7 @@ class PooledFields(nn.Module):
         self.count = len(schema.features) + HISTORY_FIELDS
 
     def forward(self, batch: Batch[Tensor]) -> Tensor:
-        """[C, F, e]."""
+        """Each candidate's fields, with its pooled history among them: [C, F, e]."""
         inputs: Inputs = self.reader(batch)
         # With one sequence, its members are the events.
         history = self.pooling(

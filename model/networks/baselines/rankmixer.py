@@ -53,7 +53,7 @@ class MixerLayer(nn.Module):
         self.mixing_norm, self.ffn_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[T, C, d]. Token i is mixed from slice i of every token."""
+        """Mixes token i from slice i of every token, then applies its FFN: [T, C, d]."""
         mixed = tokens.unflatten(2, (tokens.shape[0], -1)).transpose(0, 2).flatten(2)
         tokens = self.mixing_norm(tokens + mixed)
         outputs: Tensor = self.ffn_norm(tokens + self.ffn(tokens))

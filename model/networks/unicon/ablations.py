@@ -10,7 +10,7 @@ from ctxunits.model.kernels.segments import lengths_of, offsets_of, ranges, segm
 from ctxunits.model.networks.layout import target_units
 from ctxunits.model.networks.parts import TokenwiseLinear
 from ctxunits.model.networks.unicon.config import UniConConfig
-from ctxunits.model.networks.unicon.layers import Layer, Leading, Stream
+from ctxunits.model.networks.unicon.layers import Layer, Stream, TargetPrefix
 from ctxunits.model.networks.unicon.network import UniCon
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import FeatureSchema
@@ -32,7 +32,7 @@ class WithoutIntra(UniCon):
         self.intra = nn.ModuleList(GlobalLayer(config) for _ in range(config.blocks))
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:
-        candidates = Leading(batch.labels.offsets, batch.labels.exposed.shape[0])
+        candidates = TargetPrefix(batch.labels.offsets, batch.labels.exposed.shape[0])
         tokens, offsets = self.tokenize(batch)
         stream = Stream(self.age(tokens, batch.units.ages, offsets), offsets, batch.example_offsets)
         for block, inter in enumerate(self.inter):
@@ -73,7 +73,7 @@ class WithoutTargetUnit(UniCon):
         self.fields = TokenwiseLinear(self.extra_tokens, config.embeddings.size, config.width)
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:
-        candidates = Leading(batch.labels.offsets, batch.labels.exposed.shape[0])
+        candidates = TargetPrefix(batch.labels.offsets, batch.labels.exposed.shape[0])
         targets = self._whole_targets(candidates)
         stream = self._tokenize(batch, targets)
         for block, intra in enumerate(self.intra):
@@ -86,13 +86,13 @@ class WithoutTargetUnit(UniCon):
         represented: Tensor = self.last(stream, candidates)
         return represented
 
-    def _whole_targets(self, candidates: Leading) -> Leading:
+    def _whole_targets(self, candidates: TargetPrefix) -> TargetPrefix:
         offsets, examples = candidates.offsets, candidates.offsets.shape[0] - 1
         before = torch.arange(examples + 1, dtype=offsets.dtype, device=offsets.device)
         extra = self.extra_tokens
-        return Leading(offsets + extra * before, candidates.total + extra * examples)
+        return TargetPrefix(offsets + extra * before, candidates.total + extra * examples)
 
-    def _tokenize(self, batch: Batch[Tensor], targets: Leading) -> Stream:
+    def _tokenize(self, batch: Batch[Tensor], targets: TargetPrefix) -> Stream:
         items, context, user = self.tokenizer.embed(batch)
         tokens, offsets = self.tokenizer(items, context, user, batch.units.item_offsets)
         last = target_units(batch.example_offsets)
@@ -113,7 +113,7 @@ class WithoutTargetUnit(UniCon):
         return Stream(tokens, new_offsets, batch.example_offsets)
 
 
-def _loosened(stream: Stream, targets: Leading) -> Tensor:
+def _loosened(stream: Stream, targets: TargetPrefix) -> Tensor:
     """The offsets of the history's units, and of each target token by itself."""
     starts = torch.cat([stream.unit_offsets.long(), stream.target_rows(targets)])
     is_start = starts.new_zeros(stream.tokens.shape[0] + 1).index_fill(0, starts, 1)

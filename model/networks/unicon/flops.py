@@ -12,7 +12,7 @@ def forward_flops(
     example_offsets: NDArray[np.int32],
     extra_tokens: int,
 ) -> float:
-    """An estimate, since it takes the kept units to be as long as their example's average."""
+    """Estimates a forward pass's FLOPs, taking kept units to be of their example's mean size."""
     width = config.width
     per_key = 4 * width * width
     per_query = 4 * width * width + 6 * width * config.experts * config.expert_size

@@ -18,7 +18,7 @@ from ctxunits.model.networks.layout import target_units
 from ctxunits.model.networks.unicon.config import UniConConfig
 
 
-class Leading(NamedTuple):
+class TargetPrefix(NamedTuple):
     """The first tokens of each example's target: its candidates, or all of them."""
 
     offsets: Tensor  # [E + 1]
@@ -32,7 +32,7 @@ class Stream(NamedTuple):
     unit_offsets: Tensor  # [U + 1]
     example_offsets: Tensor  # [E + 1]
     log_gates: Tensor | None = None
-    """[U], in training. All zero, but their gradient says what keeping each unit was worth."""
+    """Each unit's log gate [U], in training. It is zero, but its gradient is the unit's worth."""
 
     @property
     def instance_offsets(self) -> Tensor:
@@ -40,7 +40,7 @@ class Stream(NamedTuple):
 
     @property
     def key_bias(self) -> Tensor | None:
-        """The gates act on key logits. On the tokens, the next RMSNorm would cancel them."""
+        """Each token's log gate, to add to its key logits. RMSNorm would cancel a gated token."""
         if self.log_gates is None:
             return None
         return self.log_gates.index_select(0, segment_ids(self.unit_offsets, self.tokens.shape[0]))
@@ -48,12 +48,12 @@ class Stream(NamedTuple):
     def with_tokens(self, tokens: Tensor) -> "Stream":
         return Stream(tokens, self.unit_offsets, self.example_offsets, self.log_gates)
 
-    def target_rows(self, leading: Leading) -> Tensor:
+    def target_rows(self, leading: TargetPrefix) -> Tensor:
         return ranges(self.unit_offsets[target_units(self.example_offsets)], *leading)
 
 
 class RMSNorm(nn.RMSNorm):
-    """Keeps the tokens' dtype under autocast."""
+    """An RMSNorm that keeps the tokens' dtype under autocast."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width, eps=1e-6)
@@ -165,7 +165,7 @@ class InterLayer(Layer):
         return F.linear(target_means * width**-0.5, self.query) @ self.key_value[:width]
 
     def _noise(self, units: int, device: torch.device) -> Tensor | None:
-        """With neither scores nor noise all units tie, and the latest win."""
+        """Gumbel noise for the units' scores, if any. With neither, all tie and the latest win."""
         if self.config.keep_by == "random" or (self.training and self.config.keep_by == "score"):
             uniform = torch.rand(units, device=device).clamp(1e-6, 1 - 1e-6)
             scale = 1 if self.config.keep_by == "random" else self.config.gumbel_scale
@@ -176,7 +176,7 @@ class InterLayer(Layer):
 class LastLayer(Layer):
     """Attention across each example, for the candidates alone: [C, d]."""
 
-    def forward(self, stream: Stream, candidates: Leading) -> Tensor:
+    def forward(self, stream: Stream, candidates: TargetPrefix) -> Tensor:
         tokens = stream.tokens.index_select(0, stream.target_rows(candidates))
         normed = self.attention_norm(stream.tokens)
         return self.attend_across(tokens, candidates.offsets, normed, stream)

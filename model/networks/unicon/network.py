@@ -8,7 +8,13 @@ from ctxunits.model.networks.heads import Heads
 from ctxunits.model.networks.network import Network
 from ctxunits.model.networks.unicon.config import UniConConfig
 from ctxunits.model.networks.unicon.flops import forward_flops
-from ctxunits.model.networks.unicon.layers import InterLayer, IntraLayer, LastLayer, Leading, Stream
+from ctxunits.model.networks.unicon.layers import (
+    InterLayer,
+    IntraLayer,
+    LastLayer,
+    Stream,
+    TargetPrefix,
+)
 from ctxunits.model.networks.unicon.sharing import distinct_units
 from ctxunits.model.networks.unicon.tokenizer import AgeEmbedding, Tokenizer
 from ctxunits.schemas.batch import Batch
@@ -16,7 +22,7 @@ from ctxunits.schemas.features import FeatureSchema
 
 
 class UniCon(Network):
-    """Block n is `intra[n]` and then `inter[n]`, or `last` in the last block."""
+    """The network. Block n is `intra[n]` and then `inter[n]`, or `last` in the last block."""
 
     def __init__(self, config: UniConConfig, schema: FeatureSchema) -> None:
         super().__init__()
@@ -29,7 +35,7 @@ class UniCon(Network):
         self.add_heads(Heads(config.width, config.heads, schema.actions))
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:
-        candidates = Leading(batch.labels.offsets, batch.labels.exposed.shape[0])
+        candidates = TargetPrefix(batch.labels.offsets, batch.labels.exposed.shape[0])
         tokens = self.age(self._first_layer(batch), batch.units.ages, batch.unit_offsets)
         stream = Stream(tokens, batch.unit_offsets, batch.example_offsets)
         for inter, intra in zip(self.inter, list(self.intra)[1:], strict=True):

@@ -14,15 +14,15 @@ from ctxunits.model.networks.layout import follows_its_request, request_leaders
 from ctxunits.schemas.batch import Batch
 
 
-class Distinct(NamedTuple):
+class DistinctUnits(NamedTuple):
     units: Tensor  # [U']
     items: Tensor  # [I']
     item_offsets: Tensor  # [U' + 1]
     stand_ins: Tensor  # [U]: the distinct unit that each unit equals
 
 
-def distinct_units(batch: Batch[Tensor]) -> Distinct | None:
-    """None if no request repeats. Its examples share units only where they are adjacent."""
+def distinct_units(batch: Batch[Tensor]) -> DistinctUnits | None:
+    """Finds the units that adjacent examples of one request share, or None if there are none."""
     keys, offsets = batch.request_keys, batch.example_offsets.long()
     follows = follows_its_request(keys)
     if not torch.compiler.is_exporting() and not follows.any():
@@ -40,4 +40,4 @@ def distinct_units(batch: Batch[Tensor]) -> Distinct | None:
     distinct = segment_ids(slots, unit_count)
     distinct_offsets = offsets_of(sizes[distinct])
     items = ranges(item_offsets[distinct], distinct_offsets, item_count)
-    return Distinct(distinct, items, distinct_offsets, slots[originals])
+    return DistinctUnits(distinct, items, distinct_offsets, slots[originals])

@@ -81,7 +81,7 @@ def _interleave(items: Tensor, others: Tensor, item_offsets: Tensor) -> tuple[Te
 
 
 class AgeEmbedding(nn.Module):
-    """Attention is blind to order, so each token is told how old its unit is.
+    """Tells each token how old its unit is, since attention is blind to order.
 
     The embedding is piecewise linear in the logarithm of the age.
     """

@@ -12,7 +12,7 @@ from ctxunits.model.networks.sequences import SequenceConfig
 
 @dataclass(frozen=True)
 class UniDotConfig(NetworkConfig):
-    """Fields are tokens as they are, so the width d is `embeddings.size`."""
+    """UniDot's options. Fields are tokens as they are, so the width d is `embeddings.size`."""
 
     heads: HeadConfig = field(default_factory=lambda: HeadConfig(delay_weight=0.01, logit_limit=20))
     sequences: SequenceConfig = field(default_factory=SequenceConfig)

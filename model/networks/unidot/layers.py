@@ -19,8 +19,8 @@ from ctxunits.model.networks.unidot.config import UniDotConfig
 from ctxunits.model.networks.unidot.tokenizer import TokenMap, lcb, ncb
 
 
-class Counts(NamedTuple):
-    """What the schema adds to the config."""
+class TokenCounts(NamedTuple):
+    """The numbers of tokens and sequences, which depend on the schema as well as the config."""
 
     user_tokens: int
     mixing_tokens: int
@@ -45,7 +45,7 @@ class Pooling(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, mixing: Tensor, views: Tensor, pairs: Runs) -> Tensor:
-        """[S * K, C, d]."""
+        """Pools each sequence into K tokens for each candidate: [S * K, C, d]."""
         summaries = token_axis_first(self.of_summary(mixing.mean(0)), self.sequences)
         sums = self.sum(summaries.flatten(0, 1), views, pairs)
         tokens = (
@@ -57,9 +57,9 @@ class Pooling(nn.Module):
         return pooled
 
     def sum(self, summaries: Tensor, views: Tensor, pairs: Runs) -> Tensor:
-        """[S * C, K, d]."""
-        weights = self.score(self.of_view(views) + summaries.index_select(0, pairs.owners))
-        return segment_sum(weights[:, :, None] * views[:, None], pairs.owners, summaries.shape[0])
+        """The K weighted sums of each candidate's view of each sequence: [S * C, K, d]."""
+        weights = self.score(self.of_view(views) + summaries.index_select(0, pairs.run_ids))
+        return segment_sum(weights[:, :, None] * views[:, None], pairs.run_ids, summaries.shape[0])
 
 
 class WukongBlock(nn.Module):
@@ -94,14 +94,14 @@ class CrossAttention(nn.Module):
         self.aggregate = lcb(sequences * tokens, tokens, config) if config.highway else None
 
     def forward(self, tokens: Tensor, views: Tensor, pairs: Runs) -> Tensor:
-        """[S, R, C, d]."""
+        """What each of the R retrieval tokens finds in each sequence: [S, R, C, d]."""
         count, candidates, width = tokens.shape
         queries = self.query(tokens).transpose(0, 1).expand(self.sequences, -1, -1, -1)
         found = self.attend(queries.flatten(0, 1), views, pairs)
         return found.view(self.sequences, candidates, count, width).transpose(1, 2).contiguous()
 
     def attend(self, queries: Tensor, views: Tensor, pairs: Runs) -> Tensor:
-        """Queries are [S * C, R, d], and the result holds as much."""
+        """Lets the queries [S * C, R, d] attend to their sequences, giving a vector for each."""
         segments, count, width = queries.shape
         heads = self.heads, width // self.heads
         return segment_attention(
@@ -139,7 +139,7 @@ class FuseFFN(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: UniDotConfig, counts: Counts) -> None:
+    def __init__(self, config: UniDotConfig, counts: TokenCounts) -> None:
         super().__init__()
         width, tokens, sequences = config.width, config.retrieval_tokens, counts.sequences
         self.view = nn.Sequential(
@@ -190,7 +190,7 @@ class Readout(nn.Module):
 
     TOKENS = 4
 
-    def __init__(self, config: UniDotConfig, counts: Counts, dots: int) -> None:
+    def __init__(self, config: UniDotConfig, counts: TokenCounts, dots: int) -> None:
         super().__init__()
         self.compress = ncb(counts.mixing_tokens + config.retrieval_tokens, self.TOKENS, config)
         self.highway_norm = nn.LayerNorm(dots) if dots else None

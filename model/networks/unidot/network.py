@@ -8,7 +8,7 @@ from ctxunits.model.networks.layout import Runs
 from ctxunits.model.networks.network import Network, matrix_flops
 from ctxunits.model.networks.parts import side_by_side
 from ctxunits.model.networks.unidot.config import UniDotConfig
-from ctxunits.model.networks.unidot.layers import Counts, Layer, Readout
+from ctxunits.model.networks.unidot.layers import Layer, Readout, TokenCounts
 from ctxunits.model.networks.unidot.tokenizer import Tokenizer, Tokens, lcb
 from ctxunits.model.networks.unidot.trunk import Trunk
 from ctxunits.schemas.batch import Batch
@@ -20,7 +20,9 @@ class UniDot(Network):
         super().__init__()
         self.config = config
         self.tokenizer = tokenizer = Tokenizer(schema, config)
-        counts = Counts(tokenizer.user_tokens, tokenizer.mixing_tokens, len(tokenizer.reader.caps))
+        counts = TokenCounts(
+            tokenizer.user_tokens, tokenizer.mixing_tokens, len(tokenizer.reader.caps)
+        )
         tokens = counts.mixing_tokens + config.retrieval_tokens
         self.condition = lcb(tokens, config.event_tokens, config) if config.gate else None
         self.trunk = Trunk(config, counts.sequences)
@@ -64,7 +66,7 @@ class UniDot(Network):
         return float(trunk + gate + layers)
 
     def _flops_by_row(self, layer: Layer, tokens: int) -> tuple[int, int]:
-        """After the trunk, for each pair and each candidate. Maps over tokens are left out."""
+        """The FLOPs after the trunk for one pair and one candidate, without maps over tokens."""
         config, width = self.config, self.config.width
         pair = matrix_flops(layer.view) + config.pooling * 2 * width**2
         pair += config.cross_attention * 4 * width * (width + config.retrieval_tokens)

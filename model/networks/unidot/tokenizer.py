@@ -60,7 +60,10 @@ class Tokens(NamedTuple):
 
 
 class Tokenizer(nn.Module):
-    """Events and the retrieval bus read the same tables. The mixing bus has its own for items."""
+    """Makes the first tokens of the two buses, and the events that the trunk reads.
+
+    Events and the retrieval bus read the same tables. The mixing bus has its own for items.
+    """
 
     def __init__(self, schema: FeatureSchema, config: UniDotConfig) -> None:
         super().__init__()

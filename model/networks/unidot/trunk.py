@@ -19,7 +19,7 @@ ROPE_BASE = 10_000
 
 
 class Convolution(nn.Module):
-    """Depthwise and causal, with a residual. It reads zeros before a sequence's first member."""
+    """A causal, depthwise convolution with a residual. It reads zeros before a sequence starts."""
 
     def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
@@ -96,7 +96,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Trunk(nn.Module):
-    """One set of weights for all sequences, which an embedding tells apart."""
+    """Encodes all sequences with one set of weights. An embedding tells the sequences apart."""
 
     def __init__(self, config: UniDotConfig, sequences: int) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class Trunk(nn.Module):
     def forward(
         self, events: Tensor, conditions: Tensor | None, sequences: Sequences, pairs: Runs
     ) -> Tensor:
-        """[P, w], from events [V, w] and each candidate's condition [C, w]."""
+        """Encodes each pair as [P, w], from events [V, w] and the candidates' conditions [C, w]."""
         (kinds, candidates), offsets = sequences.segments.shape, sequences.offsets
         segments = segment_ids(offsets, sequences.members.shape[0])
         places = torch.arange(segments.shape[0], device=offsets.device) - offsets[segments]
@@ -120,6 +120,6 @@ class Trunk(nn.Module):
             members = self.convolution(members, places)
         if self.gate is None:  # Then nothing here depends on the candidate.
             return torch.index_select(self.causal(members, offsets, places), 0, pairs.rows)
-        gated = self.gate(members, conditions, pairs.rows, pairs.owners % candidates)
+        gated = self.gate(members, conditions, pairs.rows, pairs.run_ids % candidates)
         encoded: Tensor = self.causal(gated, pairs.offsets, places[pairs.rows])
         return encoded

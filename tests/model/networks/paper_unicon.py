@@ -19,18 +19,18 @@ def paper_unicon(network, batch):
     examples = [range(*bounds) for bounds in pairwise(batch.example_offsets.tolist())]
     units = tokenize(network.tokenizer, batch, targets=[example[-1] for example in examples])
     x = pad_sequence([torch.cat([units[u] for u in example]) for example in examples], True)
-    owners = [[u for u in example for _ in units[u]] for example in examples]
-    owner = pad_sequence([torch.tensor(o) for o in owners], True, -1).to(x.device)
+    unit_ids = [[u for u in example for _ in units[u]] for example in examples]
+    padded_unit_ids = pad_sequence([torch.tensor(o) for o in unit_ids], True, -1).to(x.device)
 
-    alive, log_gate = owner >= 0, x.new_zeros(owner.shape)
+    alive, log_gate = padded_unit_ids >= 0, x.new_zeros(padded_unit_ids.shape)
     histories = [list(example[:-1]) for example in examples]
-    same_unit = owner[:, :, None] == owner[:, None, :]
+    same_unit = padded_unit_ids[:, :, None] == padded_unit_ids[:, None, :]
     for block, (intra, inter) in enumerate(
         zip(network.intra, [*network.inter, network.last], strict=True)
     ):
         x, _, _ = transformer(intra, x, same_unit, torch.zeros_like(log_gate))
         if block == 0:
-            x = x + age_embedding(network.age.weight, batch.units.ages[owner])
+            x = x + age_embedding(network.age.weight, batch.units.ages[padded_unit_ids])
         x, q, k = transformer(inter, x, alive[:, None, :], log_gate)
         if inter is network.last:
             break
@@ -39,20 +39,22 @@ def paper_unicon(network, batch):
         for e, (example, history) in enumerate(zip(examples, histories, strict=True)):
             if not history:
                 continue
-            query = q[e, owner[e] == example[-1]].mean(0)
-            scores = torch.stack([k[e, owner[e] == u].mean(0) @ query for u in history])
+            query = q[e, padded_unit_ids[e] == example[-1]].mean(0)
+            scores = torch.stack([k[e, padded_unit_ids[e] == u].mean(0) @ query for u in history])
             scores = scores / math.sqrt(len(query))
             count = math.ceil(Fraction(str(inter.keep_ratio)) * len(history))
             relaxed = count * (scores / network.config.temperature).softmax(0)
             gates = 1 + relaxed - relaxed.detach()
             for u, gate in zip(history, gates, strict=True):
-                log_gate = log_gate + (owner == u) * gate.log()
+                log_gate = log_gate + (padded_unit_ids == u) * gate.log()
             histories[e] = [history[i] for i in sorted(scores.topk(count).indices.tolist())]
             for u in set(history) - set(histories[e]):
-                alive = alive & (owner != u)
+                alive = alive & (padded_unit_ids != u)
 
     counts = batch.labels.offsets.diff().tolist()
-    candidates = [x[e, owner[e] == example[-1]][: counts[e]] for e, example in enumerate(examples)]
+    candidates = [
+        x[e, padded_unit_ids[e] == example[-1]][: counts[e]] for e, example in enumerate(examples)
+    ]
     return heads(network.heads, torch.cat(candidates))
 
 
