@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
 
     _composed = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self._composed += 1
         _check_size(values=self._composed)  # Parsing a long file to its end would take seconds.
         return super().compose_node(parent, index)

@@ -27,7 +27,7 @@ class DamagedError(InputError):
 
 def file_checksum(file: Path) -> str:
     with _reading(file), file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
 
 
 def json_checksum(content: object) -> str:
