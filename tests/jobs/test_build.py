@@ -324,6 +324,7 @@ def test_any_text_can_name_a_domain(shop, domain):
     assert domain in (shop.folder / "lake" / "reports" / "2026-03-01.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_missing_column_is_one_line_and_publishes_nothing(shop):
     shop.settings["sources"]["shown"]["columns"]["position"] = "rank"
     done = run("build", shop.trade(1).save())

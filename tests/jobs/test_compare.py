@@ -16,6 +16,8 @@ from ctxunits.model.training import load_network
 from ctxunits.pipelines.simulator import Simulation, simulate
 from ctxunits.schemas.errors import ConfigError
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"max_steps": 3, "device": "cpu", "options": {"embeddings": {"item_rows": 64, "rows": 16}}}
 ENTRIES = {
     "base": {"training": {"model": "base"}},

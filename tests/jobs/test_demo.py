@@ -1,7 +1,11 @@
 from pathlib import Path
 
+import pytest
+
 from ctxunits.jobs.demo import demo
 from ctxunits.pipelines.simulator import Simulation
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_learns_but_does_not_beat_the_truth(tmp_path):

@@ -83,6 +83,7 @@ def test_a_day_or_a_request_is_picked_out_and_a_request_reads_few_blocks(config,
         list(dump(config, request="r9"))
 
 
+@pytest.mark.slow
 def test_the_command_runs_without_torch_and_stops_quietly_when_its_reader_does(config):
     script = "import sys; sys.modules['torch'] = None; from ctxunits.jobs.cli import main; main()"
     with subprocess.Popen(

@@ -21,6 +21,8 @@ from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.jobs.shop import Shop, command, days, derived_inputs, march
 
+pytestmark = pytest.mark.slow
+
 KILLED = -signal.SIGKILL
 
 

@@ -20,6 +20,8 @@ from ctxunits.pipelines.simulator import Simulation, simulate
 from ctxunits.schemas.errors import InputError
 from tests.jobs.shop import Shop, at, days, march, run
 
+pytestmark = pytest.mark.slow
+
 DAYS = [date(2026, 3, day) for day in (1, 2, 3)]
 LAST = DAYS[-1]
 

@@ -10,6 +10,8 @@ from deltalake import write_deltalake
 from ctxunits.schemas.errors import ConfigError
 from tests.jobs.shop import Shop, at, march
 
+pytestmark = pytest.mark.slow
+
 DAYS, IDS = (1, 2, 3), 300
 TABLES = {"items": ("item_id", "sku"), "users": ("user_id", "uid")}
 FEATURES = {"items": ("item_clicks", "brand"), "users": ("user_clicks", "born")}

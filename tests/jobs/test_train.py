@@ -14,6 +14,8 @@ from ctxunits.jobs.train import retrain, train
 from ctxunits.model.training import evaluate
 from ctxunits.pipelines.simulator import Simulation, simulate
 
+pytestmark = pytest.mark.slow
+
 TRAINING = {
     "epochs": 1,
     "device": "cpu",

@@ -105,6 +105,7 @@ def test_a_reader_keeps_its_version_until_the_retention_after_it_was_replaced(da
     assert daily.examples() == daily.afresh()
 
 
+@pytest.mark.slow
 def test_forget_leaves_no_trace_and_no_rebuild_brings_the_user_back(tmp_path):
     secret = "secret-person"
     shop = Shop(tmp_path)

@@ -14,6 +14,7 @@ from tests.jobs.shop import assert_worked, run
 NO_TORCH = "import sys; sys.modules['torch'] = sys.modules['pyspark'] = None"
 
 
+@pytest.mark.slow
 def test_the_commands_run_without_torch_or_spark(worked):
     built = run("build", worked / "pipeline.yaml", before=NO_TORCH)
     assert built.returncode == 0

@@ -5,6 +5,8 @@ import pytest
 from nbclient import execute
 from traitlets.config import Config
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = sorted(Path(__file__).parents[2].glob("notebooks/*.ipynb"))
 
 

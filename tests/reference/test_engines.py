@@ -21,6 +21,8 @@ from tests.reference.built import assert_same_examples, comparable, published
 from tests.reference.examples import expect
 from tests.reference.rows import midnight
 
+pytestmark = pytest.mark.slow
+
 
 def prepare(case, folder, order):
     config = load_config(case.write(folder, order))

@@ -16,6 +16,8 @@ from ctxunits.pipelines.shards.snapshot import Snapshot
 from tests.reference.awkward import DAY, DAYS, awkward_case
 from tests.reference.rows import day_of, midnight
 
+pytestmark = pytest.mark.slow
+
 
 def fuller_case(seed):
     case = awkward_case(seed, visits=40)

@@ -11,6 +11,8 @@ from ctxunits.jobs.serving.batches import score_requests
 from ctxunits.schemas.errors import InputError
 from tests.jobs.serving.evaluated import evaluated_scores
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def expected(shop):

@@ -77,6 +77,7 @@ def test_a_request_that_its_source_of_requests_cannot_read_is_refused(built):
         built[0].encode({"fields": {"q": "q9", "who": "ann", "docs": "a"}})
 
 
+@pytest.mark.slow
 def test_encoding_needs_no_torch():
     code = "import sys; sys.modules['torch'] = None; import ctxunits.jobs.serving.encoder"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -15,6 +15,8 @@ from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.jobs.train import train
 from tests.jobs.serving.evaluated import evaluated_scores, gap
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def expected(shop):

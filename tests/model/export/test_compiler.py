@@ -5,12 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from ctxunits.model.export import compiler
 from ctxunits.model.export.inputs import flatten_inputs
 from ctxunits.model.kernels import backend
 from tests.model.networks.samples import RICH, make_network, rich_batch
+
+pytestmark = pytest.mark.slow
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[3]

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 from ctxunits.model.loader import ShardLoader
 from tests.pipelines.shards.made import DAY, START, make_units, publish, to_timelines
 
+pytestmark = pytest.mark.slow
+
 
 def run_rank(folder, rank):
     """Every step waits for the other rank, as training does, so unequal step counts would hang."""

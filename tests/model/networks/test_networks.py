@@ -71,6 +71,7 @@ def test_every_weight_trains_under_autocast(network, shape):
 
 
 @pytest.mark.parametrize("name", ["unidot-whole", "two-paths", "rankmixer", "onetrans"])
+@pytest.mark.slow
 def test_the_traced_program_scores_other_shapes(name):
     network = variant(name)
     program = trace(network, RICH, torch.device("cpu"))[0].module(check_guards=False)

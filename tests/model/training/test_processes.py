@@ -18,6 +18,8 @@ from ctxunits.model.training import train
 from ctxunits.model.training.id_tables import place_network
 from tests.model.training.runs import assert_same_weights, quick
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

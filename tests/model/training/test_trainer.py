@@ -23,6 +23,8 @@ from ctxunits.pipelines.simulator import read_truth
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.model.training.runs import QUICK, assert_same_weights, last_weights, quick
 
+pytestmark = pytest.mark.slow
+
 
 def metrics_of(run):
     return json.loads((run / "metrics.json").read_text())

@@ -7,6 +7,8 @@ import pytest
 from ctxunits.pipelines.quality.validator import Validator, shared_validator
 from ctxunits.schemas.errors import CtxunitsError
 
+pytestmark = pytest.mark.slow
+
 NO_NETWORK = """
 import pathlib, sys
 
