@@ -1,16 +1,15 @@
-"""`compact`: merges daily shard sets, each of which repeats its users' histories."""
+"""`compact`: merges the shard sets of each month into one that stands alone."""
 
 import logging
-from collections import defaultdict
 from datetime import date
 
 from ctxunits.jobs.engines import Engine
 from ctxunits.jobs.report import write_missing_pages
-from ctxunits.jobs.steps.pack import pack_days, publish_days
+from ctxunits.jobs.steps.erase import erase_pending
+from ctxunits.jobs.steps.pack import pack_days
 from ctxunits.jobs.steps.workspace import Workspace, open_workspace
-from ctxunits.pipelines.lake.fingerprints import meaning
-from ctxunits.pipelines.lake.staleness import history_days, provenance
-from ctxunits.pipelines.shards.manifest import Pointer
+from ctxunits.pipelines.planning.observe import observe_lake
+from ctxunits.pipelines.planning.planner import plan_compaction
 from ctxunits.pipelines.stages.days import describe_days
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import QualityError
@@ -29,38 +28,27 @@ def compact(
 
     It reads only the units table, so the logs may be gone. The old sets stay until `clean`.
     """
-    with open_workspace(config, engine, master, writing=not dry_run) as work:
-        months: dict[date, dict[date, str]] = defaultdict(dict)
-        for day, pointer in repeatable_days(work).items():
-            months[day.replace(day=1)][day] = pointer.shard_set
-        split = [list(sets) for sets in months.values() if len(set(sets.values())) > 1]
-        if dry_run:
-            return [day for days in split for day in days]
-        moved = []
-        for days in split:
+    moved: list[date] = []
+
+    def months(work: Workspace) -> list[list[date]]:
+        return plan_compaction(observe_lake(config, work.contents), config)
+
+    def merge(work: Workspace) -> dict[date, str]:
+        erase_pending(work)
+        faults: dict[date, str] = {}
+        for days in months(work):
             _log.info("packing %s", describe_days(days))
-            moved += publish_days(work, pack_days(work, days))
-        write_missing_pages(config, work.records)
-        if faulty := sorted({day for days in split for day in days}.difference(moved)):
-            cause = work.records.stopped[faulty[0]].verdict.cause
-            raise QualityError(f"{describe_days(faulty)} could not be merged: {cause}")
-        return moved
+            packed = pack_days(work, work.contents.records, days, standalone=True)
+            moved.extend(work.publisher.publish(packed.pointers))
+            faults |= packed.faults
+        write_missing_pages(config, work.lake, work.contents.records)
+        return faults
 
-
-def repeatable_days(work: Workspace) -> dict[date, Pointer]:
-    """The published days that would get the very same examples if they were packed now."""
-    config, served, files = work.config, work.records.served, work.table.files()
-    now = meaning(config)
-    unsound = {
-        day
-        for day, record in served.items()
-        if record.inputs.conflicts(now) or {f.path for f in files.get(day, ())} != {*record.units}
-    }
-    pointers = {date.fromisoformat(day): p for day, p in work.lake.store.pointers().items()}
-    return {
-        day: pointer
-        for day, pointer in pointers.items()
-        if day in served
-        and unsound.isdisjoint(history_days(config, day))
-        and provenance(config, work.records, day).items() <= pointer.build.items()
-    }
+    with open_workspace(config, engine, master, writing=not dry_run) as work:
+        if dry_run:
+            return [day for days in months(work) for day in days]
+        if faults := work.run(merge):
+            raise QualityError(
+                f"{describe_days(faults)} could not be merged: {faults[min(faults)]}"
+            )
+    return moved

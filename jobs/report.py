@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.records import DayRecord, Records, page_path
+from ctxunits.pipelines.lake.names import page_path
+from ctxunits.pipelines.lake.records import DayRecord, Records
 from ctxunits.pipelines.quality.report.pages import JudgedDay, day_page, index_page
 from ctxunits.pipelines.shards.index import day_number
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.errors import DamagedFile, InputError
 from ctxunits.schemas.tables import REJECTED
 
 _SAMPLED_FILES = 16
@@ -23,25 +25,26 @@ _ROWS_PER_REASON = 3
 
 def report(config: Config, day: date | None = None) -> str:
     """Writes the pages of one day or of all, and returns where to start reading."""
-    records = Records.load(Lake(config.output))
-    built = records.latest
+    lake = Lake(config.output)
+    built = Records.load(lake).latest
     if not built:
         raise InputError(f"{config.output}: no day is built; run `ctxunits build` first")
     if day and day not in built:
         raise InputError(f"{config.output}: {day} is not built; see `ctxunits status`")
-    _write_pages(config, records, [day] if day else built)
-    return records.lake.url(page_path(day or "index"))
+    _write_pages(config, lake, built, [day] if day else built)
+    return lake.url(page_path(day or "index"))
 
 
-def write_missing_pages(config: Config, records: Records) -> None:
-    """Whatever changes a day discards its page, so this brings the report up to date."""
-    pages = records.lake.find("reports")
+def write_missing_pages(config: Config, lake: Lake, records: Records) -> None:
+    """Brings the report up to date, since whatever changes a day discards its page."""
+    pages = lake.find("reports")
     if days := [day for day in records.latest if page_path(day) not in pages]:
-        _write_pages(config, records, days)
+        _write_pages(config, lake, records.latest, days)
 
 
-def _write_pages(config: Config, records: Records, days: Collection[date]) -> None:
-    lake, latest = records.lake, records.latest
+def _write_pages(
+    config: Config, lake: Lake, latest: dict[date, DayRecord], days: Collection[date]
+) -> None:
     judged = {day: JudgedDay(record.metrics, record.verdict) for day, record in latest.items()}
     # The index comes first, since only a missing page shows that the work is unfinished.
     lake.store.write(page_path("index"), index_page(list(judged.values()), config).encode())
@@ -74,10 +77,10 @@ def _history_lengths(lake: Lake, days: Collection[date]) -> dict[date, list[int]
 
 
 def _sample_rejected(lake: Lake, record: DayRecord) -> list[dict[str, Any]]:
-    """A batch at a time, since a flood leaves millions."""
+    """Returns a few rows for each reason, reading by batches since a flood leaves millions."""
     keys, sample = ["source", "reason"], pl.DataFrame(REJECTED.empty_table())
     for path in record.rejected[:: max(1, len(record.rejected) // _SAMPLED_FILES)]:
-        with lake.open_parquet(path) as parquet:
+        with suppress(DamagedFile), lake.open_parquet(path) as parquet:
             for batch in parquet.iter_batches(columns=REJECTED.names, use_threads=False):
                 rows = pl.concat([sample, pl.DataFrame(batch)], rechunk=True)
                 sample = rows.group_by(keys).head(_ROWS_PER_REASON).select(REJECTED.names)

@@ -5,12 +5,12 @@ from datetime import date, datetime
 from itertools import pairwise
 from typing import Literal
 
-from ctxunits.jobs.steps.plan import Request, milliseconds, survey_logs
+from ctxunits.jobs.steps.read_logs import Logs, milliseconds
 from ctxunits.jobs.steps.workspace import open_workspace
-from ctxunits.pipelines.lake.records import Records
-from ctxunits.pipelines.lake.staleness import Staleness, history_days
-from ctxunits.pipelines.shards.manifest import Pointer
-from ctxunits.pipelines.stages.days import days_between, describe_days
+from ctxunits.pipelines.lake.records import DayRecord
+from ctxunits.pipelines.planning.planner import BuildRequest, Plan, plan_build
+from ctxunits.pipelines.planning.states import DayState
+from ctxunits.pipelines.stages.days import days_between
 from ctxunits.schemas.config import Config
 
 State = Literal["missing", "stopped", "immature", "stale", "published", "frozen"]
@@ -25,64 +25,56 @@ class DayStatus:
     state: State
     why: str
     requests: int
-    """How many of its requests are being served."""
+    """How many of its requests are published."""
 
 
 def status(config: Config, as_of: datetime | None = None) -> list[DayStatus]:
-    """Every day from the first to the last that has rows or units. Nothing is written."""
+    """Returns every day from the first to the last that has rows or units. Nothing is written."""
+    request = BuildRequest(milliseconds(as_of, config))
     with open_workspace(config, writing=False) as work:
-        survey = survey_logs(work, Request(None, milliseconds(as_of, config)))
-        staleness = Staleness(survey, work.records, work.table.files())
-        records, pointers = work.records, work.lake.store.pointers()
-    known = sorted(staleness.days | records.stopped.keys())
-    stale = {day: why for day in known if (why := staleness.units(day))}
-    days = {*known}
-    for earlier, later in pairwise(known):
-        days.update(days_between(earlier, later) if (later - earlier).days <= _LONGEST_GAP else ())
-
-    statuses = []
-    for day in sorted(days):
-        pointer = pointers.get(day.isoformat())
-        state, why = _state(config, day, records, staleness, stale, pointer)
-        requests = records.served[day].targets if pointer and day in records.served else 0
-        statuses.append(DayStatus(day, state, why, requests))
-    return statuses
+        states = Logs.open(work, request.as_of).observe(work.contents, request, quickly=True)
+    plan, records = plan_build(states, request, config), work.contents.records.committed
+    for earlier, later in pairwise(list(states)):
+        between = days_between(earlier, later) if (later - earlier).days <= _LONGEST_GAP else ()
+        states |= {day: DayState(day) for day in between[1:-1]}
+    return [
+        DayStatus(
+            day,
+            *_describe(state, plan, records.get(day), config),
+            state.targets * state.is_published,
+        )
+        for day, state in sorted(states.items())
+    ]
 
 
-def _state(
-    config: Config,
-    day: date,
-    records: Records,
-    staleness: Staleness,
-    stale: dict[date, str],
-    pointer: Pointer | None,
+def _describe(
+    state: DayState, plan: Plan, record: DayRecord | None, config: Config
 ) -> tuple[State, str]:
-    if stopped := records.stopped.get(day):
-        notes = [
-            stopped.verdict.cause,
-            *(["the earlier version is served"] if pointer else []),
-            *([f"worth building again: {stale[day]}"] if day in stale else []),
-        ]
-        return "stopped", "; ".join(notes)
-    record = records.served.get(day)
+    day, keys = state.day, ", ".join(state.old_meaning)
+    stale = plan.make.get(day) or plan.blocked.get(day)
+    if day in plan.lost:
+        return "stale", f"{plan.lost[day]}; its logs are gone, so only --allow-loss can replace it"
+    if state.damaged_record:
+        return "stale", state.damaged_record
+    if state.stopped and not state.is_kept:
+        notes = [state.stopped, "the earlier version is served" * state.is_published]
+        return "stopped", "; ".join(
+            filter(None, [*notes, stale and f"worth building again: {stale}"])
+        )
     if record is None:
-        return "missing", stale.get(day, "the logs have no row of it")
-    if keys := staleness.changed_meaning(day):
-        return "stale", f"{', '.join(keys)} changed its meaning; it needs --rebuild"
-    if pointer is None:
+        return "missing", stale or "the logs have no row of it"
+    if day in plan.refused:
+        return "stale", f"{keys} changed its meaning; it needs --rebuild"
+    if not state.is_published:
         idle = "its units serve as history, but it is not published"
-        return "missing", stale.get(day) or (idle if record.targets else "it has no request")
-    if why := stale.get(day) or staleness.examples(day, pointer):
+        return "missing", stale or (idle if state.targets else "it has no request")
+    if why := stale or plan.pack.get(day) or plan.judge.get(day):
         return "stale", why
-    if staleness.is_frozen(day):
-        change = staleness.changed_inputs(record)
+    if state.is_frozen:
+        change = f"{keys} changed" if keys else state.expired or state.changed
         return "frozen", f"kept as it is, though {change}" if change else "past lake.freeze_after"
-    if behind := [earlier for earlier in history_days(config, day) if earlier in stale]:
-        return "stale", f"its history may change with {describe_days(behind)}"
-    if why := staleness.verdict(day, is_published=True):
-        return "stale", why
     trained = (action or config.action_names[0] for action in config.training.actions)
-    if waiting := sum(record.masked(action) for action in trained):
+    if waiting := sum(map(record.masked, trained)):
         return "immature", f"{waiting:,} labels wait for their windows to close"
     verdict = record.verdict
     if verdict.outcome == "overridden":

@@ -23,3 +23,14 @@ class QualityError(CtxunitsError):
     """The quality gate stopped a day."""
 
     exit_code = 3
+
+
+class DamagedFile(InputError):
+    """A file of the lake is lost, or is not as it was written. `path` is relative to the lake."""
+
+    def __init__(self, lake: str, path: str, cause: str) -> None:
+        super().__init__(lake, path, " ".join(cause.split()))
+        self.path, self.cause = self.args[1:]
+
+    def __str__(self) -> str:
+        return "{}/{}: {}".format(*self.args)

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from ctxunits.schemas.features import Feature
 
-FORMAT_VERSION = 1
-"""Of the units table and of the records that describe its days."""
+FORMAT_VERSION = 2
+"""Of the units table and of the records that describe its days. Version 1 has no checksums."""
 
 # Prefixes of the columns that the config names.
 FEATURE = "feature_"
@@ -32,6 +32,7 @@ class Reason(StrEnum):
     UNREADABLE = "unreadable"
     OVER_LIMIT = "over limit"
     NO_TIME = "no time"
+    STRAY_TIME = "stray time"
     NO_ITEM = "no item"
     NO_USER = "no user"
     NO_REQUEST = "no request"

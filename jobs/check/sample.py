@@ -8,20 +8,20 @@ from functools import partial
 
 import polars as pl
 
-from ctxunits.jobs.engines.parcels import Parcel, deal, unpack
-from ctxunits.pipelines.lake.exports import export_time, read_kept_tables
+from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, deal, unpack
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.inventory import FileFacts
-from ctxunits.pipelines.lake.survey import coverage_of
-from ctxunits.pipelines.lake.table_days import dump_time
+from ctxunits.pipelines.planning.exports import export_time, read_kept_tables
+from ctxunits.pipelines.planning.file_facts import FileFacts
+from ctxunits.pipelines.planning.source_index import logs_of
+from ctxunits.pipelines.planning.table_days import dump_time
 from ctxunits.pipelines.sources import SourceFile, SourceReader, find_files
 from ctxunits.pipelines.stages.context_units import ContextUnits, make_context_units
-from ctxunits.pipelines.stages.coverage import Coverage
+from ctxunits.pipelines.stages.coverage import Coverage, find_coverage
 from ctxunits.pipelines.stages.days import day_start, days_of
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.lookups import Lookup
-from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
 from ctxunits.pipelines.stages.rows import Rows, stack
+from ctxunits.pipelines.stages.users import rate_own_matches, resolve_users
 from ctxunits.pipelines.stages.versions import count_from_export, holds_history, timing_of
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
@@ -101,10 +101,10 @@ def build_sample(
         if len(sample.rows) and not config.sources[name].is_table
     )
     rows = replace(rows, actions=rows.actions.filter(recent))
-    rows = assign_owners(rate_own_matches(rows, config), config)
+    rows = resolve_users(rate_own_matches(rows, config), config)
     one_in = max(1, -(-len(rows.listed) // size))
     # With a few heavy users, a range of the hash may be empty, so the middle one by size is taken.
-    shares = deal([Parcel.of(rows)], "user", one_in)
+    shares = deal([ShuffleBlock.of(rows)], "user", one_in)
     buckets = sorted((unpack([share]) for _, share in shares), key=len) or [rows]
     buckets = [bucket for bucket in buckets if len(bucket.listed)] or buckets
     origins = Origins(config, [""], [None])
@@ -124,7 +124,7 @@ def _coverage(config: Config, samples: dict[str, SourceSample]) -> Coverage:
         for name in config.sources_of("actions")
         if len(rows := samples[name].rows) and (newest := int(rows["time"].to_numpy().max()))
     )
-    return coverage_of(config, facts, as_of=int(time.time() * 1000))
+    return find_coverage(config, logs_of(config, facts), as_of=int(time.time() * 1000))
 
 
 def _lookups(config: Config, samples: dict[str, SourceSample], rows: Rows) -> list[Lookup]:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ctxunits.jobs.cli import comparisons, examples, lake, logs, models, reports, serving
+from ctxunits.jobs.cli import comparisons, examples, lake, logs, models, reports, serving, upkeep
 from ctxunits.schemas.errors import CtxunitsError
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (logs, lake, examples, reports, models, comparisons, serving):
+for group in (logs, lake, upkeep, examples, reports, models, comparisons, serving):
     app.add_typer(group.commands)
 
 

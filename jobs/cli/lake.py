@@ -1,4 +1,4 @@
-"""Commands that build and maintain the lake."""
+"""Commands that build the lake, and say what state it is in."""
 
 import logging
 from datetime import date, datetime, timedelta
@@ -45,7 +45,9 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would be done
 def build(
     config: ConfigFile,
     day: Annotated[date | None, _day_option("--day", "This day.")] = None,
-    first: Annotated[date | None, _day_option("--from", "The first day of a range.")] = None,
+    first: Annotated[
+        date | None, _day_option("--from", "The first day. With no --to, all from it on.")
+    ] = None,
     last: Annotated[date | None, _day_option("--to", "The last day of a range.")] = None,
     engine: Engine = EngineName.LOCAL,
     master: Master = None,
@@ -62,6 +64,9 @@ def build(
     same_meaning: Annotated[
         bool, typer.Option("--same-meaning", help="A source's new mapping means what its old did.")
     ] = False,
+    allow_loss: Annotated[
+        bool, typer.Option("--allow-loss", help="Let the days shrink, or be withdrawn.")
+    ] = False,
     buckets: Annotated[
         int | None, typer.Option(min=1, help="How many tasks share the users. By default, by size.")
     ] = None,
@@ -75,12 +80,13 @@ def build(
         from ctxunits.jobs.config import load_config
         from ctxunits.pipelines.stages.days import describe_days
 
-    _show_progress()
+    show_progress()
     days, stop = _chosen_days(day, first, last), None
     try:
         result = build(
             load_config(config),
             days,
+            since=None if last else first,
             engine=engine.value,
             master=master,
             as_of=as_of,
@@ -89,6 +95,7 @@ def build(
             rebuild=rebuild,
             refresh=refresh,
             same_meaning=same_meaning,
+            allow_loss=allow_loss,
             dry_run=dry_run,
         )
     except StoppedDays as error:
@@ -99,6 +106,7 @@ def build(
     outcomes = {
         "would publish" if dry_run else "published": result.published,
         "up to date": result.unchanged,
+        "withdrawn": result.withdrawn,
         "stopped": list(result.stopped),
     }
     for outcome, listed in outcomes.items():
@@ -123,77 +131,17 @@ def status(config: ConfigFile, as_of: AsOf = None) -> None:
         print(f"{day.day}  {day.state:9}  {day.requests:13,}  {day.why}".rstrip())
 
 
-@commands.command()
-def compact(
-    config: ConfigFile,
-    engine: Engine = EngineName.LOCAL,
-    master: Master = None,
-    dry_run: DryRun = False,
-) -> None:
-    """Merge each month's shard sets into one with the same examples."""
-    with starting_up():
-        from ctxunits.jobs.compact import compact
-        from ctxunits.jobs.config import load_config
-        from ctxunits.pipelines.stages.days import describe_days
-
-    _show_progress()
-    days = compact(load_config(config), engine=engine.value, master=master, dry_run=dry_run)
-    print(f"{'would merge' if dry_run else 'merged'}: {describe_days(days) or 'nothing'}")
-
-
-@commands.command()
-def forget(
-    config: ConfigFile,
-    user: Annotated[list[str], typer.Option(help="A user's id in the logs. May be repeated.")],
-    engine: Engine = EngineName.LOCAL,
-    master: Master = None,
-) -> None:
-    """Erase users from the lake, for good. The logs themselves are not touched."""
-    from ctxunits.jobs.config import load_config
-    from ctxunits.jobs.forget import forget
-    from ctxunits.pipelines.stages.days import describe_days
-
-    _show_progress()
-    erased = forget(load_config(config), user, engine=engine.value, master=master)
-    print(f"erased {erased.units:,} units; days rewritten: {describe_days(erased.days) or 'none'}")
-
-
-@commands.command()
-def clean(
-    config: ConfigFile,
-    retention: Annotated[
-        str | None, typer.Option(help="Such as 12h or 0. By default, lake.retention.")
-    ] = None,
-    dry_run: DryRun = False,
-) -> None:
-    """Remove the files that nothing has named for the retention time."""
-    from ctxunits.jobs.clean import clean
-    from ctxunits.jobs.config import load_config
-    from ctxunits.schemas.config.base import parse_duration
-
-    _show_progress()
-    try:
-        age = None if retention is None else parse_duration(retention)
-    except ValueError as error:
-        raise ConfigError(f"--retention: {error}") from None
-    cleaned = clean(load_config(config), age, dry_run=dry_run)
-    for path in cleaned.paths if dry_run else ():
-        print(path)
-    did = "would remove" if dry_run else "removed"
-    print(f"{did} {len(cleaned.paths):,} files of {cleaned.size / 1e6:,.1f} MB")
-
-
 def _chosen_days(day: date | None, first: date | None, last: date | None) -> list[date] | None:
     if day and (first or last):
         raise ConfigError("--day: give either it or --from and --to")
     if first and last and first <= last:
         return [first + timedelta(step) for step in range((last - first).days + 1)]
-    if first or last:
-        raise ConfigError("--from and --to: give both, with the earlier day first")
+    if last:
+        raise ConfigError("--to: give --from as well, with the earlier day")
     return [day] if day else None
 
 
-def _show_progress() -> None:
+def show_progress() -> None:
     log = logging.getLogger("ctxunits")
     log.setLevel(logging.INFO)
     log.handlers = [logging.StreamHandler()]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
-from ctxunits.pipelines.lake.inventory import FileFacts
-from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.planning.file_facts import FileFacts
+from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.rows import Key, Rows
 

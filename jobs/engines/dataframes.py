@@ -17,17 +17,18 @@ from ctxunits.jobs.engines.spark import (
     results_of,
     scan_frame,
 )
-from ctxunits.jobs.steps.plan import milliseconds
-from ctxunits.jobs.steps.units import find_owners
-from ctxunits.pipelines.lake.exports import add_export
+from ctxunits.jobs.steps.read_logs import milliseconds
+from ctxunits.jobs.steps.units import shuffle_to_users
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.inventory import FileFacts
-from ctxunits.pipelines.lake.records import read_forgotten
-from ctxunits.pipelines.lake.scan import Scan
-from ctxunits.pipelines.lake.snapshots import lookup_of
-from ctxunits.pipelines.lake.survey import coverage_of
+from ctxunits.pipelines.lake.records import ForgottenUsers
+from ctxunits.pipelines.lake.table_copies import lookup_of
+from ctxunits.pipelines.planning.exports import add_export
+from ctxunits.pipelines.planning.file_facts import FileFacts
+from ctxunits.pipelines.planning.scan import Scan
+from ctxunits.pipelines.planning.source_index import logs_of
 from ctxunits.pipelines.sources import SourceFile, SourceReader
 from ctxunits.pipelines.stages.context_units import make_context_units
+from ctxunits.pipelines.stages.coverage import find_coverage
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.nesting import logged_features, table_schema
 from ctxunits.schemas.config import Config
@@ -63,28 +64,30 @@ def context_units(
     if raw.keys() != config.sources.keys():
         raise ConfigError(f"{config.file}: sources: give a DataFrame for each of them, by name")
     lake, now = Lake(config.output), milliseconds(as_of, config)
-    forgotten = read_forgotten(lake)
-    parcels = {
+    forgotten = ForgottenUsers.load(lake).user_hashes
+    blocks = {
         name: scan_frame(
             raw[name], Scan(config, name, SourceFile(name, "catalog"), i, now, forgotten)
         )
         for i, name in enumerate(config.sources)
     }
-    facts: list[FileFacts] = [found for frame in parcels.values() for _, found in results_of(frame)]
+    facts: list[FileFacts] = [found for frame in blocks.values() for _, found in results_of(frame)]
     lookups = []
     for name in config.sources_of("items", "users"):
         files = tuple(path for found in facts if found.source == name for path in found.snapshot)
         table = add_export(lake, config, name, {SourceFile(name, "catalog"): files})
         lookups.append(lookup_of(lake, config, table.snapshot))
-        del parcels[name]
+        del blocks[name]
     origins = Origins(config, list(config.sources), [None] * len(config.sources))
-    coverage = coverage_of(config, facts, now)
+    coverage = find_coverage(config, logs_of(config, facts), now)
 
     def work(batches: Batches) -> Iterator[pa.RecordBatch]:
         for _, pieces in buckets_in(batches):
             made = make_context_units(pieces, origins, coverage, None, lookups, forgotten)
             yield from made.units.to_batches()
 
-    rows = find_owners(Shuffled(reduce(DataFrame.union, parcels.values())), config, facts, buckets)
+    rows = shuffle_to_users(
+        Shuffled(reduce(DataFrame.union, blocks.values())), config, facts, buckets, forgotten
+    )
     assert isinstance(rows, Shuffled)
     return rows.by_bucket("user", buckets).mapInArrow(work, from_arrow_schema(table_schema(config)))

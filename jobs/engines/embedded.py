@@ -12,9 +12,9 @@ from pathlib import Path
 import polars as pl
 
 from ctxunits.jobs.engines.base import Dataset, Item, Result, Task
-from ctxunits.jobs.engines.parcels import Parcel, deal, unpack_in_pieces
-from ctxunits.pipelines.lake.inventory import FileFacts
-from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, deal, unpack_in_pieces
+from ctxunits.pipelines.planning.file_facts import FileFacts
+from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.rows import Key, Rows
 
@@ -28,19 +28,21 @@ class EmbeddedEngine:
     def __init__(self, threads: int | None = None, memory: int = 2**30) -> None:
         self.slots = threads or min(pl.thread_pool_size(), _MOST_THREADS)
         self.spare_memory = memory
-        self._shelf = _Shelf(memory)
+        self._store = _BlockStore(memory)
 
     def scan(self, scans: Sequence[Scan], more: Dataset | None) -> tuple[Dataset, list[FileFacts]]:
         assert more is None or isinstance(more, _Pieces)
 
         def read(scan: Scan) -> list[tuple[_Piece, int, FileFacts]]:
-            return [(self._shelf.put(Parcel.of(r)), r.size, facts) for r, facts in scan.read()]
+            return [
+                (self._store.put(ShuffleBlock.of(r)), r.size, facts) for r, facts in scan.read()
+            ]
 
         found = [batch for of_file in self.map(read, scans) for batch in of_file]
         pieces, size = [piece for piece, _, _ in found], sum(size for _, size, _ in found)
         if more is not None:
             pieces, size = more.pieces + pieces, more.size + size
-        return _Pieces(self, self._shelf, pieces, size), [facts for _, _, facts in found]
+        return _Pieces(self, self._store, pieces, size), [facts for _, _, facts in found]
 
     def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         if min(self.slots, len(items)) <= 1:
@@ -52,21 +54,21 @@ class EmbeddedEngine:
             pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:
-        self._shelf.clear()
+        self._store.clear()
 
 
 @dataclass
 class _Piece:
     size: int
-    held: Parcel | tuple[int, int] | None
-    """The parcel, or its place and length in the spill file."""
+    held: ShuffleBlock | tuple[int, int] | None
+    """The block, or its place and length in the spill file."""
 
     @property
     def is_spilled(self) -> bool:
         return isinstance(self.held, tuple)
 
 
-class _Shelf:
+class _BlockStore:
     """Holds rows until they are taken, in memory as far as they fit."""
 
     def __init__(self, memory: int) -> None:
@@ -75,13 +77,13 @@ class _Shelf:
         self._end = 0
         self._lock = threading.Lock()
 
-    def put(self, parcel: Parcel, *, spill: bool = False) -> _Piece:
-        size = parcel.size
+    def put(self, block: ShuffleBlock, *, spill: bool = False) -> _Piece:
+        size = block.size
         with self._lock:
             if size <= self._free and not spill:
                 self._free -= size
-                return _Piece(size, parcel)
-        data = parcel.encode()
+                return _Piece(size, block)
+        data = block.encode()
         with self._lock:
             if self._file is None:
                 self._file, name = tempfile.mkstemp(prefix="ctxunits-")
@@ -92,19 +94,19 @@ class _Shelf:
             written += os.pwrite(self._file, memoryview(data)[written:], place + written)
         return _Piece(size, (place, len(data)))
 
-    def take(self, piece: _Piece) -> Parcel:
-        parcel = self.peek(piece)
+    def take(self, piece: _Piece) -> ShuffleBlock:
+        block = self.peek(piece)
         with self._lock:
             self._free += 0 if piece.is_spilled else piece.size
         piece.held = None
-        return parcel
+        return block
 
-    def peek(self, piece: _Piece) -> Parcel:
-        if isinstance(held := piece.held, Parcel):
+    def peek(self, piece: _Piece) -> ShuffleBlock:
+        if isinstance(held := piece.held, ShuffleBlock):
             return held
         assert held is not None
         assert self._file is not None
-        return Parcel.decode(os.pread(self._file, held[1], held[0]))
+        return ShuffleBlock.decode(os.pread(self._file, held[1], held[0]))
 
     def clear(self) -> None:
         if self._file is not None:
@@ -115,13 +117,13 @@ class _Shelf:
 @dataclass(frozen=True)
 class _Pieces:
     engine: EmbeddedEngine
-    shelf: _Shelf
+    store: _BlockStore
     pieces: list[_Piece]
     size: int
 
     def heads(self) -> Dataset:
         def copy(piece: _Piece) -> _Piece:
-            return self.shelf.put(self.shelf.peek(piece).heads())
+            return self.store.put(self.store.peek(piece).heads())
 
         return replace(self, pieces=self.engine.map(copy, self.pieces))
 
@@ -129,12 +131,12 @@ class _Pieces:
         self, key: Key, buckets: int, stage: Callable[[Rows], Rows], requests: Ints | None = None
     ) -> Dataset:
         def run(_: int, pieces: Iterable[Rows]) -> _Piece:
-            return self.shelf.put(Parcel.of(stage(Rows.concat(pieces))))
+            return self.store.put(ShuffleBlock.of(stage(Rows.concat(pieces))))
 
         if requests is None:
             return replace(self, pieces=self._by_bucket(key, buckets, run))
         divided = self.engine.map(
-            lambda piece: list(map(self.shelf.put, self.shelf.take(piece).divide(requests))),
+            lambda piece: list(map(self.store.put, self.store.take(piece).divide(requests))),
             self.pieces,
         )
         chosen, rest = ([pair[side] for pair in divided] for side in (0, 1))
@@ -149,11 +151,11 @@ class _Pieces:
         def split(pieces: list[_Piece]) -> list[tuple[int, _Piece]]:
             # A share in memory keeps its whole piece alive, so either all spill or none does.
             spill = any(piece.is_spilled for piece in pieces)
-            dealt = deal(map(self.shelf.take, pieces), key, buckets)
-            return [(bucket, self.shelf.put(share, spill=spill)) for bucket, share in dealt]
+            dealt = deal(map(self.store.take, pieces), key, buckets)
+            return [(bucket, self.store.put(share, spill=spill)) for bucket, share in dealt]
 
         def run(bucket: int) -> Result:
-            return task(bucket, unpack_in_pieces(map(self.shelf.take, shares[bucket])))
+            return task(bucket, unpack_in_pieces(map(self.store.take, shares[bucket])))
 
         slots, shares = self.engine.slots, defaultdict[int, list[_Piece]](list)
         for is_spilled in (False, True):

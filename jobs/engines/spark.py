@@ -21,10 +21,10 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.functions import monotonically_increasing_id
 
 from ctxunits.jobs.engines.base import Dataset, Item, Result, Task
-from ctxunits.jobs.engines.parcels import Parcel, deal, unpack_in_pieces
+from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, deal, unpack_in_pieces
 from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
-from ctxunits.pipelines.lake.inventory import FileFacts
-from ctxunits.pipelines.lake.scan import Scan
+from ctxunits.pipelines.planning.file_facts import FileFacts
+from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.sources import SourceReader
 from ctxunits.pipelines.sources.batches import ROW_NUMBER
 from ctxunits.pipelines.stages.grouping import Ints
@@ -33,10 +33,10 @@ from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import CtxunitsError, InputError
 
 Batches = Iterable[pa.RecordBatch]
-Parcels = Iterator[tuple[int, bytes]]
+Blocks = Iterator[tuple[int, bytes]]
 """Rows with their bucket, or a pickled result for the driver with `_RESULT`."""
 
-_PARCELS = "bucket int, payload binary"
+_BLOCKS = "bucket int, payload binary"
 _RESULT = -1
 _TASK_BYTES = 128 * 2**20
 _FAN_OUT = 1024
@@ -88,12 +88,12 @@ class SparkEngine:
         sized: list[tuple[int, FileFacts]] = results_of(frame)
         rows = Shuffled(frame.filter(frame.bucket != _RESULT), sum(size for size, _ in sized))
         if more is not None:
-            rows = Shuffled(rows.parcels.union(more.parcels), rows.size + more.size)
+            rows = Shuffled(rows.blocks.union(more.blocks), rows.size + more.size)
         # A table with no rows gives Spark no batch to map.
         return rows, [facts for _, facts in sized] + [scan.facts() for scan in tables]
 
     def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        def run(numbered: tuple[int, Item]) -> Parcels:
+        def run(numbered: tuple[int, Item]) -> Blocks:
             yield _RESULT, pickle.dumps((numbered[0], task(numbered[1])))
 
         results = dict(results_of(self._spread(list(enumerate(items)), len(items), run)))
@@ -114,12 +114,12 @@ class SparkEngine:
                 self.session.conf.set(key, value)
 
     def _spread(
-        self, items: Sequence[Item], tasks: int, run: Callable[[Item], Parcels]
+        self, items: Sequence[Item], tasks: int, run: Callable[[Item], Blocks]
     ) -> DataFrame:
         """Deals the items out to tasks."""
         tasks = max(1, min(tasks, len(items)))
 
-        def work(batches: Batches) -> Parcels:
+        def work(batches: Batches) -> Blocks:
             for first in (first for batch in batches for first in batch["id"].to_pylist()):
                 for item in items[first::tasks]:
                     yield from run(item)
@@ -142,27 +142,27 @@ class SparkEngine:
 
 @dataclass(frozen=True)
 class Shuffled:
-    parcels: DataFrame
+    blocks: DataFrame
     size: int = 0
 
     def heads(self) -> "Shuffled":
-        return self._each(Parcel.heads)
+        return self._each(ShuffleBlock.heads)
 
     def regroup(
         self, key: Key, buckets: int, stage: Callable[[Rows], Rows], requests: Ints | None = None
     ) -> "Shuffled":
-        def work(batches: Batches) -> Parcels:
+        def work(batches: Batches) -> Blocks:
             for bucket, pieces in buckets_in(batches):
-                yield bucket, Parcel.of(stage(Rows.concat(pieces))).encode()
+                yield bucket, ShuffleBlock.of(stage(Rows.concat(pieces))).encode()
 
         if requests is None:
-            return replace(self, parcels=_map(self.by_bucket(key, buckets), work))
-        chosen = self._each(lambda parcel: parcel.divide(requests)[0]).regroup(key, buckets, stage)
-        rest = self._each(lambda parcel: parcel.divide(requests)[1])
-        return replace(self, parcels=chosen.parcels.union(rest.parcels))
+            return replace(self, blocks=_map(self.by_bucket(key, buckets), work))
+        chosen = self._each(lambda block: block.divide(requests)[0]).regroup(key, buckets, stage)
+        rest = self._each(lambda block: block.divide(requests)[1])
+        return replace(self, blocks=chosen.blocks.union(rest.blocks))
 
     def reduce(self, buckets: int, task: Task[Result]) -> list[Result]:
-        def work(batches: Batches) -> Parcels:
+        def work(batches: Batches) -> Blocks:
             return ((_RESULT, pickle.dumps(task(*bucket))) for bucket in buckets_in(batches))
 
         return results_of(_map(self.by_bucket("user", buckets), work))
@@ -170,30 +170,30 @@ class Shuffled:
     def by_bucket(self, key: Key, buckets: int) -> DataFrame:
         """A partition for each bucket."""
         is_wide = buckets >= 4 * _FAN_OUT
-        parcels = _shuffle(self.parcels, key, _FAN_OUT) if is_wide else self.parcels
-        return _shuffle(parcels, key, buckets)
+        blocks = _shuffle(self.blocks, key, _FAN_OUT) if is_wide else self.blocks
+        return _shuffle(blocks, key, buckets)
 
-    def _each(self, change: Callable[[Parcel], Parcel]) -> "Shuffled":
-        def work(batches: Batches) -> Parcels:
+    def _each(self, change: Callable[[ShuffleBlock], ShuffleBlock]) -> "Shuffled":
+        def work(batches: Batches) -> Blocks:
             for bucket, payload in _unpacked(batches):
-                yield bucket, change(Parcel.decode(payload)).encode()
+                yield bucket, change(ShuffleBlock.decode(payload)).encode()
 
-        return replace(self, parcels=_map(self.parcels, work, to_driver=False))
+        return replace(self, blocks=_map(self.blocks, work, to_driver=False))
 
 
-def _shuffle(parcels: DataFrame, key: Key, buckets: int) -> DataFrame:
-    def split(batches: Batches) -> Parcels:
-        decoded = (Parcel.decode(payload) for _, payload in _unpacked(batches))
+def _shuffle(blocks: DataFrame, key: Key, buckets: int) -> DataFrame:
+    def split(batches: Batches) -> Blocks:
+        decoded = (ShuffleBlock.decode(payload) for _, payload in _unpacked(batches))
         return ((bucket, share.encode()) for bucket, share in deal(decoded, key, buckets))
 
-    shares = _map(parcels, split, to_driver=False)
+    shares = _map(blocks, split, to_driver=False)
     return shares.repartitionById(buckets, shares.bucket)
 
 
 def scan_frame(table: DataFrame, scan: Scan) -> DataFrame:
     """Maps the rows of a table that Spark scans, which reads only the mapped columns."""
 
-    def work(batches: Batches) -> Parcels:
+    def work(batches: Batches) -> Blocks:
         mapped = (scan.reader.map(pl.DataFrame(batch), scan.file.path) for batch in batches)
         return _scanned(map(scan.accept, mapped))
 
@@ -211,17 +211,17 @@ def mapped_columns(table: DataFrame, reader: SourceReader) -> DataFrame:
 def buckets_in(batches: Batches) -> Iterator[tuple[int, Iterator[Rows]]]:
     """The rows in a partition of `by_bucket`, unless it is empty."""
     for bucket, shares in groupby(_unpacked(batches), lambda share: share[0]):
-        yield bucket, unpack_in_pieces(Parcel.decode(payload) for _, payload in shares)
+        yield bucket, unpack_in_pieces(ShuffleBlock.decode(payload) for _, payload in shares)
 
 
-def _scanned(batches: Iterable[tuple[Rows, FileFacts]]) -> Parcels:
+def _scanned(batches: Iterable[tuple[Rows, FileFacts]]) -> Blocks:
     for rows, facts in batches:
         if len(rows):
-            yield 0, Parcel.of(rows).encode()
+            yield 0, ShuffleBlock.of(rows).encode()
         yield _RESULT, pickle.dumps((rows.size, facts))
 
 
-def _unpacked(batches: Batches) -> Parcels:
+def _unpacked(batches: Batches) -> Blocks:
     for batch in batches:
         for bucket, payload in zip(batch["bucket"].to_pylist(), batch["payload"], strict=True):
             if bucket != _RESULT:
@@ -230,27 +230,27 @@ def _unpacked(batches: Batches) -> Parcels:
                 raise result
 
 
-def _map(frame: DataFrame, work: Callable[[Batches], Parcels], to_driver: bool = True) -> DataFrame:
+def _map(frame: DataFrame, work: Callable[[Batches], Blocks], to_driver: bool = True) -> DataFrame:
     def run(batches: Batches) -> Iterator[pa.RecordBatch]:
         try:
             for bucket, payload in work(batches):
-                yield _parcel(bucket, payload)
+                yield _as_batch(bucket, payload)
         except CtxunitsError as error:
             if not to_driver:
                 raise
             # A retry would not mend bad input, and the user needs the message, not Java's trace.
-            yield _parcel(_RESULT, pickle.dumps(error))
+            yield _as_batch(_RESULT, pickle.dumps(error))
 
-    return frame.mapInArrow(run, _PARCELS)
+    return frame.mapInArrow(run, _BLOCKS)
 
 
-def _parcel(bucket: int, payload: bytes) -> pa.RecordBatch:
+def _as_batch(bucket: int, payload: bytes) -> pa.RecordBatch:
     columns = [pa.array([bucket], pa.int32()), pa.array([payload], pa.binary())]
     return pa.record_batch(columns, ["bucket", "payload"])
 
 
-def results_of(parcels: DataFrame) -> list[Any]:
-    found = parcels.filter(parcels.bucket == _RESULT).collect()
+def results_of(blocks: DataFrame) -> list[Any]:
+    found = blocks.filter(blocks.bucket == _RESULT).collect()
     results = [pickle.loads(row.payload) for row in found]
     for error in (result for result in results if isinstance(result, CtxunitsError)):
         raise error

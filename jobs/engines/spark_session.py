@@ -24,7 +24,7 @@ SETTINGS = {
 """Set while the engine runs, and put back afterwards on a session that is not its own."""
 
 _LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
-"""For a JVM that only passes parcels on, optimising its code costs more than it gains."""
+"""For a JVM that only passes blocks on, optimising its code costs more than it gains."""
 _ONE_THREAD = ("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 
 
@@ -34,7 +34,7 @@ def session_builder(master: str | None = None, *, delta: bool = False) -> SparkS
     builder = SparkSession.Builder().appName("ctxunits")
     for name, value in (dict.fromkeys(_ONE_THREAD, "1") | ALLOCATORS).items():
         builder.config(f"spark.executorEnv.{name}", value)
-    builder.config("spark.shuffle.compress", "false")  # Parcels are compressed already.
+    builder.config("spark.shuffle.compress", "false")  # Blocks are compressed already.
     if master:
         builder.master(master)
     if is_submitted:

@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 from ctxunits.jobs.serving.tables import Table
 from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema, timeline_reach
-from ctxunits.pipelines.lake.exports import read_kept_tables
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.fingerprints import meaning
-from ctxunits.pipelines.lake.inventory import read_inventory
-from ctxunits.pipelines.lake.records import Records, Snapshot
-from ctxunits.pipelines.lake.snapshots import read_snapshot
-from ctxunits.pipelines.lake.units_table import UnitsTable, read_units
+from ctxunits.pipelines.lake.records import Records, TableCopy
+from ctxunits.pipelines.lake.table_copies import read_copy
+from ctxunits.pipelines.lake.units_table import read_units
+from ctxunits.pipelines.planning.exports import read_kept_tables
+from ctxunits.pipelines.planning.file_facts import read_inventory
+from ctxunits.pipelines.planning.fingerprints import meaning
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import day_end, day_of, day_start
 from ctxunits.pipelines.stages.nesting import table_schema
@@ -42,8 +42,7 @@ class LakeView:
 
     def __init__(self, address: str | os.PathLike[str], config: Config) -> None:
         self._lake, self._config = Lake(os.fspath(address)), config
-        self._records = dict(sorted(Records.load(self._lake).served.items()))
-        self._files = UnitsTable(self._lake).files()
+        self._records = dict(sorted(Records.load(self._lake).committed.items()))
         if not self._records:
             raise InputError(f"{address}: no day is built; run `ctxunits build` first")
         self._last = max(self._records)
@@ -128,8 +127,8 @@ class LakeView:
         schema = counts_schema(self._config.action_names)
         return ItemCounts.of(self._lake.read_parquet(paths, schema), self._config)
 
-    def _read_table(self, snapshot: Snapshot) -> Table:
-        rows = read_snapshot(self._lake, snapshot, self._config.sources[snapshot.source].table_key)
+    def _read_table(self, snapshot: TableCopy) -> Table:
+        rows = read_copy(self._lake, snapshot, self._config.sources[snapshot.source].table_key)
         return Table(self._config, snapshot.source, rows, snapshot.static)
 
     def _read_timelines(self, user_ids: list[str], last: date) -> dict[str, Timeline]:
@@ -138,7 +137,7 @@ class LakeView:
         bounds = int(hashes.min()), int(hashes.max())
         days = self._days(last, timeline_reach(config) + config.units.max_span)
         parts = [schema.empty_table()]
-        for file in (file for day in days for file in self._files.get(day, ())):
+        for file in (file for day in days for file in self._records[day].units):
             units = read_units(self._lake, [file], schema, bounds)
             parts.append(units.filter(pc.is_in(units["user_id"], ids)))
         units = pa.concat_tables(parts).combine_chunks()

@@ -20,10 +20,10 @@ from ctxunits.pipelines.stages.grouping import Mask
 from ctxunits.pipelines.stages.labels import time_outcomes
 from ctxunits.pipelines.stages.matching import match_actions
 from ctxunits.pipelines.stages.nesting import conform, nest, table_schema, whole
-from ctxunits.pipelines.stages.owners import assign_owners
 from ctxunits.pipelines.stages.rows import Rows, stack, with_user_hash
 from ctxunits.pipelines.stages.timelines import make_timelines
 from ctxunits.pipelines.stages.units import Units, form_units
+from ctxunits.pipelines.stages.users import resolve_users
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN
 from ctxunits.schemas.errors import InputError
@@ -111,7 +111,7 @@ def _own_rows(
         Rows.of_source(config, name, 0, frame, none) for name, frame in recent.items()
     )
     if len(rows.requests):
-        rows = assign_owners(rows, config)
+        rows = resolve_users(rows, config)
     listed, actions, events = rows.listed, rows.actions, rows.events
     if any(listed[key].has_nulls() for key in ("user_id", "domain", "time")):
         domain = pl.col("domain").fill_null(DEFAULT_DOMAIN)

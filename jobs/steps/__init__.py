@@ -1,1 +1,1 @@
-"""The steps of a build, in order: plan, make the units, judge them, pack, publish."""
+"""The steps of a build, in order: read the logs, make the units, judge them, and pack."""

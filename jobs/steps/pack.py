@@ -1,8 +1,8 @@
-"""Packs days from the units table into shard sets, checks them, and publishes each by a pointer."""
+"""Packs days from the units table into shard sets, and checks them."""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 
 import numpy as np
@@ -12,9 +12,10 @@ from ctxunits.jobs.engines.base import choose_buckets
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema, featurize
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.fingerprints import fingerprint, shape
-from ctxunits.pipelines.lake.staleness import history_days, provenance
+from ctxunits.pipelines.lake.records import Records
 from ctxunits.pipelines.lake.units_table import UnitsFile, most_readers, read_units, within
+from ctxunits.pipelines.planning.fingerprints import fingerprint, shape
+from ctxunits.pipelines.planning.provenance import history_start, provenance
 from ctxunits.pipelines.quality.gate import miscounts
 from ctxunits.pipelines.shards.manifest import Manifest, Pointer, ShardEntry
 from ctxunits.pipelines.shards.store import new_set_name
@@ -26,7 +27,6 @@ from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.pipelines.stages.rows import hash_range
 from ctxunits.pipelines.stages.timelines import example_rules, make_timelines
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.errors import CtxunitsError
 
 SET_DAYS = 31
 """The most days that one shard set spans."""
@@ -38,39 +38,29 @@ _counts: dict[str, ItemCounts] = {}
 _counts_lock = threading.Lock()
 
 
-def pack_days(work: Workspace, days: Sequence[date]) -> list[Pointer]:
-    """Pointers for the days whose shards are sound. The others are recorded as stopped."""
-    pointers = []
+@dataclass(frozen=True)
+class Packed:
+    pointers: list[Pointer] = field(default_factory=list)
+    """Of the days whose shards are sound. Nothing names their sets until they are published."""
+    faults: dict[date, str] = field(default_factory=dict)
+    """What is wrong with the shards of each other day."""
+
+
+def pack_days(
+    work: Workspace, records: Records, days: Sequence[date], *, standalone: bool = False
+) -> Packed:
+    """Packs these days from the units that `records` name, which need not be committed yet."""
+    packed, made_from = Packed(), provenance(work.config, records, days)
     for span in spans_of(days):
-        manifest, faults = _pack_set(work, span)
+        manifest, faults = _pack_set(work, records, span)
         for day in span:
-            record = work.records.served[day]
-            found = faults + miscounts(record.metrics, manifest.counts(day.isoformat()))
-            if found:
-                judged = record.verdict.with_faults(found).to_json()
-                work.records.rewrite(record.model_copy(update={"judged": judged}), stopped=True)
+            record = records.committed[day]
+            if found := faults + miscounts(record.metrics, manifest.counts(day.isoformat())):
+                packed.faults[day] = found[0]
                 continue
-            made_from = {"as_of": record.as_of, **provenance(work.config, work.records, day)}
-            pointers.append(Pointer(day.isoformat(), manifest.name, work.table.version, made_from))
-    return pointers
-
-
-def publish_days(work: Workspace, pointers: Sequence[Pointer]) -> list[date]:
-    """Each day appears whole, in one write."""
-    days = [date.fromisoformat(pointer.day) for pointer in pointers]
-    for day, pointer in zip(days, pointers, strict=True):
-        if work.records.served[day].version != pointer.build["units"]:
-            raise CtxunitsError(f"{day}: its units changed after it was packed; pack it again")
-    for shard_set in {pointer.shard_set for pointer in pointers}:
-        work.lake.store.require_set(shard_set)
-    replaced = work.lake.store.pointers(pointer.day for pointer in pointers).values()
-    for shard_set in {pointer.shard_set for pointer in replaced}:
-        # `clean` counts a set's retention from its newest file.
-        work.lake.store.write(f"shards/{shard_set}/replaced", b"")
-    for pointer in pointers:
-        work.confirm_lock()
-        work.lake.store.publish(pointer)
-    return days
+            build = {"as_of": record.as_of, **made_from[day]}
+            packed.pointers.append(Pointer(day.isoformat(), manifest.name, build=build))
+    return packed
 
 
 def spans_of(days: Sequence[date]) -> Iterator[list[date]]:
@@ -82,18 +72,15 @@ def spans_of(days: Sequence[date]) -> Iterator[list[date]]:
         remaining = remaining[len(span) :]
 
 
-def _pack_set(work: Workspace, days: list[date]) -> tuple[Manifest, list[str]]:
-    config, files, zone = work.config, work.table.files(), work.config.timezone
-    oldest = history_days(config, days[0])[0]
-    meaning = work.records.served[days[0]].inputs.meaning
-    records = [
-        record
-        for day, record in sorted(work.records.served.items())
-        if oldest <= day <= days[-1] and not record.inputs.conflicts(meaning)
-    ]
+def _pack_set(
+    work: Workspace, lake_records: Records, days: list[date]
+) -> tuple[Manifest, list[str]]:
+    config, zone, committed = work.config, work.config.timezone, lake_records.committed
+    oldest, meaning = history_start(config, days[0]), committed[days[0]].inputs.meaning
+    records = [record for day, record in sorted(committed.items()) if oldest <= day <= days[-1]]
     first_counted = day_of(day_start(days[0], zone) - counts_reach(config), zone)
     buckets = work.buckets or choose_buckets(2 * sum(r.memory for r in records), work.engine)
-    read = [file for record in records for file in files.get(record.day, ())]
+    read = [file for record in records for file in record.units]
     # A long look-back has more buckets than a day has row groups. Then several are read at once.
     readers = most_readers(sum(file.units for file in read) / len(records))
     tasks = max(buckets // _MOST_AT_ONCE, min(buckets, max(readers, work.engine.slots)))
@@ -102,7 +89,7 @@ def _pack_set(work: Workspace, days: list[date]) -> tuple[Manifest, list[str]]:
         new_set_name(),
         days,
         read,
-        work.held,
+        work.in_memory,
         tuple(path for record in records if record.day >= first_counted for path in record.counts),
         buckets,
     )

@@ -23,7 +23,7 @@ _COUNTS_AT_ONCE = 64
 
 
 @dataclass
-class Room:
+class MemoryBudget:
     """The memory in which a task may hand rows on, which spares a small file for each day."""
 
     lake: Lake

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from typing import cast
@@ -12,16 +12,18 @@ import polars as pl
 import pyarrow as pa
 
 from ctxunits.jobs.engines.base import Dataset, choose_buckets
-from ctxunits.jobs.steps.parts import Day, Part, Room, by_day, store_counts, store_rejected
-from ctxunits.jobs.steps.plan import Plan
-from ctxunits.jobs.steps.tables import Tables, choose_tables
+from ctxunits.jobs.steps.parts import Day, MemoryBudget, Part, by_day
+from ctxunits.jobs.steps.read_logs import Logs
+from ctxunits.jobs.steps.record import Bucket, record_days
+from ctxunits.jobs.steps.table_versions import Tables
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import count_items
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.inventory import FileFacts
-from ctxunits.pipelines.lake.records import Snapshot
-from ctxunits.pipelines.lake.snapshots import lookup_of
+from ctxunits.pipelines.lake.records import DayRecord, Records, TableCopy
+from ctxunits.pipelines.lake.table_copies import lookup_of
 from ctxunits.pipelines.lake.units_table import UnitsFile, read_units, write_units
+from ctxunits.pipelines.planning.file_facts import FileFacts
+from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.quality.metrics import measure
 from ctxunits.pipelines.stages.context_units import make_context_units
 from ctxunits.pipelines.stages.coverage import Coverage
@@ -30,11 +32,12 @@ from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.logins import foreign_requests, may_have_logins
 from ctxunits.pipelines.stages.lookups import Lookup
-from ctxunits.pipelines.stages.owners import assign_owners, rate_own_matches
 from ctxunits.pipelines.stages.rows import Rows, hash_range
 from ctxunits.pipelines.stages.silences import FOREVER
 from ctxunits.pipelines.stages.timelines import same_units
+from ctxunits.pipelines.stages.users import rate_own_matches, resolve_users
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import REJECTED
 
 _DATED = REJECTED.append(pa.field("day", pa.date32()))
@@ -42,60 +45,59 @@ _MOST_FOREIGN = 2**23
 """The most keys of requests that pass through the driver. Past it, all rows are shuffled."""
 
 
-@dataclass(frozen=True)
-class Bucket:
-    """What one task wrote and measured."""
-
-    metrics: pa.Table
-    ledger: pl.DataFrame
-    counts: list[tuple[Day, Part]]
-    rejected: list[tuple[Day, Part]]
-    units: dict[date, UnitsFile] = field(default_factory=dict)
-    memory: dict[date, int] = field(default_factory=dict)
-    changed: set[date] = field(default_factory=set)
-    """The days on which these units differ from those in the table."""
-    held: dict[str, pa.Table] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Made:
-    tables: Tables
-    buckets: list[Bucket] = field(default_factory=list)
-    counts: dict[Day, list[str]] = field(default_factory=dict)
-    rejected: dict[Day, list[str]] = field(default_factory=dict)
-
-
-def make_units(work: Workspace, plan: Plan) -> Made:
-    config, survey, rows = work.config, plan.survey, plan.rows
-    tables = choose_tables(work, plan)
-    if rows is None or not plan.stale:
-        return Made(tables)
-    buckets = work.buckets or choose_buckets(rows.size, work.engine)
-    scans = survey.scans.values()
-    files = work.table.files()
-    task = _UnitsTask(
-        work.lake,
-        Origins(config, [scan.file.path for scan in scans], [scan.file.day for scan in scans]),
-        survey.coverage.within(day_start(min(plan.stale), config.timezone), FOREVER),
-        tables.snapshots,
-        {day: files.get(day, []) for day in plan.stale if _is_comparable(work, plan, day)},
-        survey.forgotten,
-        buckets,
-        room=work.engine.spare_memory // buckets,
-    )
-    made = find_owners(rows, config, survey.logs_near(plan.stale), buckets).reduce(buckets, task)
-    return Made(
-        tables,
-        [replace(bucket, counts=[], rejected=[]) for bucket in made],
-        store_counts(work, (part for bucket in made for part in bucket.counts)),
-        store_rejected(work, (part for bucket in made for part in bucket.rejected)),
-    )
+def make_units(
+    work: Workspace, logs: Logs, records: Records, tables: Tables, days: list[date], states: States
+) -> dict[date, DayRecord]:
+    """Makes the units of these days, and returns the record of each, as yet with no verdict."""
+    if not days:
+        return {}
+    config, rows, index = work.config, logs.rows_near(days), logs.index
+    for facts in (
+        index.unreadable[f.key] for f in index.logs_near(days) if f.key in index.unreadable
+    ):
+        raise InputError(facts.error)  # It could be read before, and has not changed.
+    comparable = {
+        day: records.committed[day]
+        for day in days
+        if states[day].is_committed and not (states[day].old_meaning or states[day].damaged_units)
+    }
+    made: list[Bucket] = []
+    if rows is not None:
+        buckets, forgotten = (
+            work.buckets or choose_buckets(rows.size, work.engine),
+            work.contents.forgotten.user_hashes,
+        )
+        task = _UnitsTask(
+            work.lake,
+            index.origins,
+            index.coverage.within(day_start(min(days), config.timezone), FOREVER),
+            tables.snapshots,
+            {day: record.units for day, record in comparable.items()},
+            forgotten,
+            buckets,
+            spare_memory=work.engine.spare_memory // buckets,
+        )
+        rows = shuffle_to_users(rows, config, index.logs_near(days), buckets, forgotten)
+        made = rows.reduce(buckets, task)
+    for bucket in made:
+        work.in_memory.update(bucket.in_memory)
+        work.written.update(file.path for file in bucket.units.values())
+    return record_days(work, index, tables, days, made, comparable)
 
 
-def find_owners(rows: Dataset, config: Config, files: Iterable[FileFacts], buckets: int) -> Dataset:
-    """The shuffles that come before the one by user. Logs with one user to a request need none."""
+def shuffle_to_users(
+    rows: Dataset,
+    config: Config,
+    files: Iterable[FileFacts],
+    buckets: int,
+    forgotten: frozenset[int],
+) -> Dataset:
+    """Runs the shuffles that come before the one by user. Most logs need none."""
     lacking = {(config.sources[f.source].role, name) for f in files for name in f.lacking}
-    has_actions, assign = bool(config.sources_of("actions")), partial(assign_owners, config=config)
+    has_actions, assign = (
+        bool(config.sources_of("actions")),
+        partial(resolve_users, config=config, forgotten=forgotten),
+    )
     if has_actions and {("exposures", "request_id"), ("exposures", "user_id")} <= lacking:
         rows = rows.regroup("user", buckets, partial(rate_own_matches, config=config))
     if config.sources_of("requests") or (
@@ -113,36 +115,35 @@ def find_owners(rows: Dataset, config: Config, files: Iterable[FileFacts], bucke
     return rows.regroup("request", buckets, assign, requests) if len(requests) else rows
 
 
-def _is_comparable(work: Workspace, plan: Plan, day: date) -> bool:
-    record = work.records.served.get(day)
-    return record is not None and not record.inputs.conflicts(plan.survey.meaning)
-
-
 @dataclass(frozen=True)
 class _UnitsTask:
     lake: Lake
     origins: Origins
     coverage: Coverage
-    snapshots: Mapping[date, Sequence[Snapshot]]
+    snapshots: Mapping[date, Sequence[TableCopy]]
     """Of each day that is to be built."""
     present: Mapping[date, Sequence[UnitsFile]]
     forgotten: frozenset[int]
     buckets: int
-    room: int
+    spare_memory: int
 
     def __call__(self, bucket: int, pieces: Iterable[Rows]) -> Bucket:
-        config, days, room = self.origins.config, list(self.snapshots), Room(self.lake, self.room)
+        config, days, budget = (
+            self.origins.config,
+            list(self.snapshots),
+            MemoryBudget(self.lake, self.spare_memory),
+        )
         rejected: list[tuple[Day, Part]] = []
 
         def keep(rows: pl.DataFrame) -> None:
             wanted = rows.filter(pl.col("day").is_in(days).fill_null(True))
-            rejected.extend(room.keep("rejected", wanted.to_arrow().cast(_DATED)))
+            rejected.extend(budget.keep("rejected", wanted.to_arrow().cast(_DATED)))
 
         made = make_context_units(
             pieces, self.origins, self.coverage, days, self._lookups(), self.forgotten, keep
         )
-        is_held = room.holds(made.units)
-        counts = room.keep("counts", count_items(made.units, config))
+        is_held = budget.holds(made.units)
+        counts = budget.keep("counts", count_items(made.units, config))
         result = Bucket(measure(made.units, config), made.ledger, counts, rejected)
         hashes = hash_range(bucket, self.buckets)
         for day, units in by_day(made.units):
@@ -150,7 +151,7 @@ class _UnitsTask:
             file = result.units[day] = write_units(self.lake, day, units)
             result.memory[day] = units.nbytes
             if is_held:
-                result.held[file.path] = units
+                result.in_memory[file.path] = units
             present = self.present.get(day)
             if not present or not same_units(
                 units, read_units(self.lake, present, units.schema, hashes)
@@ -159,7 +160,7 @@ class _UnitsTask:
         return result
 
     def _lookups(self) -> list[Lookup]:
-        days_of: dict[Snapshot, list[date]] = defaultdict(list)
+        days_of: dict[TableCopy, list[date]] = defaultdict(list)
         for day, snapshots in self.snapshots.items():
             for snapshot in snapshots:
                 days_of[snapshot].append(day)

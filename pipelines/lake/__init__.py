@@ -1,1 +1,1 @@
-"""What a lake holds beside its shards: the units table, the record of each day, and the lock."""
+"""Storage: the lake's files, the units table, the record of each day, and their one publisher."""

@@ -1,100 +1,102 @@
-"""Tasks that each take some users out of one file."""
+"""Tasks that each find some users in one file, or take them out. A user is their id's hash."""
 
-from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ctxunits.pipelines.features import count_items
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.units_table import UnitsFile, read_units, write_units
-from ctxunits.pipelines.quality.metrics import measure
-from ctxunits.pipelines.shards.manifest import Manifest, ShardEntry
+from ctxunits.pipelines.lake.records import DayRecord
+from ctxunits.pipelines.lake.units_table import UnitsFile, write_units
+from ctxunits.pipelines.shards.hashing import hash_id, hash_ids
 from ctxunits.pipelines.shards.reader import read_block
 from ctxunits.pipelines.shards.store import ShardStore
-from ctxunits.pipelines.shards.timelines import Timelines
-from ctxunits.pipelines.shards.writer import write_shards
 from ctxunits.pipelines.stages.grouping import Mask
-from ctxunits.pipelines.stages.nesting import conform, table_schema, whole
-from ctxunits.schemas.config import Config
+from ctxunits.pipelines.stages.screening import without_users
+from ctxunits.schemas.errors import InputError
+
+Users = frozenset[int]
 
 
-@dataclass(frozen=True)
-class ErasedFile:
-    file: UnitsFile | None
-    """None if no unit is left."""
-    metrics: pa.Table
-    counts: str
+class Traces(NamedTuple):
+    """What one file holds of the users."""
+
+    users: Users
+    requests: frozenset[str]
 
 
-def units_hold(lake: Lake, users: frozenset[str], file: UnitsFile) -> bool:
+def find_traces(lake: Lake, users: Users, path: str) -> Traces:
+    """Looks through a file of units, of rejected rows or of a table."""
+    with lake.open_parquet(path) as parquet:
+        names = [name for name in ("user_id", "request_id") if name in parquet.schema_arrow.names]
+        if "user_id" not in names:
+            return Traces(frozenset(), frozenset())
+        rows = parquet.read(names, use_threads=False)
+    rows = rows.filter(_of_users(rows, users))
+    requests = rows["request_id"].drop_null().to_pylist() if "request_id" in names else ()
+    return Traces(frozenset(hash_ids(rows["user_id"]).tolist()), frozenset(requests))
+
+
+def erase_from_units(lake: Lake, users: Users, file: UnitsFile) -> UnitsFile | None:
+    """Writes the other users' units to a new file, and returns it unless there are none."""
     with lake.open_parquet(file.path) as parquet:
-        return bool(_of_users(parquet.read(["user_id"], use_threads=False), users).any())
+        units = parquet.read(use_threads=False)
+    units = units.filter(~_of_users(units, users))
+    dated = units.append_column("day", pa.repeat(pa.scalar(file.day), len(units)))
+    return write_units(lake, file.day, dated) if len(units) else None
 
 
-def erase_from_units(
-    lake: Lake, config: Config, schema: pa.Schema, users: frozenset[str], file: UnitsFile
-) -> ErasedFile:
-    """Also measures and counts the units that are left."""
-    stored = read_units(lake, [file], schema)
-    kept = stored.filter(~_of_users(stored, users))
-    units = conform(kept, table_schema(config))
-    counts, _ = lake.write_parquet(f"counts/{file.day}", count_items(units, config))
-    left: UnitsFile | None = file
-    if len(kept) < len(stored):
-        left = write_units(lake, file.day, kept.sort_by("user_hash")) if len(kept) else None
-    return ErasedFile(left, measure(units, config), counts)
+def erase_from_rows(lake: Lake, users: Users, requests: frozenset[str], path: str) -> None:
+    """Rewrites rejected rows, or a copy of a table, under the same name.
 
-
-def shard_holds(store: ShardStore, users: frozenset[str], shard: ShardEntry) -> bool:
-    blocks = (read_block(store, shard, block) for block in shard.blocks)
-    return any(_of_users(block.units, users).any() for block in blocks)
-
-
-def erase_from_shard(
-    store: ShardStore, into: Manifest, users: frozenset[str], task: tuple[ShardEntry, bool]
-) -> list[ShardEntry]:
-    """Copies a shard into another set, block by block if it holds any of the users."""
-    shard, holds = task
-    if not holds:
-        path = f"shards/{into.name}/{PurePosixPath(shard.path).name}"
-        store.write(path, store.read(shard.path))
-        return [replace(shard, path=path)]
-    shards = []
-    for entry in shard.blocks:
-        block = read_block(store, shard, entry)
-        kept = ~_of_users(block.units, users)
-        rows = np.repeat(kept, block.units["rows"].to_numpy())
-        rest = Timelines(_filter(block.units, kept), _filter(block.items, rows))
-        if kept.any():
-            shards += write_shards(store, into.name, rest, into.schema, into.rules)
-    return shards
-
-
-def erase_from_rows(lake: Lake, users: frozenset[str], path: str) -> None:
-    """Rewrites a file of rejected rows or a snapshot under its own name."""
+    A rejected row that names no user goes too, if it has the id of one of their `requests`.
+    """
     with lake.open_parquet(path) as parquet:
         if "user_id" not in parquet.schema_arrow.names:
             return
         stored = parquet.read(use_threads=False)
-    rows = pl.DataFrame(stored.filter(~_of_users(stored, users)))
-    if "detail" in rows.columns:
-        # A line that could not be read has no user, but is quoted.
-        quotes = pl.col("user_id").is_null() & pl.col("detail").str.contains_any(list(users))
-        rows = rows.with_columns(detail=pl.when(~quotes).then("detail"))
-    if not rows.equals(pl.DataFrame(stored)):
+    rows = without_users(before := pl.DataFrame(stored), users)
+    if "request_id" in rows.columns:
+        is_theirs = pl.col("user_id").is_null() & pl.col("request_id").is_in(list(requests))
+        rows = rows.filter(~is_theirs.fill_null(False))
+    if not rows.equals(before):
         lake.replace_parquet(path, rows.to_arrow().cast(stored.schema))
 
 
-def _of_users(rows: pa.Table, users: frozenset[str]) -> Mask:
-    ids = pl.Series(rows["user_id"].cast(pa.string()))
-    return ids.is_in(list(users)).fill_null(False).to_numpy()
+def inspect_set(store: ShardStore, users: Users, name: str) -> set[str] | None:
+    """Returns the days of a shard set, or None if it holds one of the users or cannot be read."""
+    try:
+        shards = store.manifest(name).shards
+        blocks = (read_block(store, shard, block) for shard in shards for block in shard.blocks)
+        if any(_of_users(block.units, users).any() for block in blocks):
+            return None
+    except InputError:
+        return None
+    return {day for shard in shards for day in shard.days}
 
 
-def _filter(rows: pa.Table, kept: Mask) -> pa.Table:
-    """A dictionary would keep the values that no row has any more."""
-    columns = (whole(column).filter(kept) for column in rows.columns)
-    plain = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in columns]
-    return pa.table(plain, rows.column_names)
+def without_names(users: Users, record: DayRecord) -> DayRecord:
+    """Returns the record without these users among the heaviest, or in values that it quotes."""
+
+    def unquoted(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k: unquoted(v) for k, v in value.items() if "partial_unexpected" not in k}
+        if isinstance(value, list):
+            return list(map(unquoted, value))
+        return None if isinstance(value, str) and hash_id(value) in users else value
+
+    metrics = dict(record.measured["metrics"])
+    if "user_units" in metrics:
+        heaviest = metrics["user_units"][""].items()
+        metrics["user_units"] = {"": {u: n for u, n in heaviest if hash_id(u) not in users}}
+    changes = {
+        "measured": record.measured | {"metrics": metrics},
+        "judged": record.judged | {"results": unquoted(record.judged["results"])},
+    }
+    blanked = record.model_copy(update=changes)
+    return record if blanked == record else blanked
+
+
+def _of_users(rows: pa.Table, users: Users) -> Mask:
+    return np.isin(hash_ids(rows["user_id"].cast(pa.string())), list(users))

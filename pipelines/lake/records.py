@@ -1,26 +1,24 @@
 """The record of a day: what its units were built from, and what the gate said of them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date
-from pathlib import PurePosixPath
+from functools import cached_property, partial
 from typing import Any, Self
 
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.names import COMMITTED, FORGOTTEN, OF_DAY, STOPPED
+from ctxunits.pipelines.lake.units_table import UnitsFile
 from ctxunits.pipelines.quality.baseline import Baseline
 from ctxunits.pipelines.quality.day import DayMetrics
 from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.pipelines.stages.coverage import Gap
 from ctxunits.pipelines.stages.versions import Timing
 from ctxunits.schemas.tables import LEDGER, REJECTED, Reason
-
-_SERVED, _STOPPED = "records", "stopped"
-_FORGOTTEN = "forgotten.json"
 
 
 class Inputs(BaseModel):
@@ -34,6 +32,8 @@ class Inputs(BaseModel):
     """A fingerprint of the other parts that the units stage and the gate read."""
     files: dict[str, str]
     """The version of each log file that has rows near the day, by source and path."""
+    identities: dict[str, str] = {}
+    """What else tells each of those files from another of the same version."""
     watermarks: dict[str, int]
     """How far each action's logs were whole, up to when the day's last window closes."""
     gaps: tuple[Gap, ...] = ()
@@ -57,7 +57,7 @@ class Export(BaseModel):
     """The features that were read under a meaning that they no longer have."""
 
 
-class Snapshot(BaseModel):
+class TableCopy(BaseModel):
     """The rows of an item or user table, from which a day took these features."""
 
     model_config = ConfigDict(frozen=True)
@@ -82,20 +82,32 @@ class DayRecord(BaseModel):
     day: date
     as_of: int
     inputs: Inputs
-    baseline: dict[date, str]
+    baseline: dict[date, str] = {}
     """The earlier days that the gate compared it with, as `stamp_baseline` gives them."""
     version: str
     """Changes when the units do, and only then."""
-    memory: int
+    memory: int = 0
     """The bytes that the units take in memory, from which buckets are sized."""
-    units: tuple[str, ...]
-    counts: tuple[str, ...]
-    rejected: tuple[str, ...]
-    snapshots: tuple[Snapshot, ...]
-    undated: dict[str, dict[str, int]]
+    units: tuple[UnitsFile, ...] = ()
+    counts: tuple[str, ...] = ()
+    rejected: tuple[str, ...] = ()
+    snapshots: tuple[TableCopy, ...] = ()
+    undated: dict[str, dict[str, int]] = {}
     """The ledger of those rows in the day's files that belong to no day, by source and entry."""
+    logged: dict[str, int] | None = None
+    """How many rows of the day each log had, whatever became of them. Format 1 lacks it."""
     measured: dict[str, Any]
-    judged: dict[str, Any]
+    judged: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Such a record has only the paths of its units."""
+        files = (
+            {"path": file, "day": stored["day"]} if isinstance(file, str) else file
+            for file in stored.get("units", ())
+        )
+        return stored | {"units": tuple(files)}
 
     @property
     def metrics(self) -> DayMetrics:
@@ -119,56 +131,66 @@ class DayRecord(BaseModel):
 
     @property
     def paths(self) -> list[str]:
-        """The data files that it names, beside the units."""
-        return [*self.counts, *self.rejected, *(p for s in self.snapshots for p in s.paths)]
+        """The data files that it names, its units first."""
+        return [*(file.path for file in self.units), *self.counts, *self.extras]
+
+    @property
+    def extras(self) -> list[str]:
+        """Its files of rejected rows, and its copies of tables."""
+        return [*self.rejected, *(path for copy in self.snapshots for path in copy.paths)]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Records:
-    """The records of a lake. Writing one here also writes it there."""
+    """The records of a lake's days."""
 
-    lake: Lake
-    served: dict[date, DayRecord]
+    committed: Mapping[date, DayRecord]
     """Of the days whose units are in the table, and feed history."""
-    stopped: dict[date, DayRecord]
-    """Of the latest attempt at a day, where the gate stopped it."""
+    stopped: Mapping[date, DayRecord]
+    """Of the latest attempt at a day, where that was stopped."""
 
     @classmethod
     def load(cls, lake: Lake) -> Self:
-        def read(folder: str) -> dict[date, DayRecord]:
-            paths = (p for p in sorted(lake.find(folder)) if PurePosixPath(p).suffix == ".json")
-            with ThreadPoolExecutor(1 if lake.is_local else 16) as pool:
-                records = map(
-                    DayRecord.model_validate, filter(None, pool.map(lake.read_json, paths))
-                )
-                return {record.day: record for record in records}
+        paths = filter(OF_DAY.fullmatch, [*lake.find(COMMITTED), *lake.find(STOPPED)])
+        return cls.of(lake.read_each(paths, partial(read_record, lake)))
 
-        return cls(lake, read(_SERVED), read(_STOPPED))
+    @classmethod
+    def of(cls, by_path: Mapping[str, DayRecord | None]) -> Self:
+        found = [(path, record) for path, record in sorted(by_path.items()) if record]
+        folders = (COMMITTED, STOPPED)
+        return cls(*({r.day: r for path, r in found if path.startswith(f)} for f in folders))
 
-    @property
+    @cached_property
     def latest(self) -> dict[date, DayRecord]:
         """The last attempt at each day, stopped or not, in order of day."""
-        return self.of_days(sorted(self.served | self.stopped))
+        return dict(sorted({**self.committed, **self.stopped}.items()))
 
-    def of_days(self, days: Iterable[date]) -> dict[date, DayRecord]:
-        """The last attempt at each of these days that has had one."""
-        found = {day: self.stopped.get(day) or self.served.get(day) for day in days}
-        return {day: record for day, record in found.items() if record}
+    def committing(self, record: DayRecord) -> Self:
+        """Returns these records with a new version of a day, which is then no longer stopped."""
+        return type(self)(
+            {**self.committed, record.day: record}, _without(self.stopped, record.day)
+        )
 
-    def serve(self, record: DayRecord) -> None:
-        self.rewrite(record, stopped=False)
-        if self.stopped.pop(record.day, None):
-            self.lake.remove([f"{_STOPPED}/{record.day}.json"])
+    def stopping(self, record: DayRecord) -> Self:
+        """Returns these records with an attempt that was stopped, which keeps no units."""
+        attempt = record.model_copy(update={"units": (), "counts": ()})
+        return type(self)(self.committed, {**self.stopped, record.day: attempt})
 
-    def withdraw(self, day: date) -> None:
-        self.lake.remove([f"{_SERVED}/{day}.json"])
-        del self.served[day]
+    def withdrawing(self, day: date) -> Self:
+        return type(self)(_without(self.committed, day), self.stopped)
 
-    def rewrite(self, record: DayRecord, *, stopped: bool) -> None:
-        folder, held = (_STOPPED, self.stopped) if stopped else (_SERVED, self.served)
-        discard_pages(self.lake, [record.day])
-        self.lake.write_json(f"{folder}/{record.day}.json", record.model_dump(mode="json"))
-        held[record.day] = record
+    def changed(self, change: Callable[[DayRecord], DayRecord]) -> Self:
+        """Returns these records, each as a function changes it."""
+        kinds = (self.committed, self.stopped)
+        return type(self)(*({day: change(record) for day, record in k.items()} for k in kinds))
+
+
+def _without(records: Mapping[date, DayRecord], day: date) -> dict[date, DayRecord]:
+    return {other: record for other, record in records.items() if other != day}
+
+
+def read_record(lake: Lake, path: str) -> DayRecord | None:
+    return lake.read_json(path, DayRecord.model_validate)
 
 
 def stamp_baseline(baseline: Baseline, records: Mapping[date, DayRecord]) -> dict[date, str]:
@@ -177,15 +199,6 @@ def stamp_baseline(baseline: Baseline, records: Mapping[date, DayRecord]) -> dic
         day: records[day].version + " overridden" * (day in baseline.overridden)
         for day in baseline.metrics
     }
-
-
-def page_path(name: date | str) -> str:
-    return f"reports/{name}.html"
-
-
-def discard_pages(lake: Lake, days: Iterable[date | str]) -> None:
-    """Call it before the days change. A job that dies then leaves pages missing, and none wrong."""
-    lake.remove(map(page_path, days))
 
 
 def read_rejected(lake: Lake, record: DayRecord) -> pa.Table:
@@ -222,9 +235,19 @@ def count_rejected(records: Iterable[DayRecord]) -> dict[str, int]:
     return {reason.value: dated[reason] for reason in faults if dated[reason]}
 
 
-def read_forgotten(lake: Lake) -> frozenset[int]:
-    return frozenset((lake.read_json(_FORGOTTEN) or {}).get("user_hashes", ()))
+class ForgottenUsers(BaseModel):
+    """The users who are to be left out of the lake, each as the hash of their id."""
 
+    user_hashes: frozenset[int] = frozenset()
+    pending: frozenset[int] = frozenset()
+    """Those whose erasure is not finished. The next job that writes finishes it."""
+    days: frozenset[date] = frozenset()
+    """The days on which those had units."""
 
-def write_forgotten(lake: Lake, user_hashes: Iterable[int]) -> None:
-    lake.write_json(_FORGOTTEN, {"user_hashes": sorted(user_hashes)})
+    def adding(self, users: Iterable[int]) -> Self:
+        pending = self.pending.union(users)
+        return type(self)(user_hashes=self.user_hashes | pending, pending=pending, days=self.days)
+
+    @classmethod
+    def load(cls, lake: Lake) -> Self:
+        return lake.read_json(FORGOTTEN, cls.model_validate) or cls()

@@ -1,4 +1,7 @@
-"""The Delta table of units. Tasks write its Parquet files, and one commit makes them count."""
+"""The Delta table of units. Tasks write its Parquet files, and the days' records name them.
+
+Its log follows the records, so that any Delta reader sees the same units.
+"""
 
 import json
 import math
@@ -12,16 +15,18 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 from deltalake import DeltaTable, Schema
-from deltalake.exceptions import CommitFailedError, TableNotFoundError
+from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.transaction import AddAction
 
 from ctxunits.pipelines.lake.files import Lake, row_groups_within
+from ctxunits.pipelines.lake.names import DELTA_LOG
 from ctxunits.pipelines.stages.grouping import Ints, run_starts
 from ctxunits.pipelines.stages.nesting import conform
-from ctxunits.schemas.errors import CtxunitsError
+from ctxunits.schemas.errors import CtxunitsError, DamagedFile, InputError
 from ctxunits.schemas.tables import AGAIN, FORMAT_VERSION, MADE, MASKED
 
 FOLDER = "units"
+LOG = f"{FOLDER}/_delta_log"
 ALL_HASHES = (-(2**63), 2**63 - 1)
 
 _VERSION_PROPERTY = "ctxunits.formatVersion"
@@ -38,9 +43,9 @@ _ROW_GROUP_UNITS = 8_192
 class UnitsFile:
     path: str
     day: date
-    size: int
-    units: int
-    hashes: tuple[int, int]
+    size: int = 0
+    units: int = 0
+    hashes: tuple[int, int] = ALL_HASHES
     """Its least and greatest `user_hash`."""
 
     def overlaps(self, hashes: tuple[int, int]) -> bool:
@@ -119,19 +124,40 @@ def within(units: pa.Table, hashes: tuple[int, int]) -> pa.Table:
 class UnitsTable:
     """The table as of its latest version. It comes into being with its first commit."""
 
-    def __init__(self, lake: Lake) -> None:
+    def __init__(self, lake: Lake, exists: bool) -> None:
         self._lake = lake
         self._table: DeltaTable | None = None
-        self._files: dict[date, list[UnitsFile]] | None = None
+        self.files: Mapping[date, list[UnitsFile]] = {}
+        if exists:
+            self._open()
+
+    def _open(self) -> None:
         try:
-            if not lake.is_local or lake.find(f"{FOLDER}/_delta_log"):
-                self._table = DeltaTable(lake.url(FOLDER))
-        except TableNotFoundError:
-            return
-        if self._table is not None:
-            lake.require_version(
-                FOLDER, self._table.metadata().configuration.get(_VERSION_PROPERTY)
+            self._table = DeltaTable(self._lake.url(FOLDER))
+            self.files = _list_files(self._table)
+        except (DeltaError, OSError, ValueError, LookupError) as error:
+            raise self._explain(error) from error
+        version = self._table.metadata().configuration.get(_VERSION_PROPERTY)
+        if version not in [str(known) for known in range(1, FORMAT_VERSION + 1)]:
+            raise InputError(
+                f"{self._lake.url(FOLDER)}: format version {version}, but this release reads up "
+                f"to {FORMAT_VERSION}"
             )
+
+    def _explain(self, error: Exception) -> InputError:
+        """Names the commit that is not whole, if there is one. Else the store may be at fault."""
+        for path in filter(DELTA_LOG.fullmatch, sorted(self._lake.find(LOG), reverse=True)):
+            try:
+                for line in path.endswith(".json") * self._lake.store.read(path).strip().split(
+                    b"\n"
+                ):
+                    json.loads(line)
+            except ValueError as cause:
+                return DamagedFile(self._lake.store.lake, path, f"damaged: {cause}")
+        return InputError(
+            f"{self._lake.url(LOG)}: cannot be read: {' '.join(str(error).split())[:200]}; if it "
+            "is damaged, remove that folder, and `ctxunits build` writes it again"
+        )
 
     @property
     def version(self) -> int:
@@ -141,32 +167,8 @@ class UnitsTable:
     def schema(self) -> pa.Schema:
         return pa.schema([] if self._table is None else self._table.schema().to_arrow())
 
-    def files(self) -> Mapping[date, list[UnitsFile]]:
-        if self._files is None:
-            self._files = self._list_files()
-        return self._files
-
-    def _list_files(self) -> dict[date, list[UnitsFile]]:
-        by_day: dict[date, list[UnitsFile]] = {}
-        if self._table is None:
-            return by_day
-        actions = pa.table(self._table.get_add_actions(flatten=True))
-        wanted = ("path", "size_bytes", "num_records", "partition.day")
-        names = [n for n in actions.column_names if n in wanted or n.endswith(".user_hash")]
-        for added in actions.select(names).sort_by("path").to_pylist():
-            least, most = added.get("min.user_hash"), added.get("max.user_hash")
-            file = UnitsFile(
-                f"{FOLDER}/{unquote(added['path'])}",
-                added["partition.day"],
-                added["size_bytes"],
-                added["num_records"],
-                ALL_HASHES if least is None or most is None else (least, most),
-            )
-            by_day.setdefault(file.day, []).append(file)
-        return by_day
-
     def replace_days(self, files: Mapping[date, Sequence[UnitsFile]], schema: pa.Schema) -> None:
-        """One commit, after which these days hold exactly these files."""
+        """Makes one commit, after which these days hold exactly these files."""
         if not files:
             return
         if self._table is None:
@@ -191,14 +193,39 @@ class UnitsTable:
             raise CtxunitsError(
                 f"{self._lake.url(FOLDER)}: another writer changed the table; run again: {error}"
             ) from error
-        self._table, self._files = DeltaTable(self._lake.url(FOLDER)), None
+        self._open()
 
-    def vacuum(self, hours: int, *, dry_run: bool = False) -> list[str]:
-        """Removes the files that left the table that long ago, or never entered it."""
+    def expired_files(self, hours: int) -> list[str]:
+        """Lists the files in its folder that left the table that long ago, or never entered it."""
         if self._table is None:
             return []
-        removed = self._table.vacuum(hours, dry_run, enforce_retention_duration=False, full=True)
-        return [f"{FOLDER}/{unquote(path)}" for path in removed]
+        found = self._table.vacuum(hours, dry_run=True, enforce_retention_duration=False, full=True)
+        return [f"{FOLDER}/{unquote(path)}" for path in found]
+
+
+def _list_files(table: DeltaTable) -> dict[date, list[UnitsFile]]:
+    by_day: dict[date, list[UnitsFile]] = {}
+    actions = pa.table(table.get_add_actions(flatten=True))
+    wanted = ("path", "size_bytes", "num_records", "partition.day")
+    names = [n for n in actions.column_names if n in wanted or n.endswith(".user_hash")]
+    for added in actions.select(names).sort_by("path").to_pylist():
+        least, most = added.get("min.user_hash"), added.get("max.user_hash")
+        file = UnitsFile(
+            f"{FOLDER}/{unquote(added['path'])}",
+            added["partition.day"],
+            added["size_bytes"],
+            added["num_records"] or 0,
+            ALL_HASHES if least is None or most is None else (least, most),
+        )
+        by_day.setdefault(file.day, []).append(file)
+    return by_day
+
+
+def describe_file(lake: Lake, file: UnitsFile, size: int) -> UnitsFile:
+    """Returns the file with all that the table states of it, from the file itself."""
+    with lake.open_parquet(file.path) as parquet:
+        keys = parquet.read(["user_hash"], use_threads=False)[0].to_numpy()
+    return UnitsFile(file.path, file.day, size, len(keys), (int(keys.min()), int(keys.max())))
 
 
 def _add_action(day: date, file: UnitsFile) -> AddAction:

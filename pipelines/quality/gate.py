@@ -149,7 +149,7 @@ class Gate:
 
 
 def miscounts(metrics: DayMetrics, packed: DayCounts) -> list[str]:
-    """Where a day's shards disagree with its units, as faults for `Verdict.with_faults`."""
+    """Where a day's shards disagree with its units, a line for each."""
     pairs = {
         "requests": (packed.requests, metrics.total("targets")),
         "target items": (packed.candidates, metrics.total("target_items")),

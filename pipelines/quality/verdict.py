@@ -1,6 +1,6 @@
 """What the gate decided about a day, and why."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from datetime import date
 from typing import Any, Literal, Self
 
@@ -8,7 +8,8 @@ from ctxunits.schemas.config.quality import Severity
 
 EMPTY = "requests"
 """The check that a day with no requests fails."""
-SHARDS = "shards"
+LOSS = "loss"
+"""What a day fails that would keep far less than the version that the lake holds."""
 
 Outcome = Literal["passed", "warned", "overridden", "empty", "stopped"]
 
@@ -38,9 +39,12 @@ class Verdict:
     compared_with: tuple[date, ...] | None = None
     """The days of its baseline. Release 0.1.0 did not list them."""
 
+    def _is_empty(self, finding: Finding) -> bool:
+        return finding.check == EMPTY and not self.readings[EMPTY][""]
+
     def _is_final(self, finding: Finding) -> bool:
-        """No override gives an empty day something to publish, or makes a damaged shard sound."""
-        return finding.check == SHARDS or (finding.check == EMPTY and not self.readings[EMPTY][""])
+        """No override gives an empty day something to publish, or lets a day lose its rows."""
+        return finding.check == LOSS or self._is_empty(finding)
 
     @property
     def _obstacles(self) -> list[Finding]:
@@ -54,7 +58,7 @@ class Verdict:
     @property
     def feeds_history(self) -> bool:
         """A day of events alone has no examples, but nothing is wrong with its units."""
-        return all(map(self._is_final, self._obstacles))
+        return all(map(self._is_empty, self._obstacles))
 
     @property
     def is_accepted(self) -> bool:
@@ -84,11 +88,6 @@ class Verdict:
         first, more = findings[0], len(findings) - 1
         limit = f" ({first.limit})" if first.limit else ""
         return first.message + limit + (f", and {more} more" if more else "")
-
-    def with_faults(self, faults: list[str]) -> Self:
-        """The verdict after the day's shards were checked. It replaces any earlier such check."""
-        kept = [finding for finding in self.findings if finding.check != SHARDS]
-        return replace(self, findings=(*(Finding(SHARDS, "block", f) for f in faults), *kept))
 
     def to_json(self) -> dict[str, Any]:
         findings = [asdict(finding) for finding in self.findings]

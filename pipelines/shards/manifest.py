@@ -107,6 +107,11 @@ class Manifest:
 class Pointer:
     day: str
     shard_set: str
-    delta_version: int
+    delta_version: int = -1
     build: dict[str, Any] = field(default_factory=dict)
     """What the build records of the day, such as its as-of time. Readers of shards ignore it."""
+
+    @property
+    def sets(self) -> tuple[str, ...]:
+        """The names of all the shard sets that the day needs."""
+        return (self.shard_set,)

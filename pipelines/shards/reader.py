@@ -7,7 +7,7 @@ from ctxunits.pipelines.shards.index import INDEX, REQUESTS, ExampleIndex, may_h
 from ctxunits.pipelines.shards.manifest import BlockEntry, ShardEntry, Span
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import Timelines
-from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.errors import DamagedFile
 
 
 def read_block(store: ShardStore, shard: ShardEntry, block: BlockEntry) -> Timelines:
@@ -33,10 +33,8 @@ def may_hold_request(
 def read_span(store: ShardStore, shard: ShardEntry, span: Span) -> bytes:
     data = store.read(shard.path, span.offset, span.offset + span.size)
     if len(data) < span.size:
-        raise InputError(f"{store.url(shard.path)}: cut short of its {shard.size:,} bytes")
+        raise DamagedFile(store.lake, shard.path, f"cut short of its {shard.size:,} bytes")
     if checksum(data) != span.checksum:
-        raise InputError(
-            f"{store.url(shard.path)}: damaged: the {span.size:,} bytes from {span.offset:,} "
-            "fail their checksum"
-        )
+        cause = f"damaged: the {span.size:,} bytes from {span.offset:,} fail their checksum"
+        raise DamagedFile(store.lake, shard.path, cause)
     return data

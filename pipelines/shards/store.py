@@ -5,21 +5,26 @@ shards/SET/manifest.json    written after the set's shards
 shards/SET/UNIQUE.tar
 """
 
-import json
 import os
+import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from ctxunits.pipelines.shards.documents import UnknownVersion, decode_document, encode_document
 from ctxunits.pipelines.shards.manifest import FORMAT_VERSION, Manifest, Pointer
-from ctxunits.schemas.errors import ConfigError, CtxunitsError, InputError
+from ctxunits.schemas.errors import ConfigError, CtxunitsError, DamagedFile, InputError
+
+Content = TypeVar("Content")
+
+_POINTER = re.compile(r"(\d{4}-\d\d-\d\d)\.json")
 
 
 def new_set_name() -> str:
@@ -57,7 +62,7 @@ class ShardStore:
             try:
                 data: bytes = self._files.cat_file(f"{self._root}/{path}", start=start, end=stop)
             except FileNotFoundError:
-                raise InputError(f"{self.url(path)}: missing") from None
+                raise DamagedFile(self.lake, path, "missing") from None
         return data
 
     def write(self, path: str, data: bytes) -> None:
@@ -71,11 +76,11 @@ class ShardStore:
             raise CtxunitsError(f"{self.url(path)}: cannot be written: {error}") from error
 
     def write_manifest(self, manifest: Manifest) -> None:
-        self._write_json(_manifest_path(manifest.name), manifest.to_json())
+        self.write_document(_manifest_path(manifest.name), manifest.to_json(), FORMAT_VERSION)
 
     def manifest(self, shard_set: str) -> Manifest:
         self.require_set(shard_set)
-        return Manifest.from_json(self._read_json(_manifest_path(shard_set)))
+        return self._read_document(_manifest_path(shard_set), Manifest.from_json)
 
     def require_set(self, shard_set: str) -> None:
         path = _manifest_path(shard_set)
@@ -88,27 +93,20 @@ class ShardStore:
                     "`clean`; start again from the days that are published now"
                 ) from None
 
-    def set_names(self) -> list[str]:
-        """Every set with files, published or not. For upkeep: readers follow pointers."""
-        return self._list("shards")
-
-    def remove_set(self, shard_set: str) -> None:
-        self._files.rm(f"{self._root}/shards/{shard_set}", recursive=True)
-
     def publish(self, pointer: Pointer) -> None:
-        self._write_json(_pointer_path(pointer.day), asdict(pointer))
-
-    def unpublish(self, day: str) -> None:
-        self._files.rm_file(f"{self._root}/{_pointer_path(day)}")
+        self.write_document(_pointer_path(pointer.day), asdict(pointer), FORMAT_VERSION)
 
     def published_days(self) -> list[str]:
-        return [name.removesuffix(".json") for name in self._list("days") if name.endswith(".json")]
+        return [found[1] for name in self._list("days") if (found := _POINTER.fullmatch(name))]
+
+    def pointer(self, day: str) -> Pointer:
+        return self._read_document(_pointer_path(day), lambda content: Pointer(**content))
 
     def pointers(self, days: Iterable[str] | None = None) -> dict[str, Pointer]:
         """The pointers of those days that are published, or of all, in order of day."""
         wanted = None if days is None else set(days)
         return {
-            day: Pointer(**self._read_json(_pointer_path(day)))
+            day: self.pointer(day)
             for day in self.published_days()
             if wanted is None or day in wanted
         }
@@ -132,21 +130,22 @@ class ShardStore:
         names = (PurePosixPath(path).name for path in paths)
         return sorted(name for name in names if not name.startswith("."))
 
-    def _write_json(self, path: str, content: dict[str, Any]) -> None:
-        self.write(path, json.dumps({"format_version": FORMAT_VERSION, **content}).encode())
+    def write_document(self, path: str, content: dict[str, Any], version: int) -> None:
+        self.write(path, encode_document(content, version))
 
-    def _read_json(self, path: str) -> dict[str, Any]:
+    def parse_document(
+        self, path: str, data: bytes, newest: int, parse: Callable[[dict[str, Any]], Content]
+    ) -> Content:
+        """Returns a JSON file as `parse` reads it, once its version and checksum have passed."""
         try:
-            content: dict[str, Any] = json.loads(self.read(path))
-        except ValueError as error:
-            raise InputError(f"{self.url(path)}: damaged: {error}") from error
-        version = content.pop("format_version", None)
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"{self.url(path)}: format version {version}, but this release reads "
-                f"version {FORMAT_VERSION}"
-            )
-        return content
+            return parse(decode_document(data, newest))
+        except UnknownVersion as error:
+            raise InputError(f"{self.url(path)}: {error}") from None
+        except (ValueError, LookupError, TypeError) as error:
+            raise DamagedFile(self.lake, path, f"damaged: {str(error)[:100]}") from error
+
+    def _read_document(self, path: str, parse: Callable[[dict[str, Any]], Content]) -> Content:
+        return self.parse_document(path, self.read(path), FORMAT_VERSION, parse)
 
 
 def _write_local(target: Path, data: bytes) -> None:

@@ -38,6 +38,8 @@ class SourceFile:
     """Changes when the contents do: a modification time, an ETag or a Delta version."""
     day: date | None = None
     """What stands for `{day}` in the path."""
+    identity: str = ""
+    """What tells it from another of the same version: its size, or its table's newest commit."""
 
 
 def find_files(config: Config, name: str, days: Collection[date] | None = None) -> list[SourceFile]:
@@ -80,7 +82,8 @@ def _match(config: Config, name: str, pattern: str) -> list[SourceFile]:
         if kind is None or (kind == "delta" and not listed.is_delta):
             problem = "is not a Delta table" if kind else "has no known suffix, so set this key"
             raise ConfigError(f"{config.file}: sources.{name}.format: {path} {problem}")
-        files.append(SourceFile(path, kind, listed.size, listed.version, day_of(source, path)))
+        day, identity = day_of(source, path), listed.last_commit or str(listed.size)
+        files.append(SourceFile(path, kind, listed.size, listed.version, day, identity))
     return files
 
 

@@ -21,6 +21,8 @@ class Listed:
     size: int
     version: str
     is_delta: bool = False
+    last_commit: str = ""
+    """The size and time of a Delta table's newest commit, which a table made anew cannot share."""
 
 
 def list_files(pattern: str) -> dict[str, Listed]:
@@ -63,7 +65,8 @@ def _with_tables_whole(files: dict[str, Listed]) -> dict[str, Listed]:
     found = {name: listed for name, listed in files.items() if not name.startswith(inside)}
     for table, version in tables.items():
         size = sum(listed.size for name, listed in files.items() if name.startswith(f"{table}/"))
-        found[table] = Listed(size, str(version), is_delta=True)
+        commit = files[f"{table}/_delta_log/{version:020}.json"]
+        found[table] = Listed(size, str(version), True, f"{commit.size} {commit.version}")
     return found
 
 

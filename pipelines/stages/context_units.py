@@ -22,7 +22,12 @@ from ctxunits.pipelines.stages.lookups import Lookup, join_tables
 from ctxunits.pipelines.stages.matching import match_actions
 from ctxunits.pipelines.stages.nesting import nest
 from ctxunits.pipelines.stages.rows import Rows, stack
-from ctxunits.pipelines.stages.screening import drop_forgotten, drop_timeless, limit_users
+from ctxunits.pipelines.stages.screening import (
+    drop_forgotten,
+    drop_strays,
+    drop_timeless,
+    limit_users,
+)
 from ctxunits.pipelines.stages.units import Units, form_units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN
@@ -60,6 +65,7 @@ def make_context_units(
     for piece in pieces:
         rows = limit_users(rows, config, more_to_come=True)
         reject(rows.rejected)
+        piece = drop_strays(piece, origins.strays, config.timezone)
         ledger.count(READ, *piece.parts.values())
         piece = drop_timeless(drop_forgotten(piece, forgotten))
         rows = Rows.concat([replace(rows, rejected=rows.rejected.clear()), piece])

@@ -19,9 +19,11 @@ from ctxunits.pipelines.stages.silences import (
 )
 from ctxunits.pipelines.stages.traffic import Traffic, add_traffic
 from ctxunits.schemas.config import Config, Source
-from ctxunits.schemas.config.base import HOUR
+from ctxunits.schemas.config.base import HOUR, MINUTE
 
 _NEVER = -(2**62)
+_EDGE = 2 * MINUTE
+"""A gap takes in the minutes on either side. So little of an hour is not worth reporting."""
 
 
 class Gap(NamedTuple):
@@ -79,7 +81,7 @@ class Coverage:
         shares: dict[str, dict[str, float]] = defaultdict(dict)
         for gap in self.within(midnight, end).gaps:
             for hour, start in enumerate(range(midnight, end, HOUR)):
-                if (length := min(gap.stop, start + HOUR) - max(gap.start, start)) > 0:
+                if (length := min(gap.stop, start + HOUR) - max(gap.start, start)) > _EDGE:
                     hours = shares[gap.action]
                     hours[str(hour)] = min(1.0, hours.get(str(hour), 0) + length / HOUR)
         return dict(shares)

@@ -1,8 +1,8 @@
 """Counts rows by day, source and fate, and lists those that were set aside."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date
 from typing import cast
 
@@ -32,6 +32,8 @@ class Origins:
     paths: Sequence[str]
     days: Sequence[date | None]
     """The day in each file's path. It stands in for a row's time, where that is missing."""
+    strays: Mapping[int, Collection[date]] = field(default_factory=dict)
+    """The days on which a file's rows are too far from its others to be believed."""
 
     def day(self, rows: pl.DataFrame) -> pl.Series:
         days = days_of(rows["time"], self.config.timezone)

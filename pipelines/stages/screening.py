@@ -1,6 +1,8 @@
-"""Sets aside rows that may not become units: of forgotten users, with no time, past a limit."""
+"""Sets aside rows that may not become units: of forgotten users, ill-timed, or too many."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from datetime import date
 
 import numpy as np
 import polars as pl
@@ -8,37 +10,85 @@ import polars as pl
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import days_of
 from ctxunits.pipelines.stages.grouping import group_ids, ints, offsets_of, order_by
-from ctxunits.pipelines.stages.rows import Rows, set_aside
+from ctxunits.pipelines.stages.rows import PARTS, Rows, set_aside, stack
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import Reason
 
 _OF_USERS = ("listed", "actions", "events")
+_WITHHELD = "the line is not kept, since it could be a forgotten user's"
+_DAY_BITS = 32
 
 
-def drop_forgotten(rows: Rows, user_hashes: Collection[int]) -> Rows:
-    """A forgotten user's rows are still counted, but nothing else of them is left."""
+def drop_forgotten(rows: Rows, user_hashes: Collection[int], parts: Sequence[str] = PARTS) -> Rows:
+    """Sets aside the rows of forgotten users, which are still counted but keep only their times."""
     if not user_hashes:
         return rows
     is_theirs = pl.col("user_hash").is_in(list(user_hashes))
     blank = {name: pl.lit(None, pl.String) for name in ("request_id", "user_id", "item_id")}
-    counted = (
-        set_aside(part.filter(is_theirs), Reason.FORGOTTEN).with_columns(**blank)
-        for part in rows.parts.values()
+    theirs = (rows.parts[name].filter(is_theirs) for name in parts)
+    counted = [set_aside(part, Reason.FORGOTTEN).with_columns(**blank) for part in theirs]
+    others = replace(rows, **{name: rows.parts[name].filter(~is_theirs) for name in parts})
+    return replace(others, rejected=without_unread_lines(others.rejected)).rejecting(*counted)
+
+
+def claim_for_forgotten(rows: Rows, user_hashes: Collection[int]) -> Rows:
+    """By request: keys to a forgotten user the rows with no user under a request that is theirs."""
+    columns = ("request_id", "user_id", "user_hash")
+    named = stack([rows.parts[part].select(columns) for part in ("listed", "requests", "rejected")])
+    is_theirs = pl.col("user_hash").is_in(list(user_hashes))
+    owners = (
+        named.drop_nulls().group_by("request_id").agg(pl.first("user_hash"), only=is_theirs.all())
     )
-    return Rows(**{name: part.filter(~is_theirs) for name, part in rows.parts.items()}).rejecting(
-        *counted
+    owners = owners.filter("only")
+    owner = pl.col("request_id").replace_strict(
+        owners["request_id"], owners["user_hash"], default=None
+    )
+    key = pl.coalesce(pl.when(pl.col("user_id").is_null()).then(owner), "user_hash")
+    return Rows(**{name: part.with_columns(user_hash=key) for name, part in rows.parts.items()})
+
+
+def without_unread_lines(rejected: pl.DataFrame) -> pl.DataFrame:
+    """Returns the rejected rows without the text of any line that gave no id.
+
+    Such a line could be a forgotten user's, and only the hashes of their ids are known.
+    """
+    has_no_id = pl.all_horizontal(pl.col("request_id", "user_id", "item_id").is_null())
+    is_line = has_no_id & pl.col("reason").is_in([Reason.UNREADABLE, Reason.OVER_LIMIT])
+    return rejected.with_columns(
+        detail=pl.when(is_line).then(pl.lit(_WITHHELD)).otherwise("detail")
     )
 
 
 def without_users(rows: pl.DataFrame, user_hashes: Collection[int]) -> pl.DataFrame:
-    """The rows of any table, but those that name one of these users."""
+    """Returns the rows of any table, but for those that name one of these users."""
     if not user_hashes or "user_id" not in rows.columns:
         return rows
-    return rows.filter(~np.isin(hash_ids(rows["user_id"].to_arrow()), list(user_hashes)))
+    rows = rows.filter(~np.isin(hash_ids(rows["user_id"].to_arrow()), list(user_hashes)))
+    return without_unread_lines(rows) if "detail" in rows.columns else rows
+
+
+def drop_strays(rows: Rows, strays: Mapping[int, Collection[date]], timezone: str) -> Rows:
+    """Sets aside the rows on their file's stray days. They then count on the file's own."""
+    if not strays:
+        return rows
+    pairs = [
+        (file << _DAY_BITS) + (day - date(1970, 1, 1)).days
+        for file in strays
+        for day in strays[file]
+    ]
+    kept, found = {}, []
+    for name, part in rows.parts.items():
+        keys = (ints(part["file"]) << _DAY_BITS) + ints(days_of(part["time"], timezone), 2**30)
+        is_stray = np.isin(keys, pairs)
+        stated = pl.from_epoch("time", "ms").dt.strftime("%Y-%m-%d %H:%M:%S UTC")
+        aside = set_aside(part.filter(is_stray), Reason.STRAY_TIME)
+        kept[name] = part.filter(~is_stray)
+        found.append(aside.with_columns(detail=stated, time=pl.lit(None, pl.Int64)))
+    return Rows(**kept).rejecting(*found)
 
 
 def drop_timeless(rows: Rows) -> Rows:
-    """Rows that were to take their time from a request, and found none."""
+    """Sets aside the rows that were to take their time from a request, and found none."""
     if not rows.listed["time"].has_nulls():
         return rows
     timeless = set_aside(rows.listed.filter(pl.col("time").is_null()), Reason.NO_TIME)

@@ -1,5 +1,6 @@
 """When a log has rows, in a form that is small and adds up over batches and files."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import date
@@ -25,6 +26,7 @@ class BusyHour(NamedTuple):
 
 
 Traffic = tuple[BusyHour, ...]
+"""In order of hour."""
 
 
 def hour_start(hour: int, timezone: str) -> int:
@@ -56,7 +58,8 @@ def rows_by_hour(traffic: Traffic, day: date, timezone: str) -> dict[str, float]
     edges = day_start(day, timezone), day_end(day, timezone)
     first, stop = ((edge - hour_start(0, timezone)) // HOUR for edge in edges)
     rows: dict[str, float] = defaultdict(float)
-    for busy in (busy for busy in traffic if first <= busy.hour < stop):
+    start, end = (bisect_left(traffic, hour, key=lambda busy: busy.hour) for hour in (first, stop))
+    for busy in traffic[start:end]:
         rows[str(busy.hour - first)] += busy.rows
     return dict(rows)
 

@@ -16,7 +16,7 @@ import ctxunits.jobs.build
 import ctxunits.jobs.compact
 import ctxunits.jobs.forget  # noqa: F401
 from ctxunits.jobs.cli import lake, main
-from ctxunits.jobs.steps import plan
+from ctxunits.jobs.steps import read_logs
 from ctxunits.pipelines.quality import gate
 from ctxunits.pipelines.quality.validator import Validator
 
@@ -54,6 +54,6 @@ def run(mishap, write, *arguments):
 if __name__ == "__main__":
     validator = Validator(in_worker=False)
     validator.validate("loaded before the forks", {"x": [1]}, [])
-    for module in (gate, lake, plan):
+    for module in (gate, lake, read_logs):
         module.shared_validator = lambda: validator
     print(json.dumps([run(*case) for case in json.loads(sys.argv[1])]))

@@ -116,7 +116,7 @@ def test_a_day_is_judged_again_when_late_logs_change_what_is_usual(shop):
     assert "requests are 17%" in (shop.folder / "lake/reports/2026-03-05.html").read_text()
     with pytest.raises(StoppedDays, match="2026-03-05 was stopped: requests are 17%"):
         shop.afresh()
-    shop.trade(1).build()
+    shop.trade(1).build(allow_loss=True)
     assert states(shop) == ["published", *3 * ["missing"], "published"]
 
 
@@ -225,7 +225,7 @@ def test_a_frozen_day_outlives_its_logs_and_changes_only_on_request(shop):
     assert [e for e in shop.examples() if e["time"] < at(6).timestamp() * 1000] == examples
     assert all(len(example["history"]) == 5 for example in shop.examples(march(6)))
 
-    with pytest.raises(ConfigError, match="logs of 2026-03-01 to 2026-03-02 are gone"):
+    with pytest.raises(ConfigError, match=r"logs of 2026-03-01 are gone .* --from 2026-03-02"):
         shop.build(rebuild=True)
     shop.trade(1).click_jam(1)
     assert shop.build([march(1)], rebuild=True).published == [march(1)]

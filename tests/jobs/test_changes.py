@@ -33,7 +33,7 @@ def test_an_added_feature_is_missing_from_older_shards(shop):
 def test_a_change_of_meaning_is_refused_until_all_its_days_are_rebuilt(shop, change, key):
     shop.trade(1, 2).build()
     shop.settings |= change
-    for options in ({}, {"days": [march(2)], "rebuild": True}):
+    for options in ({}, {"days": [march(1)], "rebuild": True}):
         with pytest.raises(ConfigError, match=f"{key}: .* 2026-03-01 to 2026-03-02; .* --rebuild"):
             shop.build(**options)
     shop.build(rebuild=True)

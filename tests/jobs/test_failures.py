@@ -13,12 +13,13 @@ import pytest
 from ctxunits.jobs.clean import clean
 from ctxunits.jobs.forget import forget
 from ctxunits.jobs.report import report
-from ctxunits.pipelines.lake.erasure import shard_holds
+from ctxunits.pipelines.lake.erasure import inspect_set
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.lock import lock
+from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.pipelines.shards.store import ShardStore
-from ctxunits.schemas.errors import ConfigError, InputError
+from ctxunits.schemas.errors import InputError
 from tests.jobs.shop import Shop, command, days, derived_inputs, march
 
 pytestmark = pytest.mark.slow
@@ -89,8 +90,8 @@ def test_forget_that_is_killed_finishes_when_it_is_run_again(tmp_path):
         forget(copy.config, ["ann"])
         assert {example["user_id"] for example in copy.examples()} == {"bo", "cy", "di"}
         store = ShardStore(copy.config.output)
-        shards = [shard for name in store.set_names() for shard in store.manifest(name).shards]
-        assert not any(shard_holds(store, {"ann"}, shard) for shard in shards)
+        for folder in Path(copy.config.output).glob("shards/*"):
+            assert inspect_set(store, {hash_id("ann")}, folder.name) is not None
         erased = derived_inputs(Snapshot.open(copy.config.output))
         assert copy.build(rebuild=True).published == days(1, 2)
         assert derived_inputs(Snapshot.open(copy.config.output)) == erased
@@ -114,12 +115,24 @@ def test_a_backfill_and_a_daily_run_of_one_day_take_turns(tmp_path):
     assert (shop.examples(), len(requests_in_table(shop))) == (shop.afresh(), 8)
 
 
-def test_an_unreadable_file_stops_the_build_and_changes_nothing(tmp_path):
+def test_an_unreadable_file_stops_only_the_days_near_it(tmp_path):
+    shop = Shop(tmp_path).trade(1, 2, 3, 4, 5, 6)
+    (tmp_path / "clicks" / "2026-03-03.csv").write_bytes(b"\xff\xfe\x00\x01" * 9)
+    with pytest.raises(InputError, match=r"2026-03-02 was stopped: .*2026-03-03\.csv") as stopped:
+        shop.build()
+    assert (list(stopped.value.result.stopped), stopped.value.exit_code) == (days(2, 4), 2)
+    assert list(shop.sets()) == [march(1), *days(5, 6)]
+    shop.trade(3).build()
+    assert shop.examples() == shop.afresh()
+
+
+def test_an_unreadable_file_that_could_hold_any_day_changes_nothing(tmp_path):
     shop = Shop(tmp_path).trade(1)
+    shop.settings["sources"]["clicks"]["path"] = "clicks"
     shop.build()
     before = shop.lake_files()
     shop.trade(2)
     (tmp_path / "clicks" / "2026-03-02.csv").write_bytes(b"\xff\xfe\x00\x01" * 9)
-    with pytest.raises((InputError, ConfigError), match=r"2026-03-02\.csv"):
+    with pytest.raises(InputError, match=r"2026-03-02\.csv"):
         shop.build()
     assert shop.lake_files() == before

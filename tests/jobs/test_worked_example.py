@@ -43,7 +43,7 @@ def test_every_row_is_accounted_for(worked):
     config = load_config(worked / "pipeline.yaml")
     build(config)
     lake = Lake(config.output)
-    records = Records.load(lake).served.values()
+    records = Records.load(lake).committed.values()
     ledger = defaultdict(Counter)
     for row in read_ledger(records).to_pylist():
         ledger[row["source"]][row["entry"]] += row["rows"]

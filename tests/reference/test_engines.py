@@ -53,9 +53,9 @@ def test_a_range_build(seed, tmp_path):
 def test_the_paths_that_only_large_logs_take(tmp_path, monkeypatch):
     for constant, value in {
         "pipelines.stages.rows.WORTH_RUNS": 2,
-        "jobs.engines.parcels.WORTH_RUNS": 2,
-        "jobs.engines.parcels._SHARE_BYTES": 1,
-        "jobs.engines.parcels._PIECE_ROWS": 20,
+        "jobs.engines.shuffle_blocks.WORTH_RUNS": 2,
+        "jobs.engines.shuffle_blocks._SHARE_BYTES": 1,
+        "jobs.engines.shuffle_blocks._PIECE_ROWS": 20,
         "pipelines.lake.units_table._ROW_GROUP_UNITS": 8,
     }.items():
         monkeypatch.setattr(f"ctxunits.{constant}", value)
@@ -73,7 +73,7 @@ def test_logins_in_logs_that_name_every_user(engine, most, tmp_path, monkeypatch
     """Such logs shuffle only the requests of actions that name another user, if those are few."""
     if engine == "spark":
         request.getfixturevalue("spark")
-    monkeypatch.setattr("ctxunits.jobs.engines.parcels.WORTH_RUNS", 40)
+    monkeypatch.setattr("ctxunits.jobs.engines.shuffle_blocks.WORTH_RUNS", 40)
     monkeypatch.setattr("ctxunits.jobs.steps.units._MOST_FOREIGN", most)
     case = awkward_case(5)
     for name in ("shown", "scored", "clicks", "buys"):

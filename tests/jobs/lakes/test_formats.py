@@ -10,14 +10,13 @@ import pytest
 from ctxunits.jobs.compact import compact
 from ctxunits.jobs.status import status
 from ctxunits.schemas.errors import InputError
-from ctxunits.schemas.tables import FORMAT_VERSION
 from tests.jobs.lakes.make import deliver, shop_of
 from tests.jobs.shop import days, march
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=sorted(path.name for path in Path(__file__).parent.glob("v*")))
 def shop(request, tmp_path):
-    shutil.copytree(Path(__file__).with_name(f"v{request.param}"), tmp_path / "lake")
+    shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "lake")
     return shop_of(tmp_path)
 
 

@@ -161,7 +161,6 @@ def test_an_override_is_recorded_and_cannot_publish_nothing(week):
     verdict = judge(make_day(requests=600), week, "a public holiday")
     assert (verdict.outcome, verdict.override) == ("overridden", "a public holiday")
     assert verdict.feeds_history
-    assert verdict.with_faults(["a.tar: wrong checksum"]).cause == "a.tar: wrong checksum"
     assert judge(make_day(requests=0), week, "a public holiday").stopped
 
 

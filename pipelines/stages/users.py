@@ -4,6 +4,7 @@ These stages run only on logs that need them: those with a source of requests, w
 rows that have no user, or with actions under another user than their list's.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from ctxunits.pipelines.stages.grouping import Mask, group_ids, hashes, ints, mi
 from ctxunits.pipelines.stages.logins import follow_logins, lacks_own_request
 from ctxunits.pipelines.stages.matching import showings
 from ctxunits.pipelines.stages.rows import Rows, set_aside, stack, with_user_hash
+from ctxunits.pipelines.stages.screening import claim_for_forgotten
 from ctxunits.pipelines.stages.search import Matches, Tier, search
 from ctxunits.pipelines.stages.units import feature_columns, form_units, least_of
 from ctxunits.schemas.config import Config
@@ -25,7 +27,7 @@ _FOREVER = 2**60
 def rate_own_matches(rows: Rows, config: Config) -> Rows:
     """By user: notes in `tier` how well each action fits its user's rows with no request id.
 
-    `assign_owners` cannot see those rows, yet they may rival an anonymous request for an action.
+    `resolve_users` cannot see those rows, yet they may rival an anonymous request for an action.
     """
     shown = _shown(rows.listed.filter(pl.col("request_id").is_null()), config)
     rated = [
@@ -35,7 +37,7 @@ def rate_own_matches(rows: Rows, config: Config) -> Rows:
     return replace(rows, actions=stack([rows.actions.clear(), *rated]))
 
 
-def assign_owners(rows: Rows, config: Config) -> Rows:
+def resolve_users(rows: Rows, config: Config, forgotten: Collection[int] = ()) -> Rows:
     """By request: completes rows from their request's row, and keys each action by its match."""
     for source, name in enumerate(config.sources):
         if config.sources[name].role == "requests":
@@ -61,7 +63,8 @@ def assign_owners(rows: Rows, config: Config) -> Rows:
         )
         assigned.append(actions.filter(ambiguous=False).drop("ambiguous"))
         ambiguous.append(set_aside(actions.filter(ambiguous=True), Reason.AMBIGUOUS))
-    return rows.rejecting(*ambiguous, actions=stack(assigned))
+    rows = rows.rejecting(*ambiguous, actions=stack(assigned))
+    return claim_for_forgotten(rows, forgotten) if forgotten else rows
 
 
 def _complete(rows: Rows, source: int, config: Config) -> Rows:

@@ -10,15 +10,16 @@ from typing import Any, cast
 import polars as pl
 
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.fingerprints import mapping
-from ctxunits.pipelines.lake.inventory import FileFacts
-from ctxunits.pipelines.lake.snapshots import write_snapshot
+from ctxunits.pipelines.lake.table_copies import write_copy
+from ctxunits.pipelines.planning.file_facts import FileFacts
+from ctxunits.pipelines.planning.fingerprints import mapping
 from ctxunits.pipelines.sources import Mapped, SourceFile, SourceReader
 from ctxunits.pipelines.stages.days import days_of
 from ctxunits.pipelines.stages.rows import Rows
 from ctxunits.pipelines.stages.screening import drop_forgotten, without_users
 from ctxunits.pipelines.stages.traffic import traffic_of
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import KEPT, READ, Reason
 
 
@@ -41,14 +42,21 @@ class Scan:
             source=self.source,
             path=self.file.path,
             version=self.file.version,
+            identity=self.file.identity,
             mapping=mapping(self.config, self.source),
             path_day=self.file.day,
             **found,
         )
 
     def read(self) -> Iterator[tuple[Rows, FileFacts]]:
-        yield Rows(), self.facts()
-        yield from map(self.accept, self.reader.read(self.file))
+        """Yields the file's batches. The error of a log that is named for a day is its last."""
+        yield Rows(), self.facts(rows={})
+        try:
+            yield from map(self.accept, self.reader.read(self.file))
+        except InputError as error:
+            if self.file.day is None or self.config.sources[self.source].is_table:
+                raise
+            yield Rows(), self.facts(error=str(error))
 
     def accept(self, mapped: Mapped) -> tuple[Rows, FileFacts]:
         if self.config.sources[self.source].is_table:
@@ -58,14 +66,20 @@ class Scan:
             kept = kept.with_columns(time=pl.lit(None, pl.Int64))
         frames = (kept, mapped.rejected, mapped.filtered.to_frame("time"))
         times = pl.concat(frame["time"] for frame in frames)
-        later = times.filter(times > self.as_of)
+        later, by_day = times.filter(times > self.as_of), self._days(times.drop_nulls())
         if len(later):
             is_due = (pl.col("time") <= self.as_of).fill_null(True)
             frames = cast(Any, tuple(frame.filter(is_due) for frame in frames))
             times = pl.concat(frame["time"] for frame in frames)
         kept, rejected, filtered = frames
 
-        days = self._days(kept["time"]).keys() | self._days(rejected["time"]).keys()
+        is_all = len(kept) == by_day.total() and not (len(later) or len(filtered) or len(rejected))
+        is_all = is_all and not kept["time"].has_nulls()
+        days = (
+            by_day.keys()
+            if is_all
+            else self._days(kept["time"]).keys() | self._days(rejected["time"]).keys()
+        )
         dated = sorted(day for day in days if day)
         counted = [
             (day, entry, rows)
@@ -76,6 +90,7 @@ class Scan:
         if missed := mapped.read - len(times) - len(later):
             counted.append((self.file.day or max(dated, default=None), READ, missed))
         facts = self.facts(
+            rows=by_day,
             days=dated,
             is_undated=None in days and (kept["time"].has_nulls() or len(days) == 1),
             newest=times.max(),
@@ -86,10 +101,11 @@ class Scan:
             lacking=_lacking(kept),
         )
         rows = Rows.of_source(self.config, self.source, self.number, kept, rejected)
-        return drop_forgotten(rows, self.forgotten), facts
+        # A forgotten user's requests and lists must first show which other rows are theirs.
+        return drop_forgotten(rows, self.forgotten, ("actions", "events", "rejected")), facts
 
     def _days(self, times: pl.Series) -> Counter[date | None]:
-        """The rows of each day. One with no time belongs to its file's day."""
+        """Counts the rows of each day. One with no time belongs to its file's day."""
         counts = Counter[date | None]()
         if len(times):
             runs = days_of(times, self.config.timezone).rle().struct.unnest()
@@ -98,7 +114,7 @@ class Scan:
         return counts
 
     def _keep_table(self, mapped: Mapped) -> FileFacts:
-        """A table's rows go to the lake, from where each bucket reads those that it needs."""
+        """Copies a table's rows to the lake, from where each bucket reads those that it needs."""
         lake = Lake(self.config.output)
         rows, rejected = (without_users(f, self.forgotten) for f in (mapped.rows, mapped.rejected))
         entries = {
@@ -114,7 +130,7 @@ class Scan:
         ]
         return self.facts(
             counted=counted,
-            snapshot=[write_snapshot(lake, rows)] if len(rows) else [],
+            snapshot=[write_copy(lake, rows)] if len(rows) else [],
             rejected=[lake.write_parquet("rejected/tables", rejected.to_arrow())[0]]
             if len(rejected)
             else [],
@@ -122,7 +138,7 @@ class Scan:
 
 
 def _lacking(rows: pl.DataFrame) -> list[str]:
-    """Which of the two ids some row lacks while it has the other."""
+    """Returns which of the two ids some row lacks while it has the other."""
     ids = {"user_id": "request_id", "request_id": "user_id"}
     has = {name: rows[name].is_not_null() for name in ids if name in rows.columns}
     absent = pl.Series([False])

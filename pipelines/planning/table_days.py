@@ -8,9 +8,9 @@ from functools import cached_property, partial
 import numpy as np
 import polars as pl
 
-from ctxunits.pipelines.lake.exports import export_time, modified_time, read_columns
 from ctxunits.pipelines.lake.files import Lake, row_groups_within
-from ctxunits.pipelines.lake.records import DayRecord, Export, Inputs, Snapshot
+from ctxunits.pipelines.lake.records import DayRecord, Export, Inputs, TableCopy
+from ctxunits.pipelines.planning.exports import export_time, modified_time, read_columns
 from ctxunits.pipelines.sources import SourceFile
 from ctxunits.pipelines.stages.days import day_end, day_start, margin_days
 from ctxunits.pipelines.stages.grouping import Ints
@@ -26,9 +26,9 @@ class ExportedTable:
 
     lake: Lake
     config: Config
-    whole: Snapshot
+    whole: TableCopy
 
-    def choose(self, day: date, record: DayRecord | None, rebuild: bool) -> list[Snapshot]:
+    def choose(self, day: date, record: DayRecord | None, rebuild: bool) -> list[TableCopy]:
         """Returns the day's snapshots. `record` is how it was built before, under this meaning."""
         exports = tuple(export for export in self.whole.exports if export.files)
         present, earlier = _changed(self.whole, exports=exports), _taken(record, self.whole.source)
@@ -58,7 +58,7 @@ class ExportedTable:
         rows = read_columns(self.lake, self.paths, *TIMES)
         return np.unique(rows.max_horizontal().drop_nulls() if rows.width else np.zeros(0, int))
 
-    def _under_present_rule(self, snapshot: Snapshot) -> Snapshot:
+    def _under_present_rule(self, snapshot: TableCopy) -> TableCopy:
         """A copy that was kept with no time of export counts from when the lake made it."""
         exports = snapshot.exports or (
             Export(time=modified_time(self.lake.url(snapshot.files[0])), files=snapshot.files),
@@ -75,14 +75,14 @@ class DailyTable:
     name: str
     copies: dict[SourceFile, tuple[str, ...]]
 
-    def choose(self, day: date, record: DayRecord | None, rebuild: bool) -> list[Snapshot]:
+    def choose(self, day: date, record: DayRecord | None, rebuild: bool) -> list[TableCopy]:
         """Returns the day's snapshots. `record` is how it was built before, under this meaning."""
         source, last = self.config.sources[self.name], margin_days(self.config, day)[1]
         if source.static:
             last = max(last, min((file.day for file in self.copies if file.day), default=last))
         near = [file for file in self.copies if (file.day or last) <= last]
         dumps = self._dump_times
-        present = Snapshot(
+        present = TableCopy(
             source=self.name,
             features=(*self.config.features_of(source.role),),
             files=tuple(path for file in near if file not in dumps for path in self.copies[file]),
@@ -173,16 +173,16 @@ def without_exports(inputs: Inputs, record: DayRecord, config: Config) -> Inputs
     return inputs.model_copy(update={"files": files})
 
 
-def _taken(record: DayRecord | None, name: str) -> list[Snapshot]:
+def _taken(record: DayRecord | None, name: str) -> list[TableCopy]:
     return [s for s in record.snapshots if s.source == name and s.paths] if record else []
 
 
-def _completed(earlier: list[Snapshot], present: Snapshot) -> list[Snapshot]:
+def _completed(earlier: list[TableCopy], present: TableCopy) -> list[TableCopy]:
     """A day keeps what it took before. The present table gives it only the other features."""
     taken = {feature for snapshot in earlier for feature in snapshot.features}
     features = tuple(feature for feature in present.features if feature not in taken)
     return earlier + [_changed(present, features=features)] * bool(features)
 
 
-def _changed(snapshot: Snapshot, **fields: object) -> Snapshot:
+def _changed(snapshot: TableCopy, **fields: object) -> TableCopy:
     return snapshot.model_copy(update=fields)

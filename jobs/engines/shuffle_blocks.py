@@ -94,7 +94,7 @@ class _Runs:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class ShuffleBlock:
     key: Key
     runs: list[_Runs]
 
@@ -116,7 +116,7 @@ class Parcel:
         return type(self)(self.key, listed + [r for r in self.runs if r.part == "actions"])
 
     def divide(self, requests: Ints) -> tuple[Self, Self]:
-        """A parcel with the listed rows and actions of these requests, and one with the rest."""
+        """A block with the listed rows and actions of these requests, and one with the rest."""
         chosen, rest = [], []
         for runs in self.runs:
             if runs.part in ("listed", "actions"):
@@ -137,42 +137,44 @@ class Parcel:
         return cls(key, [_Runs(part, *map(pl.read_ipc_stream, pair)) for part, *pair in encoded])
 
 
-def deal(parcels: Iterable[Parcel], key: Key, buckets: int) -> Iterator[tuple[int, Parcel]]:
-    """Shares of the parcels, each with its bucket. Parcels that are too small are merged first."""
+def deal(
+    blocks: Iterable[ShuffleBlock], key: Key, buckets: int
+) -> Iterator[tuple[int, ShuffleBlock]]:
+    """Shares of the blocks, each with its bucket. Blocks that are too small are merged first."""
     keyed = (
-        parcel if parcel.key == key else Parcel.of(unpack([parcel]), key) for parcel in parcels
+        block if block.key == key else ShuffleBlock.of(unpack([block]), key) for block in blocks
     )
     enough = min(buckets * _SHARE_BYTES, _MOST_MERGED_BYTES)
-    for group in _gathered(keyed, lambda parcel: parcel.size, enough):
+    for group in _gathered(keyed, lambda block: block.size, enough):
         merged = group[0].runs if len(group) == 1 else map(_Runs.in_order, _joined(group))
         shares: dict[int, list[_Runs]] = defaultdict(list)
         for bucket, share in (share for runs in merged for share in runs.split(buckets)):
             shares[bucket].append(share)
-        yield from ((bucket, Parcel(key, runs)) for bucket, runs in shares.items())
+        yield from ((bucket, ShuffleBlock(key, runs)) for bucket, runs in shares.items())
 
 
-def unpack(parcels: Iterable[Parcel]) -> Rows:
-    """The rows of all these parcels, in no set order."""
+def unpack(blocks: Iterable[ShuffleBlock]) -> Rows:
+    """The rows of all these blocks, in no set order."""
     frames: dict[str, list[pl.DataFrame]] = defaultdict(list)
-    for runs in _joined(parcels):
+    for runs in _joined(blocks):
         frames[runs.part].append(runs.expand())
     return Rows(**{part: stack(of_part).rechunk() for part, of_part in frames.items()})
 
 
-def unpack_in_pieces(parcels: Iterable[Parcel]) -> Iterator[Rows]:
+def unpack_in_pieces(blocks: Iterable[ShuffleBlock]) -> Iterator[Rows]:
     """The same, in one piece unless there are more rows than a bucket should have."""
-    return map(unpack, _gathered(parcels, len, _PIECE_ROWS))
+    return map(unpack, _gathered(blocks, len, _PIECE_ROWS))
 
 
 def _gathered(
-    parcels: Iterable[Parcel], measure: Callable[[Parcel], int], enough: int
-) -> Iterator[list[Parcel]]:
+    blocks: Iterable[ShuffleBlock], measure: Callable[[ShuffleBlock], int], enough: int
+) -> Iterator[list[ShuffleBlock]]:
     group, size = [], 0
-    for parcel in parcels:
-        if (own := measure(parcel)) >= enough:
-            yield [parcel]
+    for block in blocks:
+        if (own := measure(block)) >= enough:
+            yield [block]
             continue
-        group.append(parcel)
+        group.append(block)
         size += own
         if size >= enough:
             yield group
@@ -181,10 +183,10 @@ def _gathered(
         yield group
 
 
-def _joined(parcels: Iterable[Parcel]) -> Iterator[_Runs]:
+def _joined(blocks: Iterable[ShuffleBlock]) -> Iterator[_Runs]:
     """The runs that have the same columns, end to end."""
     alike: dict[tuple[str, ...], list[_Runs]] = defaultdict(list)
-    for runs in (runs for parcel in parcels for runs in parcel.runs):
+    for runs in (runs for block in blocks for runs in block.runs):
         alike[runs.part, *runs.shared.columns, *runs.own.columns].append(runs)
     for (part, *_), same in alike.items():
         shared = pl.concat([runs.shared for runs in same], rechunk=True)

@@ -7,7 +7,7 @@ from functools import partial
 import polars as pl
 
 from ctxunits.pipelines.lake.files import Lake, row_groups_within
-from ctxunits.pipelines.lake.records import Snapshot
+from ctxunits.pipelines.lake.records import TableCopy
 from ctxunits.pipelines.lake.units_table import ALL_HASHES
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.lookups import Lookup
@@ -18,7 +18,7 @@ from ctxunits.schemas.tables import FEATURE, WEIGHTS
 _ROW_GROUP_ROWS = 32_768
 
 
-def write_snapshot(lake: Lake, rows: pl.DataFrame) -> str:
+def write_copy(lake: Lake, rows: pl.DataFrame) -> str:
     """In order of the id's hash, so that a bucket of users reads only its share of a user table."""
     key = "item_id" if "item_id" in rows.columns else "user_id"
     table = rows.with_columns(hash=hash_ids(rows[key].to_arrow())).sort("hash").to_arrow()
@@ -27,7 +27,7 @@ def write_snapshot(lake: Lake, rows: pl.DataFrame) -> str:
 
 def read_rows(
     lake: Lake,
-    snapshot: Snapshot,
+    snapshot: TableCopy,
     key: str,
     hashes: tuple[int, int],
     ids: pl.Series | None = None,
@@ -61,8 +61,8 @@ def read_rows(
     return pl.concat([read(snapshot.files), *exports], how="diagonal")
 
 
-def read_snapshot(
-    lake: Lake, snapshot: Snapshot, key: str, ids: pl.Series | None = None
+def read_copy(
+    lake: Lake, snapshot: TableCopy, key: str, ids: pl.Series | None = None
 ) -> pl.DataFrame:
     """Returns the versions of these items or users, or of all, timed as the snapshot says."""
     bounds = ALL_HASHES
@@ -77,9 +77,9 @@ def read_snapshot(
 
 
 def lookup_of(
-    lake: Lake, config: Config, snapshot: Snapshot, days: Sequence[date] | None = None
+    lake: Lake, config: Config, snapshot: TableCopy, days: Sequence[date] | None = None
 ) -> Lookup:
     """How a task joins the snapshot to the units of these days, or of all."""
     is_undecided = snapshot.timing == "unsure" and config.sources[snapshot.source].static is None
-    read = partial(read_snapshot, lake, snapshot)
+    read = partial(read_copy, lake, snapshot)
     return Lookup(snapshot.source, days, read, snapshot.static, is_undecided)

@@ -3,21 +3,22 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import fsspec
 import polars as pl
 from pydantic import BaseModel, ConfigDict
 
-from ctxunits.pipelines.lake import fingerprints
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.pipelines.lake.records import Export, Snapshot
-from ctxunits.pipelines.lake.snapshots import read_rows, write_snapshot
+from ctxunits.pipelines.lake.names import TABLES
+from ctxunits.pipelines.lake.records import Export, TableCopy
+from ctxunits.pipelines.lake.table_copies import read_rows, write_copy
+from ctxunits.pipelines.planning import fingerprints
 from ctxunits.pipelines.sources import SourceFile
 from ctxunits.pipelines.stages.rows import hash_range
 from ctxunits.pipelines.stages.versions import changed_versions, holds_history, timing_of
 from ctxunits.schemas.config import Config
 
-_PATH = "tables.json"
 _ROWS_AT_ONCE = 2_000_000
 """How many rows of an export one task compares with the versions that are kept."""
 
@@ -29,7 +30,7 @@ class KeptTable(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    snapshot: Snapshot
+    snapshot: TableCopy
     version: str
     """A fingerprint of the paths and versions of the newest export's files."""
     mapping: str
@@ -41,12 +42,14 @@ class KeptTable(BaseModel):
 
 
 def read_kept_tables(lake: Lake) -> dict[str, KeptTable]:
-    stored = (lake.read_json(_PATH) or {}).get("tables", {})
-    return {name: KeptTable.model_validate(table) for name, table in stored.items()}
+    def parse(content: dict[str, Any]) -> dict[str, KeptTable]:
+        return {name: KeptTable.model_validate(table) for name, table in content["tables"].items()}
+
+    return lake.read_json(TABLES, parse) or {}
 
 
-def write_kept_tables(lake: Lake, tables: Mapping[str, KeptTable]) -> None:
-    lake.write_json(_PATH, {"tables": {n: t.model_dump(mode="json") for n, t in tables.items()}})
+def document_of(tables: Mapping[str, KeptTable]) -> dict[str, Any]:
+    return {"tables": {name: table.model_dump(mode="json") for name, table in tables.items()}}
 
 
 def add_export(
@@ -64,7 +67,9 @@ def add_export(
     `copies` says where the lake has put the rows of each file of that export.
     """
     source, meaning = config.sources[name], _meaning(config, name)
-    version = fingerprints.fingerprint(sorted((file.path, file.version) for file in copies))
+    version = fingerprints.fingerprint(
+        sorted((file.path, file.version, file.identity) for file in copies)
+    )
     mapping, features = fingerprints.mapping(config, name), (*config.features_of(source.role),)
     exports = _still_valid(kept, meaning, same_meaning) if kept else ()
     is_same_export = kept is not None and kept.version == version
@@ -77,13 +82,13 @@ def add_export(
         last = kept.snapshot.exports[-1].time if kept else None
         when = last if last is not None and is_same_export else export_time(copies, stamps, last)
         if exports:
-            old = Snapshot(source=name, features=features, exports=exports)
-            new = Snapshot(source=name, features=features, files=paths)
+            old = TableCopy(source=name, features=features, exports=exports)
+            new = TableCopy(source=name, features=features, files=paths)
             parts = len(stamps) // _ROWS_AT_ONCE + 1
             task = partial(_write_changes, lake, source.table_key, old, new, parts)
             paths = tuple(path for written in map_tasks(task, range(parts)) for path in written)
         exports += (Export(time=when, files=paths),)
-    snapshot = Snapshot(
+    snapshot = TableCopy(
         source=name,
         features=features,
         exports=exports,
@@ -141,11 +146,11 @@ def _written(file: SourceFile) -> int:
 
 
 def _write_changes(
-    lake: Lake, key: str, old: Snapshot, new: Snapshot, parts: int, part: int
+    lake: Lake, key: str, old: TableCopy, new: TableCopy, parts: int, part: int
 ) -> list[str]:
     kept, rows = (read_rows(lake, one, key, hash_range(part, parts)) for one in (old, new))
     changed = changed_versions(kept, rows, key)
-    return [write_snapshot(lake, changed)] if len(changed) else []
+    return [write_copy(lake, changed)] if len(changed) else []
 
 
 def _meaning(config: Config, name: str) -> dict[str, str]:

@@ -3,17 +3,18 @@
 from dataclasses import dataclass, field, replace
 from datetime import date
 
-from ctxunits.jobs.steps.plan import Plan
 from ctxunits.jobs.steps.workspace import Workspace
-from ctxunits.pipelines.lake.exports import KeptTable, add_export, read_kept_tables
-from ctxunits.pipelines.lake.records import Snapshot
-from ctxunits.pipelines.lake.table_days import DailyTable, ExportedTable, ages
+from ctxunits.pipelines.lake.records import Records, TableCopy
+from ctxunits.pipelines.planning.exports import KeptTable, add_export, read_kept_tables
+from ctxunits.pipelines.planning.planner import BuildRequest, Plan
+from ctxunits.pipelines.planning.source_index import SourceIndex
+from ctxunits.pipelines.planning.table_days import DailyTable, ExportedTable, ages
 from ctxunits.pipelines.quality.day import DayMetrics
 
 
 @dataclass(frozen=True)
 class Tables:
-    snapshots: dict[date, tuple[Snapshot, ...]] = field(default_factory=dict)
+    snapshots: dict[date, tuple[TableCopy, ...]] = field(default_factory=dict)
     """The versions that each stale day takes."""
     ages: dict[str, dict[date, float]] = field(default_factory=dict)
     """By source and day: the days since the table's newest export or version."""
@@ -28,14 +29,21 @@ class Tables:
         return replace(measured, metrics=metrics)
 
 
-def choose_tables(work: Workspace, plan: Plan) -> Tables:
+def choose_tables(
+    work: Workspace, index: SourceIndex, records: Records, plan: Plan, request: BuildRequest
+) -> Tables:
     """Returns what each stale day takes from the tables. Nothing names the files that it writes."""
-    config, lake, survey, request = work.config, work.lake, plan.survey, plan.request
+    config, lake, contents = work.config, work.lake, work.contents
+
+    def is_sound(copy: TableCopy) -> bool:
+        return all(path in contents.files and path not in contents.damage for path in copy.paths)
+
     stored = read_kept_tables(lake)
-    kept, tables = dict(stored), dict[str, ExportedTable | DailyTable]()
+    kept = {name: table for name, table in stored.items() if is_sound(table.snapshot)}
+    tables = dict[str, ExportedTable | DailyTable]()
     for name in config.sources_of("items", "users"):
-        facts = (facts for _, facts in sorted(survey.facts.items()) if facts.source == name)
-        copies = {survey.scans[one.key].file: one.snapshot for one in facts}
+        facts = (facts for _, facts in sorted(index.facts.items()) if facts.source == name)
+        copies = {index.scans[one.key].file: one.snapshot for one in facts}
         if not copies or any(file.day for file in copies):
             tables[name] = DailyTable(lake, config, name, copies)
             kept.pop(name, None)
@@ -45,20 +53,24 @@ def choose_tables(work: Workspace, plan: Plan) -> Tables:
             config,
             name,
             copies,
-            stored.get(name),
+            kept.get(name),
             same_meaning=request.same_meaning,
             map_tasks=work.engine.map,
         )
         tables[name] = ExportedTable(lake, config, kept[name].snapshot)
 
-    def snapshots_of(day: date) -> tuple[Snapshot, ...]:
-        record = work.records.served.get(day)
-        record = None if record and record.inputs.conflicts(survey.meaning) else record
+    def snapshots_of(day: date) -> tuple[TableCopy, ...]:
+        record = records.committed.get(day)
+        record = None if record and record.inputs.conflicts(index.meaning) else record
+        if record:
+            record = record.model_copy(
+                update={"snapshots": tuple(filter(is_sound, record.snapshots))}
+            )
         rebuild = request.rebuild and day in plan.asked
         return tuple(s for table in tables.values() for s in table.choose(day, record, rebuild))
 
     return Tables(
-        {day: snapshots_of(day) for day in plan.stale},
-        {name: ages(table, name, list(plan.stale)) for name, table in tables.items()},
+        {day: snapshots_of(day) for day in plan.make},
+        {name: ages(table, name, list(plan.make)) for name, table in tables.items()},
         kept if kept != stored else None,
     )

@@ -6,6 +6,7 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel
 
+from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.schemas.config import Config, Source
 
 _PARSING = {"path", "format", "csv", "json_text", "split", "pairs"}
@@ -22,7 +23,7 @@ def fingerprint(*values: Any) -> str:
 
 
 def meaning(config: Config) -> dict[str, str]:
-    """By key. Days built under two values of one key cannot stand side by side.
+    """Returns a fingerprint of each part of the config that decides what the units say, by key.
 
     A key may come or go: a day that was built without a feature or a source only lacks it.
     """
@@ -48,8 +49,25 @@ def meaning(config: Config) -> dict[str, str]:
     return {key: fingerprint(part) for key, part in parts.items()}
 
 
+def is_of_source(key: str) -> bool:
+    return key.startswith("sources.")
+
+
+def needs_every_day(key: str) -> bool:
+    """Whether days that differ in this key cannot share a table, or their shards an epoch."""
+    return key == "timezone" or (key.startswith("features.") and not key.endswith(".delay_horizon"))
+
+
+def under_new_mapping(present: dict[str, str], record: DayRecord) -> DayRecord:
+    """Returns the record as if its day had been built under the present mapping of each source."""
+    keys = list(filter(is_of_source, record.inputs.conflicts(present)))
+    vouched = record.inputs.meaning | {key: present[key] for key in keys}
+    inputs = record.inputs.model_copy(update={"meaning": vouched})
+    return record.model_copy(update={"inputs": inputs}) if keys else record
+
+
 def settings(config: Config) -> str:
-    """What else decides a day's units, their counts or their verdict."""
+    """Returns a fingerprint of what else decides a day's units, their counts or their verdict."""
     return fingerprint(
         [mapping(config, name) for name in config.sources],
         config.targets.history_only,
@@ -58,7 +76,7 @@ def settings(config: Config) -> str:
 
 
 def mapping(config: Config, name: str) -> str:
-    """What decides the canonical rows of one of a source's files."""
+    """Returns a fingerprint of what decides the canonical rows of one of a source's files."""
     source = config.sources[name]
     features = config.features_of(source.role)
     reads = (config.timezone, config.null_ids, config.limits, config.action_names)
@@ -66,7 +84,7 @@ def mapping(config: Config, name: str) -> str:
 
 
 def shape(config: Config) -> str:
-    """What decides the examples that are made from given units."""
+    """Returns a fingerprint of what decides the examples that are made from given units."""
     return fingerprint(config.history, config.targets, config.features.derived, config.action_names)
 
 

@@ -5,7 +5,7 @@ from polars.testing import assert_frame_equal
 
 from ctxunits.jobs.engines.base import choose_buckets
 from ctxunits.jobs.engines.embedded import EmbeddedEngine
-from ctxunits.jobs.engines.parcels import Parcel, deal, unpack
+from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, deal, unpack
 from ctxunits.pipelines.stages.rows import Rows, bucket_of, keys_of, with_user_hash
 
 
@@ -29,8 +29,8 @@ def lists(seed, count):
 def test_dealing_gives_each_bucket_exactly_its_rows(key, buckets):
     pieces = [lists(seed, count) for seed, count in enumerate([1, 2, 600, 3000, 30_000])]
     everything = pl.concat(piece.listed for piece in pieces)
-    parcels = (Parcel.decode(Parcel.of(piece).encode()) for piece in [Rows(), *pieces])
-    shares = [(b, Parcel.decode(share.encode())) for b, share in deal(parcels, key, buckets)]
+    blocks = (ShuffleBlock.decode(ShuffleBlock.of(piece).encode()) for piece in [Rows(), *pieces])
+    shares = [(b, ShuffleBlock.decode(share.encode())) for b, share in deal(blocks, key, buckets)]
 
     for bucket in range(buckets):
         found = unpack(share for b, share in shares if b == bucket).listed
@@ -44,12 +44,12 @@ def test_dealing_gives_each_bucket_exactly_its_rows(key, buckets):
 
 def test_a_list_holds_its_repeated_values_once():
     rows = lists(0, 3000)
-    assert Parcel.of(rows).size < 0.6 * rows.size
+    assert ShuffleBlock.of(rows).size < 0.6 * rows.size
 
 
 def test_small_parcels_are_merged_so_that_shares_do_not_multiply():
-    parcels = [Parcel.of(lists(seed, 100)) for seed in range(25)]
-    assert len(list(deal(parcels, "user", 4))) == 4
+    blocks = [ShuffleBlock.of(lists(seed, 100)) for seed in range(25)]
+    assert len(list(deal(blocks, "user", 4))) == 4
 
 
 def test_buckets_are_a_power_of_two_that_grows_with_the_rows():

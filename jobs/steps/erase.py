@@ -1,0 +1,103 @@
+"""Erases the users whose erasure is pending. Any step of it can be done twice."""
+
+import uuid
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import partial
+
+from ctxunits.jobs.steps.mend import measured_again, mended_contents
+from ctxunits.jobs.steps.pack import pack_days
+from ctxunits.jobs.steps.workspace import Workspace
+from ctxunits.pipelines.lake import erasure, names
+from ctxunits.pipelines.lake.contents import read_contents
+from ctxunits.pipelines.lake.erasure import Users
+from ctxunits.pipelines.lake.records import ForgottenUsers, Records
+from ctxunits.pipelines.planning.cleaning import unnamed_files
+from ctxunits.pipelines.planning.observe import observe_lake
+from ctxunits.pipelines.planning.planner import days_reached, plan_forgetting, refuse_other_shape
+from ctxunits.pipelines.stages.nesting import table_schema
+from ctxunits.schemas.errors import ConfigError, QualityError
+
+
+@dataclass(frozen=True)
+class Erased:
+    units: int = 0
+    days: list[date] = field(default_factory=list)
+    """The days that were published anew, or lost their last example."""
+    found: Users = frozenset()
+
+
+def erase_pending(work: Workspace) -> Erased:
+    """Takes those users out of the tables and records, and then out of the shards."""
+    forgotten, publisher = work.contents.forgotten, work.publisher
+    if not (users := forgotten.pending):
+        return Erased()
+    contents = mended_contents(work)
+    if refusal := refuse_other_shape(observe_lake(work.config, contents), work.config):
+        raise ConfigError(refusal)
+
+    records = contents.records
+    files = [file for record in records.committed.values() for file in record.units]
+    near = [file for file in files if any(file.overlaps((user, user)) for user in users)]
+    others = [
+        p for p in contents.files if p.startswith(("rejected", "snap")) and names.DATA.fullmatch(p)
+    ]
+    publisher.remove([path for path in others if path in contents.damage])
+    others = [path for path in others if path not in contents.damage]
+    paths = [*(file.path for file in near), *others]
+    traces = work.engine.map(partial(erasure.find_traces, work.lake, users), paths)
+    holding = [file for file, found in zip(near, traces, strict=False) if found.users]
+    days = forgotten.days | {file.day for file in holding}
+    publisher.write_forgotten(forgotten.model_copy(update={"days": days}))
+
+    # The units still tell whose each request was, so they go last.
+    publisher.discard_pages(records.latest)
+    requests = frozenset(request for found in traces for request in found.requests)
+    work.engine.map(partial(erasure.erase_from_rows, work.lake, users, requests), others)
+    left = work.engine.map(partial(erasure.erase_from_units, work.lake, users), holding)
+    instead = dict(zip(holding, left, strict=True))
+    for day in {file.day for file in holding}:
+        kept = filter(None, (instead.get(file, file) for file in records.committed[day].units))
+        record = measured_again(work, records.committed[day], list(kept))
+        record = record.model_copy(update={"version": uuid.uuid4().hex})
+        records = replace(records, committed={**records.committed, day: record})
+    records = records.changed(partial(erasure.without_names, users))
+    publisher.commit(records, table_schema(work.config), may_go=days)
+
+    moved = _replace_shards(work, records, users, days)
+    publisher.write_forgotten(ForgottenUsers(user_hashes=forgotten.user_hashes))
+    return Erased(
+        sum(file.units for file in holding) - sum(file.units for file in left if file),
+        sorted({*moved, *(contents.published - work.contents.published)}),
+        frozenset(user for found in traces for user in found.users),
+    )
+
+
+def _replace_shards(
+    work: Workspace, records: Records, users: Users, days: frozenset[date]
+) -> list[date]:
+    """Packs anew the days whose sets held or counted the users, and removes the leftovers."""
+    sets = sorted({found[1] for found in map(names.OF_SET.fullmatch, work.contents.files) if found})
+    held = work.engine.map(partial(erasure.inspect_set, work.lake.store, users), sets)
+    tainted = {
+        name
+        for name, of_set in zip(sets, held, strict=True)
+        if of_set is None or days_reached(map(date.fromisoformat, of_set), days, work.config)
+    }
+    outdated = plan_forgetting(observe_lake(work.config, work.contents), tainted)
+    packed = pack_days(work, records, outdated, standalone=True)
+    for day, fault in packed.faults.items():
+        raise QualityError(f"{day} could not be packed again: {fault}")
+    moved = work.publisher.publish(packed.pointers)
+    now = read_contents(work.lake)
+    # Other sets keep their retention time, and copies of tables may be named elsewhere.
+    work.publisher.remove(
+        [
+            path
+            for path in unnamed_files(now, ())
+            if not path.startswith(("rejected", "snapshots", "shards"))
+            or names.HALF_WRITTEN.fullmatch(path)
+            or (path.startswith("shards") and path.split("/")[1] in {*tainted, *now.manifests})
+        ]
+    )
+    return moved

@@ -1,0 +1,110 @@
+"""Compares a day's logs, and its new units, with those of the version that the lake holds."""
+
+from datetime import date, timedelta
+
+from ctxunits.pipelines.lake.records import DayRecord, Records
+from ctxunits.pipelines.planning.source_index import SourceIndex
+from ctxunits.pipelines.sources.files import day_of
+from ctxunits.schemas.tables import KEPT
+
+_SHARE, _FEW = 0.1, 1
+"""A mended log may cost a day this share of anything, or this few, without anyone being asked."""
+
+
+def lost_rows(record: DayRecord, index: SourceIndex) -> str:
+    """Says which log has fewer rows of the day than it had when the day was built, if one does."""
+    return next(
+        (_gone(record, index, name) or f"{name} has lost rows" for name in _shrunk(record, index)),
+        "",
+    )
+
+
+def expired_logs(record: DayRecord, index: SourceIndex, records: Records) -> str:
+    """Says which of the day's own logs are gone, if any are.
+
+    A log expires by whole files, or by its oldest rows. Files that were only moved or merged
+    leave the day all its rows.
+    """
+    eve = records.committed.get(record.day - timedelta(1))
+    for name in _shrunk(record, index):
+        if gone := _gone(record, index, name):
+            return gone
+        if eve and (eve.logged or {}).get(name) and name not in index.logged(eve.day):
+            return f"the oldest rows of {name} are gone"
+        if name not in index.logged(record.day):
+            return f"its rows of {name} are gone"
+    return ""
+
+
+def describe_loss(old: DayRecord, new: DayRecord) -> str:
+    """Says what a new version of a day has far less of than the old, or nothing if it may stand.
+
+    If some of the old version's files are gone, any loss at all is too much. Another config, or
+    an earlier as-of time, may rightly give fewer units, so then only the logs are compared.
+    """
+    is_strict = bool(old.inputs.files.keys() - new.inputs.files.keys())
+    pairs: dict[str, tuple[float, float]] = {
+        f"rows of {name}": (rows, (new.logged or {}).get(name, 0))
+        for name, rows in (old.logged or {}).items()
+        if f"sources.{name}" in new.inputs.meaning
+    }
+    is_alike = (old.inputs.meaning, old.inputs.settings) == (
+        new.inputs.meaning,
+        new.inputs.settings,
+    )
+    if (is_alike or not old.inputs.meaning) and new.as_of >= old.as_of:
+        now = _sizes(new)
+        pairs = {what: (count, now.get(what, 0)) for what, count in _sizes(old).items()} | pairs
+    elif old.logged is None and is_strict:
+        pairs = {"units": (_sizes(old)["units"], _sizes(new)["units"])}
+    for what, (then, left) in pairs.items():
+        if then - left > (0 if is_strict or not left else max(_SHARE * then, _FEW)):
+            return f"it would keep {left:,.0f} of its {then:,.0f} {what}"
+    return ""
+
+
+def _sizes(record: DayRecord) -> dict[str, float]:
+    metrics = record.metrics
+    return {
+        "requests": metrics.total("requests"),
+        "units": metrics.total("units"),
+        "shown items": metrics.total("shown"),
+        **{
+            f"{name} labels": metrics.total("positives", name)
+            for name in metrics.subjects("positives")
+        },
+    }
+
+
+def _shrunk(record: DayRecord, index: SourceIndex) -> list[str]:
+    """The logs with fewer rows of the day than the record counts. Format 1 counts the kept ones."""
+    then, now = record.logged, index.logged(record.day)
+    if then is None:
+        then = {name: rows.get(KEPT, 0) for name, rows in record.metrics.ledger.items()}
+    return [
+        name
+        for name, rows in then.items()
+        if name in index.config.sources
+        and "time" in index.config.sources[name].columns
+        and now.get(name, 0) < rows
+        and (index.has_read(name, record.day) or _is_own_file_gone(record, index, name))
+    ]
+
+
+def _is_own_file_gone(record: DayRecord, index: SourceIndex, name: str) -> bool:
+    """Whether the day had a file named for it and now has none, which shows without reading."""
+    return record.day in _gone_by_day(record, index, name) and (name, record.day) not in index.named
+
+
+def _gone(record: DayRecord, index: SourceIndex, name: str) -> str:
+    gone = _gone_by_day(record, index, name)
+    key = gone.get(record.day) or min(gone.values(), default="")
+    return key and f"{key} is gone"
+
+
+def _gone_by_day(record: DayRecord, index: SourceIndex, name: str) -> dict[date | None, str]:
+    source, prefix = index.config.sources[name], f"{name}: "
+    keys = sorted(
+        key for key in record.inputs.files if key.startswith(prefix) and key not in index.scans
+    )
+    return {day_of(source, key.removeprefix(prefix)): key for key in keys}
