@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 from datetime import UTC, date, datetime
 from itertools import islice
@@ -11,7 +12,6 @@ from torch.utils.data import DataLoader
 from ctxunits.model.loader import ShardLoader
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.snapshot import Snapshot
-from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.pipelines.shards.made import (
     DAY,
@@ -265,7 +265,7 @@ def test_a_run_keeps_its_versions_until_they_are_removed(tmp_path):
     assert ids(open_loader(tmp_path, versions=loader.versions)) == expected
     loader.set_epoch(0)
     assert ids(loader) == expected
-    ShardStore(tmp_path).remove_set(old.name)
+    shutil.rmtree(tmp_path / "shards" / old.name)
     with pytest.raises(InputError, match=rf"{old.name}.*gone.*forget"):
         list(loader)
     with pytest.raises(InputError, match=rf"{old.name}.*gone.*forget"):

@@ -1,3 +1,4 @@
+import shutil
 import threading
 import weakref
 from http.client import HTTPConnection
@@ -11,7 +12,6 @@ from torch.utils.data import DataLoader
 from ctxunits.model.loader import ShardLoader
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.snapshot import Snapshot
-from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.schemas.errors import InputError
 from tests.pipelines.shards.made import make_units, publish, to_timelines
 
@@ -45,7 +45,7 @@ def test_a_window_in_memory_does_not_outlive_its_files_for_long(tmp_path):
     manifest = publish(tmp_path, TIMELINES)
     batches = iter(ShardLoader(tmp_path, max_tokens=1, lanes=1))
     next(batches)
-    ShardStore(tmp_path).remove_set(manifest.name)
+    shutil.rmtree(tmp_path / "shards" / manifest.name)
     with pytest.raises(InputError, match="forget"):
         list(islice(batches, 40))
 

@@ -6,7 +6,6 @@ import pytest
 
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.snapshot import Snapshot
-from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, Feature, FeatureSchema
@@ -89,7 +88,7 @@ def test_days_that_are_not_published_are_named(tmp_path):
     with pytest.raises(InputError, match="no day is published"):
         Snapshot.open(tmp_path)
     publish(tmp_path, FIRST)
-    ShardStore(tmp_path).unpublish("2026-03-02")
+    (tmp_path / "days" / "2026-03-02.json").unlink()
     assert list(Snapshot.open(tmp_path, (None, "2026-03-09")).days) == ["2026-03-01", "2026-03-03"]
     with pytest.raises(InputError, match="2026-03-02 is not published"):
         Snapshot.open(tmp_path, ["2026-03-01", "2026-03-02"])
