@@ -9,17 +9,10 @@ import polars as pl
 
 from ctxunits.pipelines.sources import numerals, values
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.expressions import (
-    Expression,
-    NotSqlError,
-    Path,
-    Use,
-    as_used,
-    parse,
-)
+from ctxunits.pipelines.sources.expressions import Expression, NotSqlError, Path, Use, as_used
 from ctxunits.pipelines.sources.fields import Fields
 from ctxunits.pipelines.sources.files import partitions_of
-from ctxunits.pipelines.sources.layout import Layout, find_name, has_key
+from ctxunits.pipelines.sources.layout import Layout, find_name, has_key, parse
 from ctxunits.schemas.config.rules import Limits
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason

@@ -9,7 +9,6 @@ import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal
 
 import polars as pl
@@ -24,7 +23,6 @@ Use = Literal[
 Choice = tuple[tuple[Path, ...], ...]
 """The fields in each argument of a COALESCE."""
 
-_PLAIN_PATH = re.compile(r"(?!(?i:true|false|null)$)[^\W\d]\w*(\.[^\W\d]\w*)*")
 _NO_NUMBER = -(2**63)
 
 
@@ -82,17 +80,6 @@ def _comparable(columns: list[pl.Series]) -> list[pl.Series]:
     if len(kinds) < 2 or not any(kind.is_numeric() for kind in kinds):
         return columns
     return [column.cast(pl.String) if column.dtype.is_temporal() else column for column in columns]
-
-
-@cache
-def parse(text: str, use: Use = "any") -> Expression:
-    """Raises ValueError for what is no row-wise expression. `use` is that of its result."""
-    if _PLAIN_PATH.fullmatch(text):
-        return Expression.of_field(tuple(text.split(".")))
-    # Imported here since it takes longer than reading a small log, and most mappings are names.
-    from ctxunits.pipelines.sources.sql import analyse
-
-    return analyse(text, use)
 
 
 def as_used(

@@ -5,16 +5,17 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import polars as pl
 
-from ctxunits.pipelines.sources.expressions import Path, Use, parse
+from ctxunits.pipelines.sources.expressions import Expression, Path, Use
 from ctxunits.schemas.config import Config, Source
 from ctxunits.schemas.config.features import Declared
 from ctxunits.schemas.config.rules import Limits
 from ctxunits.schemas.config.sources import Pairs
 
+_PLAIN_PATH = re.compile(r"(?!(?i:true|false|null)$)[^\W\d]\w*(\.[^\W\d]\w*)*")
 _USES: dict[str, Use] = {
     **dict.fromkeys(("request_id", "user_id", "item_id", "domain", "action"), "text"),
     **dict.fromkeys(("categorical", "text"), "text"),
@@ -38,6 +39,17 @@ def find_name(name: str, available: Iterable[str]) -> str | None:
     if len(alike) > 1:
         raise ValueError(f"{name} could be the column {' or '.join(map(repr, alike))}")
     return alike[0] if alike else None
+
+
+@cache
+def parse(text: str, use: Use = "any") -> Expression:
+    """Parses a field or row-wise SQL whose result has this `use`, or raises ValueError."""
+    if _PLAIN_PATH.fullmatch(text):
+        return Expression.of_field(tuple(text.split(".")))
+    # Imported here since it takes longer than reading a small log, and most mappings are names.
+    from ctxunits.pipelines.sources.sql import analyse
+
+    return analyse(text, use)
 
 
 def path_of(name: str) -> Path:
