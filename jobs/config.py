@@ -131,7 +131,7 @@ def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml"
     sources = {
         name: source.model_copy(update={"path": tuple(_locate(p, folder) for p in source.path)})
         for name, source in config.sources.items()
-        if source.format != "catalog"
+        if not source.is_in_catalog
     }
     located = {"output": _locate(config.output, folder), "sources": config.sources | sources}
     return config.model_copy(update={**located, "file": str(file)})

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 import pyarrow as pa
@@ -25,12 +25,13 @@ from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, deal, unpack_in_p
 from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.scan import Scan
-from ctxunits.pipelines.sources import SourceReader
+from ctxunits.pipelines.sources import READERS, SourceReader
 from ctxunits.pipelines.sources.batches import ROW_NUMBER
+from ctxunits.pipelines.sources.files import cannot_read
 from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.rows import Key, Rows
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.errors import CtxunitsError, InputError
+from ctxunits.schemas.errors import CtxunitsError
 
 Batches = Iterable[pa.RecordBatch]
 Blocks = Iterator[tuple[int, bytes]]
@@ -78,7 +79,7 @@ class SparkEngine:
 
     def scan(self, scans: Sequence[Scan], more: Dataset | None) -> tuple[Dataset, list[FileFacts]]:
         assert more is None or isinstance(more, Shuffled)
-        tables = [scan for scan in scans if scan.file.format in ("delta", "catalog")]
+        tables = [scan for scan in scans if READERS[scan.file.format].is_scanned_by_spark]
         files = [scan for scan in scans if scan not in tables]
         tasks = max(self.slots, sum(scan.file.size for scan in files) // _TASK_BYTES)
         frames = [self._spread(files, tasks, lambda scan: _scanned(scan.read()))]
@@ -128,16 +129,10 @@ class SparkEngine:
 
     def _open(self, scan: Scan) -> DataFrame:
         """Tables are read by Spark itself, which honours deletion vectors and catalogs."""
-        file = scan.file
         try:
-            if file.format == "catalog":
-                return self.session.table(file.path)
-            reader = self.session.read.format("delta").option("versionAsOf", file.version)
-            return reader.load(file.path)
+            return cast(DataFrame, READERS[scan.file.format].open_in_spark(self.session, scan.file))
         except AnalysisException as error:
-            raise InputError(
-                f"{file.path}: cannot be read: {str(error).splitlines()[0]}"
-            ) from error
+            raise cannot_read(scan.file.path, error) from error
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from ctxunits.jobs.process import ALLOCATORS
-from ctxunits.pipelines.sources import find_files
+from ctxunits.pipelines.sources import READERS, find_files
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 
@@ -59,7 +59,7 @@ def session_builder(master: str | None = None, *, delta: bool = False) -> SparkS
 
 def start_session(config: Config | None, master: str | None) -> SparkSession:
     files = (file for name in config.sources for file in find_files(config, name)) if config else ()
-    delta = any(file.format in ("delta", "catalog") for file in files)
+    delta = any(READERS[file.format].is_scanned_by_spark for file in files)
     try:
         return session_builder(master, delta=delta).getOrCreate()
     except PySparkRuntimeError as error:

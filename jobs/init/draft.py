@@ -8,15 +8,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ctxunits.jobs.init import guesses
-from ctxunits.jobs.init.survey import (
-    Field,
-    Record,
-    decimal_of,
-    escape_of,
-    fields_of,
-    sample_records,
-)
-from ctxunits.pipelines.sources.files import SourceFile
+from ctxunits.jobs.init.profiling import Field, decimal_of, fields_of, sample_records
+from ctxunits.pipelines.sources import READERS, SourceFile
+from ctxunits.pipelines.sources.formats.base import Record
 from ctxunits.pipelines.sources.layout import fold
 from ctxunits.schemas.config.features import Features
 from ctxunits.schemas.config.sources import NEEDED_COLUMNS, ROLE_COLUMNS, Role
@@ -79,8 +73,8 @@ def draft_sources(files: list[SourceFile]) -> list[DraftSource]:
             while name in sources:
                 name += "_"
             sources[name] = _draft(name, path, where, fields := fields_of(rows))
-            if group[-1].format == "csv" and (dialect := _dialect(group, fields)):
-                sources[name].keys["csv"] = dialect
+            decimal = decimal_of(fields.values())
+            sources[name].keys |= READERS[group[-1].format].guess_keys(group, decimal)
     shown = [source for source in sources.values() if source.role == "exposures"]
     if any(source.shows_lists for source in shown):
         # Beside a log of lists, one such as reviews would only add targets that nobody clicks.
@@ -101,13 +95,6 @@ def draft_features(sources: list[DraftSource]) -> list[DraftFeature]:
             if features[feature.name].doubt or features[feature.name].scope != feature.scope:
                 source.columns.pop(feature.name, None)
     return list(features.values())
-
-
-def _dialect(files: list[SourceFile], fields: dict[str, Field]) -> dict[str, str]:
-    """The keys under `csv` that a build does not guess."""
-    escape = next(filter(None, map(escape_of, {*files[:3], *files[-3:]})), None)
-    keys = {"escape": escape, "decimal": decimal_of(fields.values())}
-    return {key: value for key, value in keys.items() if value}
 
 
 def _pattern_of(path: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from ctxunits.jobs.init.survey import Field
+from ctxunits.jobs.init.profiling import Field
 from ctxunits.pipelines.sources.layout import fold
 from ctxunits.pipelines.sources.times import Clock
 from ctxunits.pipelines.sources.values import AmbiguousError

@@ -15,9 +15,9 @@ import yaml
 from ctxunits.jobs.config import parse_config
 from ctxunits.jobs.init import guesses
 from ctxunits.jobs.init.draft import draft_features, draft_sources
-from ctxunits.jobs.init.survey import Field, fields_of, sample_records
-from ctxunits.pipelines.sources import SourceFile, SourceReader, find_files
-from ctxunits.pipelines.sources.files import format_of
+from ctxunits.jobs.init.profiling import Field, fields_of, sample_records
+from ctxunits.pipelines.sources import READERS, SourceFile, SourceReader, find_files
+from ctxunits.pipelines.sources.formats import format_of
 from ctxunits.pipelines.sources.listing import list_files
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY
@@ -72,15 +72,15 @@ class _Logs:
         self._sample = cache(sample_records)
         self.fields = cache(self._fields)
         if not self.files():
-            raise InputError(f"{', '.join(given)}: no Parquet, CSV or JSON Lines file is there")
+            *kinds, last = (reader.title for reader in READERS.values() if reader.suffixes)
+            raise InputError(f"{', '.join(given)}: no {', '.join(kinds)} or {last} file is there")
 
     def files(self, name: str | None = None) -> list[SourceFile]:
         listed = {k: v for path in self._patterns(name) for k, v in list_files(path).items()}
         return [
             SourceFile(path, kind, details.size, details.version)
             for path, details in sorted(listed.items())
-            if (kind := "delta" if details.is_delta else format_of(path))
-            and not path.startswith(self._own)
+            if (kind := details.format or format_of(path)) and not path.startswith(self._own)
         ]
 
     def path(self, name: str | None = None) -> str | list[str]:

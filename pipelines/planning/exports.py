@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import fsspec
 import polars as pl
 from pydantic import BaseModel, ConfigDict
 
@@ -14,7 +13,7 @@ from ctxunits.pipelines.lake.names import TABLES
 from ctxunits.pipelines.lake.records import Export, TableCopy
 from ctxunits.pipelines.lake.table_copies import read_rows, write_copy
 from ctxunits.pipelines.planning import fingerprints
-from ctxunits.pipelines.sources import SourceFile
+from ctxunits.pipelines.sources import READERS, SourceFile
 from ctxunits.pipelines.stages.rows import hash_range
 from ctxunits.pipelines.stages.versions import changed_versions, holds_history, timing_of
 from ctxunits.schemas.config import Config
@@ -110,20 +109,11 @@ def export_time(files: Iterable[SourceFile], rows: pl.DataFrame, previous: int |
     Files that claim to be no newer than the previous export count from now, when they are seen.
     """
     now = int(time.time() * 1000)
-    written = max((now if f.format == "catalog" else _written(f) for f in files), default=now)
+    written = max((READERS[f.format].written_at(f) for f in files), default=now)
     if previous is not None and written <= previous:
         return now
     stamps = rows.get_column("time", default=pl.Series(dtype=pl.Int64)).to_numpy()
     return int(stamps[stamps <= now].max(initial=min(written, now)))
-
-
-def modified_time(path: str) -> int:
-    """Returns when a file was last written, or the present if its store does not say."""
-    filesystem, name = fsspec.url_to_fs(path, use_listings_cache=False)
-    try:
-        return int(filesystem.modified(name).timestamp() * 1000)
-    except NotImplementedError:
-        return int(time.time() * 1000)
 
 
 def read_columns(lake: Lake, paths: Iterable[str], *names: str) -> pl.DataFrame:
@@ -134,15 +124,6 @@ def read_columns(lake: Lake, paths: Iterable[str], *names: str) -> pl.DataFrame:
             present = [name for name in names if name in parquet.schema_arrow.names]
             frames.append(pl.DataFrame(parquet.read(present, use_threads=False)))
     return pl.concat(frames, how="diagonal")
-
-
-def _written(file: SourceFile) -> int:
-    if file.format != "delta":
-        return modified_time(file.path)
-    filesystem, folder = fsspec.url_to_fs(file.path, use_listings_cache=False)
-    log = filesystem.ls(f"{folder}/_delta_log", detail=False)
-    commit = max(path.rsplit("/", 1)[-1] for path in log if path.endswith(".json"))
-    return modified_time(f"{file.path}/_delta_log/{commit}")
 
 
 def _write_changes(

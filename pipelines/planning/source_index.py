@@ -1,9 +1,7 @@
 """The log files as they are now, and which of them each day depends on."""
 
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 from datetime import date, timedelta
 
 from ctxunits.pipelines.lake.contents import Contents
@@ -44,9 +42,6 @@ class SourceIndex:
         """Of every file, by source and path."""
         for name in config.sources:
             for file in find_files(config, name):
-                if file.format == "catalog":
-                    # Only reading it shows whether such a table has changed.
-                    file = replace(file, version=uuid.uuid4().hex)
                 scan = Scan(
                     config, name, file, len(self.scans), as_of, contents.forgotten.user_hashes
                 )
@@ -105,7 +100,7 @@ class SourceIndex:
     def guess(self, scan: Scan) -> list[FileFacts]:
         """Returns a file's facts quickly, taking one that is named for a day at its word."""
         file, zone = scan.file, self.config.timezone
-        if file.format == "catalog":
+        if self.config.sources[scan.source].is_in_catalog:
             return [self.cached.get(scan.facts().key) or scan.facts()]
         if self._is_table(scan.source):
             return [scan.facts()]

@@ -10,8 +10,8 @@ import polars as pl
 
 from ctxunits.pipelines.lake.files import Lake, row_groups_within
 from ctxunits.pipelines.lake.records import DayRecord, Export, Inputs, TableCopy
-from ctxunits.pipelines.planning.exports import export_time, modified_time, read_columns
-from ctxunits.pipelines.sources import SourceFile
+from ctxunits.pipelines.planning.exports import export_time, read_columns
+from ctxunits.pipelines.sources.files import SourceFile, modified_time
 from ctxunits.pipelines.stages.days import day_end, day_start, margin_days
 from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.versions import ALWAYS, TIMES

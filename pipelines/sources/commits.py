@@ -8,8 +8,11 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-_DELTA, _STREAM = "_delta_log", "_spark_metadata"
-_MARKED = re.compile(rf"(.*/(?:{_DELTA}|{_STREAM}))/")
+from ctxunits.pipelines.sources.formats import READERS
+
+_STREAM = "_spark_metadata"
+_TABLE_LOGS = {one.log_folder: one.title for one in READERS.values() if one.log_folder}
+_MARKED = re.compile(rf"(.*/(?:{'|'.join([*_TABLE_LOGS, _STREAM])}))/")
 _BATCH = re.compile(r".*/(\d+)(\.compact)?")
 
 
@@ -18,7 +21,7 @@ def uncommitted(
 ) -> set[str]:
     """Those of the files that a Spark stream wrote and did not commit.
 
-    Raises ValueError for a file of a Delta table. `below` is all that lies under `base`, if that
+    Raises ValueError for a file inside a table. `below` is all that lies under `base`, if that
     has been listed.
     """
     holders = defaultdict(list)
@@ -36,11 +39,12 @@ def uncommitted(
 
     left_out = set()
     for folder, names in holders.items():
-        if any(name.endswith(".parquet") for name in names) and has_log(folder, _DELTA):
-            raise ValueError(
-                f"it reaches into the Delta table {folder}, whose files hold deleted rows too; "
-                "name the table's folder, and choose rows with `where`"
-            )
+        for log, title in _TABLE_LOGS.items():
+            if any(name.endswith(".parquet") for name in names) and has_log(folder, log):
+                raise ValueError(
+                    f"it reaches into the {title} table {folder}, whose files hold deleted rows "
+                    "too; name the table's folder, and choose rows with `where`"
+                )
         if has_log(folder, _STREAM):
             committed = _committed(filesystem, f"{folder}/{_STREAM}")
             # The log names each file by a URL, which the folder may since have been copied from.

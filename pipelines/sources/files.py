@@ -1,7 +1,8 @@
-"""Finds the files of a source, and says what their paths tell: day, partitions and format."""
+"""Opens a source's files, and says what their paths tell: day, partitions and suffix."""
 
 import re
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date
@@ -12,23 +13,17 @@ import fsspec
 import pyarrow as pa
 from polars.exceptions import PanicException, PolarsError
 
-from ctxunits.pipelines.sources.listing import list_files
-from ctxunits.schemas.config import Config, Source
+from ctxunits.schemas.config import Source
 from ctxunits.schemas.config.sources import Format
-from ctxunits.schemas.errors import ConfigError, InputError
+from ctxunits.schemas.errors import InputError
 
-_FORMATS: dict[str, Format] = {
-    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
-    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-}
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_ANY_DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
+ANY_DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 
 
 @dataclass(frozen=True, order=True)
 class SourceFile:
-    """A file of a source, or a whole Delta table."""
+    """A file of a source, or a whole table."""
 
     path: str
     """Absolute, or a URL."""
@@ -42,54 +37,20 @@ class SourceFile:
     """What tells it from another of the same version: its size, or its table's newest commit."""
 
 
-def find_files(config: Config, name: str, days: Collection[date] | None = None) -> list[SourceFile]:
-    """A source's files, sorted. Under a path with `{day}`, only those of `days` are given.
+@dataclass(frozen=True)
+class Listed:
+    """What a store says of a file, or of all the files of a table whose `format` is then known."""
 
-    A table's earlier versions stay in force, so its files of earlier days are given too. A path
-    with `{day}` may match nothing; any other that does is an error.
-    """
-    source = config.sources[name]
-    found: set[SourceFile] = set()
-    for pattern in source.path:
-        files = _match(config, name, pattern)
-        if not files and "{day}" not in pattern:
-            raise ConfigError(f"{config.file}: sources.{name}.path: no file matches {pattern}")
-        found.update(files)
-    if days is None:
-        return sorted(found)
-    if source.is_table:
-        return sorted(f for f in found if f.day is None or f.day <= max(days, default=date.min))
-    return sorted(file for file in found if file.day is None or file.day in days)
+    size: int
+    version: str
+    format: Format | None = None
+    identity: str = ""
 
 
-def missing_sources(config: Config, day: date) -> list[str]:
-    """The paths, with the day filled in, under which a day's logs have not yet arrived."""
-    patterns = (
-        (name, pattern if source.is_table else pattern.replace("{day}", day.isoformat()))
-        for name, source in config.sources.items()
-        for pattern in source.path
-    )
-    return [pattern for name, pattern in patterns if not _match(config, name, pattern)]
-
-
-def _match(config: Config, name: str, pattern: str) -> list[SourceFile]:
-    source = config.sources[name]
-    if source.format == "catalog":
-        return [SourceFile(pattern, "catalog")]
-    files = []
-    for path, listed in list_files(pattern.replace("{day}", _ANY_DAY)).items():
-        kind = "delta" if listed.is_delta else source.format or format_of(path)
-        if kind is None or (kind == "delta" and not listed.is_delta):
-            problem = "is not a Delta table" if kind else "has no known suffix, so set this key"
-            raise ConfigError(f"{config.file}: sources.{name}.format: {path} {problem}")
-        day, identity = day_of(source, path), listed.last_commit or str(listed.size)
-        files.append(SourceFile(path, kind, listed.size, listed.version, day, identity))
-    return files
-
-
-def format_of(path: str) -> Format | None:
+def suffix_of(path: str) -> str:
+    """Returns the suffix in lower case, past that of any compression."""
     name = PurePosixPath(path.lower())
-    return _FORMATS.get((name.with_suffix("") if name.suffix in _CODECS else name).suffix)
+    return (name.with_suffix("") if name.suffix in _CODECS else name).suffix
 
 
 def day_of(source: Source, path: str) -> date | None:
@@ -104,7 +65,7 @@ def day_of(source: Source, path: str) -> date | None:
             for written in (
                 found[index - 1 :] if "**" in parts[:index] else found[index : index + 1]
             ):
-                if match := re.match(rf"{before}({_ANY_DAY})", written):
+                if match := re.match(rf"{before}({ANY_DAY})", written):
                     try:
                         return date.fromisoformat(match[1])
                     except ValueError:
@@ -121,6 +82,19 @@ def partitions_of(path: str) -> dict[str, str | None]:
     }
 
 
+def modified_time(path: str) -> int:
+    """Returns when a file was last written, or the present if its store does not say."""
+    filesystem, name = fsspec.url_to_fs(path, use_listings_cache=False)
+    try:
+        return int(filesystem.modified(name).timestamp() * 1000)
+    except NotImplementedError:
+        return int(time.time() * 1000)
+
+
+def cannot_read(path: str, error: BaseException) -> InputError:
+    return InputError(f"{path}: cannot be read: {str(error).splitlines()[0]}")
+
+
 @contextmanager
 def open_file(path: str) -> Iterator[pa.NativeFile]:
     """A file's bytes, decompressed. A failure while it is open is an error that names it."""
@@ -131,4 +105,4 @@ def open_file(path: str) -> Iterator[pa.NativeFile]:
         with stream:
             yield pa.CompressedInputStream(stream, codec) if codec else stream
     except (OSError, pa.ArrowException, PolarsError, PanicException) as error:
-        raise InputError(f"{path}: cannot be read: {str(error).splitlines()[0]}") from error
+        raise cannot_read(path, error) from error

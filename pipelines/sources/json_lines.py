@@ -1,17 +1,13 @@
-"""Parses JSON Lines a block at a time, setting aside the lines that cannot be read."""
+"""Parses a block of JSON Lines, or a column of JSON, setting aside the lines that are no JSON."""
 
-import codecs
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import polars as pl
 
-from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.files import open_file
 from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.pipelines.sources.values import LOST_DIGITS
-from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
@@ -26,49 +22,6 @@ _ABUTTING = r"\}[ \t\r]*\{"
 _ROW = "\0"
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
-
-
-def read_json_lines(path: str, layout: Layout, block_size: int) -> Iterator[RawBatch]:
-    for index, (block, too_long) in enumerate(blocks(path, block_size, layout.limits.line_length)):
-        if index == 0 and re.match(rb"\s*\[\s*[{\]]", block):
-            raise InputError(f"{path}: it holds a JSON array; write one object on each line")
-        frame, bad = parse_block(block, layout)
-        bad += [
-            (Reason.OVER_LIMIT, f"limits.line_length: no line break after {start}")
-            for start in too_long
-        ]
-        yield RawBatch(frame, bad, sparse=True, text=block)
-
-
-def blocks(path: str, size: int, line_length: int) -> Iterator[tuple[bytes, list[str]]]:
-    """Runs of whole lines, each with the starts of any lines that were too long to keep."""
-    size = min(size, line_length)
-    with open_file(path) as stream:
-        rest, skipping = stream.read(3).removeprefix(codecs.BOM_UTF8), False
-        following = stream.read(size)
-        while piece := following:
-            following = stream.read(size)
-            if b"\n" not in piece:
-                piece = piece.replace(b"\r", b"\n")
-            if not following and not piece.endswith(b"\n"):
-                # As a batch of its own, one bad last line would pass for a wrong mapping.
-                piece += b"\n"
-            end, too_long = piece.find(b"\n"), []
-            if not skipping and len(rest) + (len(piece) if end < 0 else end) > line_length:
-                too_long, rest, skipping = (
-                    [(rest + piece)[:200].decode(errors="replace")],
-                    b"",
-                    True,
-                )
-            if skipping:
-                piece, skipping = (b"", True) if end < 0 else (piece[end:], False)
-            cut = piece.rfind(b"\n") + 1
-            if cut or too_long:
-                yield b"".join([rest, memoryview(piece)[:cut]]), too_long
-                rest = b""
-            rest += piece[cut:]
-        if rest.strip():
-            yield rest, []
 
 
 def parse_block(block: bytes, layout: Layout) -> tuple[pl.DataFrame, list[tuple[Reason, str]]]:

@@ -1,32 +1,74 @@
-"""Lists what a file, folder or glob holds, on a local disk or at an fsspec URL."""
+"""Finds the files that a source's paths, folders or globs name, on a disk or at an fsspec URL."""
 
 import glob
 import re
-from dataclasses import dataclass
+import uuid
+from collections.abc import Collection
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import fsspec
 
 from ctxunits.pipelines.sources.commits import uncommitted
-from ctxunits.schemas.errors import InputError
+from ctxunits.pipelines.sources.files import ANY_DAY, Listed, SourceFile, day_of
+from ctxunits.pipelines.sources.formats import READERS, format_of
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.errors import ConfigError, InputError
 
 _WILDCARD = re.compile(r"[*?\[]")
+_NO_SUFFIX = "has no known suffix, so set this key"
 _NOT_LOGS = (".md", ".yaml", ".yml", ".crc", ".tmp", ".inprogress", ".part")
-_COMMIT = re.compile(r"(.*)/_delta_log/(\d{20})\.json")
 
 
-@dataclass(frozen=True)
-class Listed:
-    size: int
-    version: str
-    is_delta: bool = False
-    last_commit: str = ""
-    """The size and time of a Delta table's newest commit, which a table made anew cannot share."""
+def find_files(config: Config, name: str, days: Collection[date] | None = None) -> list[SourceFile]:
+    """A source's files, sorted. Under a path with `{day}`, only those of `days` are given.
+
+    A table's earlier versions stay in force, so its files of earlier days are given too. A path
+    with `{day}` may match nothing; any other that does is an error.
+    """
+    source = config.sources[name]
+    found: set[SourceFile] = set()
+    for pattern in dict.fromkeys(source.path):
+        files = _match(config, name, pattern)
+        if not files and "{day}" not in pattern:
+            raise ConfigError(f"{config.file}: sources.{name}.path: no file matches {pattern}")
+        found.update(files)
+    if days is None:
+        return sorted(found)
+    if source.is_table:
+        return sorted(f for f in found if f.day is None or f.day <= max(days, default=date.min))
+    return sorted(file for file in found if file.day is None or file.day in days)
+
+
+def missing_sources(config: Config, day: date) -> list[str]:
+    """The paths, with the day filled in, under which a day's logs have not yet arrived."""
+    patterns = (
+        (name, pattern if source.is_table else pattern.replace("{day}", day.isoformat()))
+        for name, source in config.sources.items()
+        for pattern in source.path
+    )
+    return [pattern for name, pattern in patterns if not _match(config, name, pattern)]
+
+
+def _match(config: Config, name: str, pattern: str) -> list[SourceFile]:
+    source = config.sources[name]
+    if source.format and source.is_in_catalog:
+        # Only reading such a table shows whether it has changed, so its version is always new.
+        return [SourceFile(pattern, source.format, version=uuid.uuid4().hex)]
+    files = []
+    for path, listed in list_files(pattern.replace("{day}", ANY_DAY)).items():
+        kind = listed.format or source.format or format_of(path)
+        if kind is None or (READERS[kind].log_folder and not listed.format):
+            problem = f"is not a {READERS[kind].title} table" if kind else _NO_SUFFIX
+            raise ConfigError(f"{config.file}: sources.{name}.format: {path} {problem}")
+        day, identity = day_of(source, path), listed.identity or str(listed.size)
+        files.append(SourceFile(path, kind, listed.size, listed.version, day, identity))
+    return files
 
 
 def list_files(pattern: str) -> dict[str, Listed]:
-    """The files, by path. A Delta table stands as one, since its folder holds deleted rows too.
+    """Returns the files by path. A table stands as one, since its folder holds deleted rows too.
 
     Of the files that a Spark stream wrote, only those that it committed are given.
     """
@@ -44,9 +86,11 @@ def list_files(pattern: str) -> dict[str, Listed]:
             files = _remote(below, base, wild)
         else:
             files = _local(base, wild)
-        files = _with_tables_whole(files)
+        tables = {k: v for one in READERS.values() for k, v in one.tables_among(files).items()}
+        inside = tuple(f"{table}/" for table in tables)
+        files = {name: one for name, one in files.items() if not name.startswith(inside)} | tables
         names = [name for name in files if not _is_hidden(name.removeprefix(base))]
-        plain = [name for name in names if not files[name].is_delta]
+        plain = [name for name in names if name not in tables]
         unfinished = uncommitted(filesystem, plain, base, below)
     except (OSError, ImportError, ValueError) as error:
         raise InputError(f"{pattern}: {error}") from error
@@ -55,19 +99,6 @@ def list_files(pattern: str) -> dict[str, Listed]:
         for name in names
         if name not in unfinished
     }
-
-
-def _with_tables_whole(files: dict[str, Listed]) -> dict[str, Listed]:
-    """The files, with one entry in the place of all those of each Delta table."""
-    commits = filter(None, map(_COMMIT.fullmatch, sorted(files)))
-    tables = {commit[1]: int(commit[2]) for commit in commits}
-    inside = tuple(f"{table}/" for table in tables)
-    found = {name: listed for name, listed in files.items() if not name.startswith(inside)}
-    for table, version in tables.items():
-        size = sum(listed.size for name, listed in files.items() if name.startswith(f"{table}/"))
-        commit = files[f"{table}/_delta_log/{version:020}.json"]
-        found[table] = Listed(size, str(version), True, f"{commit.size} {commit.version}")
-    return found
 
 
 def _split(filesystem: Any, path: str) -> tuple[str, str]:

@@ -8,9 +8,9 @@ import polars as pl
 from ctxunits.pipelines.sources.batches import ROW_NUMBER, Mapped, RawBatch
 from ctxunits.pipelines.sources.entries import Entries
 from ctxunits.pipelines.sources.files import SourceFile
+from ctxunits.pipelines.sources.formats import BATCH_VALUES, parse_file
 from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.pipelines.sources.mapping import map_batch
-from ctxunits.pipelines.sources.parsing import BATCH_VALUES, parse_file
 from ctxunits.schemas.config import Config
 
 

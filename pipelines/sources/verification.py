@@ -5,9 +5,9 @@ from contextlib import closing
 
 from ctxunits.pipelines.sources.entries import Entries
 from ctxunits.pipelines.sources.expressions import Path
-from ctxunits.pipelines.sources.files import find_files
+from ctxunits.pipelines.sources.formats import parse_file
 from ctxunits.pipelines.sources.layout import Layout
-from ctxunits.pipelines.sources.parsing import parse_file
+from ctxunits.pipelines.sources.listing import find_files
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError, InputError
 
@@ -28,14 +28,14 @@ def verify_columns(config: Config) -> None:
         if column is not None
     }
     searches = []
-    for name, source in config.sources.items():
+    for name in config.sources:
         layout = Layout.of(config, name)
         search = _lacking(config, name, layout)
         lacking = None
         for lacking in search:
             if all(key in layout.entries and layout.entries[key].implied for key in lacking):
                 break
-        if lacking is None or source.format == "catalog":
+        if lacking is None:
             lacking = set()  # Nothing can be said of files that have yet to arrive.
         unseen = {k: v for k, v in unseen.items() if k not in layout.entries or k in lacking}
         searches.append((layout, search))
@@ -70,7 +70,7 @@ def _glances(config: Config, name: str, layout: Layout) -> Iterator[Entries]:
 
     One broken file must stop only its own day, so it is an error here only if all are broken.
     """
-    files = [file for file in find_files(config, name) if file.format != "catalog"]
+    files = [] if layout.source.is_in_catalog else find_files(config, name)
     nested = any(len(path) > 1 for path in layout.paths)
     errors = []
     for file in reversed(files):

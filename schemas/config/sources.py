@@ -10,6 +10,7 @@ from ctxunits.schemas.features import Scope
 
 Role = Literal["exposures", "candidates", "requests", "actions", "events", "items", "users"]
 Format = Literal["parquet", "csv", "jsonl", "delta", "catalog"]
+"""Each is read by the module of its name in `pipelines/sources/formats`."""
 TimeUnit = Literal["s", "ms", "us", "ns"]
 
 _REQUEST = ("request_id", "user_id", "time", "domain")
@@ -166,6 +167,11 @@ class Source(Section):
     @property
     def is_table(self) -> bool:
         return self.role in ("items", "users")
+
+    @property
+    def is_in_catalog(self) -> bool:
+        """Whether `path` holds the names of tables, and not places with files."""
+        return self.format == "catalog"
 
     @property
     def is_anonymous(self) -> bool:

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ctxunits.pipelines.sources import SourceFile, SourceReader, values
-from ctxunits.pipelines.sources.files import format_of
+from ctxunits.pipelines.sources.formats import format_of
 from ctxunits.schemas.errors import InputError
 from tests.pipelines.sources.reading import COLUMNS, FORMATS, NESTED, ROW, config_of, items, read
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ctxunits.pipelines.sources.parquet import read_parquet
+from ctxunits.pipelines.sources.formats.parquet import read_parquet
 from tests.pipelines.sources.reading import COLUMNS, ROW, T, items, read
 
 TEN = datetime(2026, 3, 1, 10)

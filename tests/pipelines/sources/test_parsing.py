@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
-from ctxunits.pipelines.sources.parquet import read_parquet
+from ctxunits.pipelines.sources.formats.parquet import read_parquet
 from ctxunits.schemas.errors import InputError
 from tests.pipelines.sources.reading import COLUMNS, T, read
 

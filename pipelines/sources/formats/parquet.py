@@ -9,12 +9,29 @@ import pyarrow.parquet as pq
 from polars.exceptions import PanicException, PolarsError
 
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.files import open_file
-from ctxunits.pipelines.sources.headers import Pick, require_distinct
+from ctxunits.pipelines.sources.files import SourceFile, open_file
+from ctxunits.pipelines.sources.formats.base import (
+    FormatReader,
+    Pick,
+    Record,
+    first_rows,
+    require_distinct,
+)
+from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.pipelines.sources.values import to_hex
 
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+class Reader(FormatReader):
+    title, suffixes = "Parquet", (".parquet", ".parq", ".pq")
+
+    def read(self, file: SourceFile, layout: Layout, values: int) -> Iterator[RawBatch]:
+        return read_parquet(file.path, layout.columns_among, values)
+
+    def sample(self, file: SourceFile) -> list[Record]:
+        return first_rows(read_parquet(file.path, list, 2**20))
 
 
 def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:

@@ -2,9 +2,8 @@
 
 import itertools
 import json
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,21 +12,10 @@ from typing import Any
 import polars as pl
 
 from ctxunits.pipelines.sources import numerals, values
-from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.delimited import read_delimited
 from ctxunits.pipelines.sources.files import SourceFile, partitions_of
-from ctxunits.pipelines.sources.json_lines import blocks
-from ctxunits.pipelines.sources.parquet import read_parquet
-from ctxunits.pipelines.sources.parsing import read_delta
-from ctxunits.schemas.config.rules import Limits
-from ctxunits.schemas.config.sources import Csv
-from ctxunits.schemas.errors import InputError
+from ctxunits.pipelines.sources.formats import READERS
+from ctxunits.pipelines.sources.formats.base import Record
 
-Record = dict[str, Any]
-
-_TABLE_ROWS = 2000
-# Files with many kinds of event often hold all of one kind first, so more of them is read.
-_JSON_LINES = 20_000
 _DEPTH = 6
 
 
@@ -72,36 +60,9 @@ class Field:
 
 
 def sample_records(file: SourceFile) -> list[Record]:
-    """The file's first rows. A JSON line that cannot be read is left for `check` to report."""
-    if file.format == "jsonl":
-        records = list(itertools.islice(_json_records(file.path), _JSON_LINES))
-    else:
-        if file.format == "csv":
-            batches = _csv_batches(file, escape_of(file))
-        elif file.format == "delta":
-            batches = read_delta(file, list, 2**20)
-        else:
-            batches = read_parquet(file.path, list, 2**20)
-        first = next((batch.frame for batch in batches if batch.frame.height), pl.DataFrame())
-        records = first.head(_TABLE_ROWS).to_dicts()
+    """Returns the file's first rows, with the columns that its folders give them."""
     folders = partitions_of(file.path)
-    return [folders | record for record in records]
-
-
-def escape_of(file: SourceFile) -> str | None:
-    """A backslash, if a CSV file cannot be read without one as its escape."""
-    try:
-        if file.format == "csv":
-            next(_csv_batches(file, None), None)
-    except InputError:
-        return "\\"  # If something else is wrong, reading it so fails too.
-    return None
-
-
-def _csv_batches(file: SourceFile, escape: str | None) -> Iterator[RawBatch]:
-    # With the quote stated, a doubt about it is left for `check` to report.
-    options = Csv(quote='"', escape=escape)
-    return read_delimited(file.path, options, _like_names, Limits().line_length)
+    return [folders | record for record in READERS[file.format].sample(file)]
 
 
 def decimal_of(fields: Iterable[Field]) -> str | None:
@@ -113,20 +74,6 @@ def decimal_of(fields: Iterable[Field]) -> str | None:
     }
     marks.discard(None)
     return marks.pop() if len(marks) == 1 else None
-
-
-def _like_names(cells: list[str]) -> list[str]:
-    """The cells that could name a column. None could in a row that was split at the wrong mark."""
-    is_unsplit = len(re.findall(r"[;\t|]", "".join(cells))) > 1
-    return [] if is_unsplit else [cell for cell in cells if re.match(r"\D", cell)]
-
-
-def _json_records(path: str) -> Iterator[Record]:
-    for block, _ in blocks(path, 2**20, Limits().line_length):
-        for line in block.splitlines():
-            with suppress(ValueError, RecursionError):
-                if isinstance(record := json.loads(line), dict):
-                    yield record
 
 
 def fields_of(records: list[Record]) -> dict[str, Field]:

@@ -4,6 +4,7 @@ import collections
 import csv
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,21 +13,60 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.escapes import open_delimited
-from ctxunits.pipelines.sources.headers import (
-    Header,
+from ctxunits.pipelines.sources.files import SourceFile
+from ctxunits.pipelines.sources.formats.base import (
+    FormatReader,
     Pick,
-    dialect_of,
-    find_header,
+    Record,
+    first_rows,
     require_distinct,
 )
+from ctxunits.pipelines.sources.formats.csv_escapes import open_delimited
+from ctxunits.pipelines.sources.formats.csv_headers import Header, dialect_of, find_header
+from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.pipelines.sources.numerals import Decimal
+from ctxunits.schemas.config.rules import Limits
 from ctxunits.schemas.config.sources import Csv
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
 
 
-def read_delimited(path: str, options: Csv, pick: Pick, line_length: int) -> Iterator[RawBatch]:
+class Reader(FormatReader):
+    title, suffixes = "CSV", (".csv", ".tsv", ".tab", ".psv")
+
+    def read(self, file: SourceFile, layout: Layout, values: int) -> Iterator[RawBatch]:
+        return _read(file.path, layout.source.csv, layout.columns_among, layout.limits.line_length)
+
+    def sample(self, file: SourceFile) -> list[Record]:
+        return first_rows(_read_unmapped(file, _escape_of(file)))
+
+    def guess_keys(self, files: list[SourceFile], decimal: str | None) -> dict[str, Any]:
+        escape = next(filter(None, map(_escape_of, {*files[:3], *files[-3:]})), None)
+        keys = {key: mark for key, mark in (("escape", escape), ("decimal", decimal)) if mark}
+        return {"csv": keys} if keys else {}
+
+
+def _escape_of(file: SourceFile) -> str | None:
+    """Returns a backslash if the file cannot be read without one as its escape."""
+    try:
+        next(_read_unmapped(file, None), None)
+    except InputError:
+        return "\\"  # If something else is wrong, reading it so fails too.
+    return None
+
+
+def _read_unmapped(file: SourceFile, escape: str | None) -> Iterator[RawBatch]:
+    # With the quote stated, a doubt about it is left for `check` to report.
+    return _read(file.path, Csv(quote='"', escape=escape), _like_names, Limits().line_length)
+
+
+def _like_names(cells: list[str]) -> list[str]:
+    """The cells that could name a column. None could in a row that was split at the wrong mark."""
+    is_unsplit = len(re.findall(r"[;\t|]", "".join(cells))) > 1
+    return [] if is_unsplit else [cell for cell in cells if re.match(r"\D", cell)]
+
+
+def _read(path: str, options: Csv, pick: Pick, line_length: int) -> Iterator[RawBatch]:
     try:
         header = find_header(path, options, pick)
         if header is not None:

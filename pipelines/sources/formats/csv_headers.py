@@ -1,21 +1,16 @@
 """Finds the header and the separator of a delimited file, from the columns that are wanted."""
 
 import codecs
-import collections
 import contextlib
 import csv
 import io
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ctxunits.pipelines.sources.escapes import open_delimited
+from ctxunits.pipelines.sources.formats.base import Pick
+from ctxunits.pipelines.sources.formats.csv_escapes import open_delimited
 from ctxunits.schemas.config.sources import Csv
-from ctxunits.schemas.errors import InputError
-
-Pick = Callable[[list[str]], list[str]]
-"""Chooses the wanted ones among a file's column names."""
 
 _SEPARATORS = [",", ";", "\t", "|"]
 _HEAD_LINES = 50
@@ -43,11 +38,6 @@ def find_header(path: str, options: Csv, pick: Pick) -> Header | None:
     # Odd text in the rows can mislead a sniffer, so its word is held against the wanted columns.
     headers = (_best_header(lines, one, options, pick) for one in (_sniff(lines), *_SEPARATORS))
     return max(headers, key=lambda found: len(pick(found.names)))
-
-
-def require_distinct(path: str, columns: list[str]) -> None:
-    if repeated := [name for name, count in collections.Counter(columns).items() if count > 1]:
-        raise InputError(f"{path}: the header has the column {repeated[0]} twice")
 
 
 def _sniff(lines: list[str]) -> str:

@@ -1,0 +1,59 @@
+"""The interface that the reader of every format implements."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ctxunits.pipelines.sources.batches import RawBatch
+from ctxunits.pipelines.sources.files import Listed, SourceFile, modified_time
+from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.schemas.errors import InputError
+
+Record = dict[str, Any]
+Pick = Callable[[list[str]], list[str]]
+"""Chooses the wanted ones among a file's column names."""
+
+
+class FormatReader(ABC):
+    """Reads one format. The defaults suit one that is kept in plain files."""
+
+    title: str
+    suffixes: tuple[str, ...] = ()
+    log_folder: str | None = None
+    """The folder of commits that marks a table. Such a format also has `tables_among`."""
+    is_scanned_by_spark = False
+    """Whether the Spark engine uses `open_in_spark`, and does not call `read` in a task."""
+
+    @abstractmethod
+    def read(self, file: SourceFile, layout: Layout, values: int) -> Iterator[RawBatch]:
+        """Yields the columns that the layout reads, in batches of about this many values."""
+
+    def sample(self, file: SourceFile) -> list[Record]:
+        """Returns the first rows with all their fields, from which `init` drafts a source."""
+        return []
+
+    def guess_keys(self, files: list[SourceFile], decimal: str | None) -> dict[str, Any]:
+        """Returns the keys that `init` must write for these files, whose numbers show `decimal`."""
+        return {}
+
+    def tables_among(self, files: dict[str, Listed]) -> dict[str, Listed]:
+        """Returns the tables that some of these files make up, each by its folder."""
+        return {}
+
+    def written_at(self, file: SourceFile) -> int:
+        """Returns when the contents last changed."""
+        return modified_time(file.path)
+
+    def open_in_spark(self, session: Any, file: SourceFile) -> Any:
+        """Returns the table as a DataFrame of this SparkSession."""
+        raise NotImplementedError
+
+
+def first_rows(batches: Iterator[RawBatch]) -> list[Record]:
+    return next((batch.frame.head(2000).to_dicts() for batch in batches if batch.frame.height), [])
+
+
+def require_distinct(path: str, columns: list[str]) -> None:
+    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
+        raise InputError(f"{path}: the header has the column {repeated[0]} twice")
