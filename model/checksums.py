@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 
 from ctxunits.schemas.errors import InputError
@@ -55,6 +56,7 @@ def check_zip(file: Path) -> None:
         # torch would skip a member that is marked as a folder, and use whatever is in memory.
         if archive.testzip() or any(member.external_attr & 0x10 for member in archive.infolist()):
             raise DamagedError(file)
+        torch._C.PyTorchFileReader(str(file))  # It reads fields of the index that Python skips.
 
 
 @contextmanager
@@ -68,4 +70,4 @@ def _reading(file: Path) -> Iterator[None]:
     except PermissionError as error:
         raise InputError(f"{file}: {error.strerror}") from None
     except Exception as error:  # A parser may raise anything on damaged bytes.
-        raise DamagedError(file, f"{error!s:.100}") from error
+        raise DamagedError(file, str(error).partition("\n")[0][:100]) from error

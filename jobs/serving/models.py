@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ctxunits.jobs.config import load_config, parse_config
 from ctxunits.model.checksums import read_json
 from ctxunits.model.export import load_bundle
-from ctxunits.model.kernels import check_kernels
+from ctxunits.model.kernels.startup import check_kernels
 from ctxunits.model.networks.ranker import Predictions
 from ctxunits.model.training.acceleration import mixed_precision
 from ctxunits.model.training.evaluation import TrainedNetwork, load_network

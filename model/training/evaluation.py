@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ctxunits.model.kernels import backend, check_kernels
+from ctxunits.model.kernels import backend
+from ctxunits.model.kernels.startup import check_kernels
 from ctxunits.model.networks.catalog import build_network, network_config
 from ctxunits.model.networks.ranker import Ranker
 from ctxunits.model.training.acceleration import Uploader

@@ -239,6 +239,7 @@ def test_files_that_only_frozen_days_could_use_are_not_read_again(shop):
     assert shop.trade(6).build().published == [march(6)]
 
 
+@pytest.mark.slow
 def test_a_day_with_no_rows_is_not_published(shop):
     done = run("build", shop.trade(1, 3).save(), "--from", march(1), "--to", march(3))
     assert done.returncode == 3

@@ -20,6 +20,7 @@ def config_for(logs, preset, folder):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
 def test_each_preset_builds_and_trains(preset, tmp_path):
     logs = tmp_path / "logs"
     logs.mkdir()
