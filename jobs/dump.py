@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from ctxunits.pipelines.shards.chains import Block
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.reader import may_hold_request
 from ctxunits.pipelines.shards.runs import Array, offsets_of
@@ -38,11 +39,7 @@ def dump_lines(
     request = request and request.strip()
     ids_only = FeatureSchema((ITEM_ID, DOMAIN), snapshot.schema.actions)
     found = False
-    for block in snapshot.blocks():
-        if request is not None and not may_hold_request(
-            snapshot.store, block.shard, block.entry, request
-        ):
-            continue
+    for block in snapshot.blocks() if request is None else _blocks_near(snapshot, request):
         timelines = snapshot.timelines(block)
         describer = _Describer(timelines, Gatherer(timelines, ids_only, snapshot.rules))
         examples = describer.examples(request)
@@ -51,6 +48,19 @@ def dump_lines(
             yield describer.describe(examples[start : start + _EXAMPLES_AT_ONCE]).write_ndjson()
     if request is not None and not found:
         raise InputError(f"{lake}: request {request} has no example on {day or 'a published day'}")
+
+
+def _blocks_near(snapshot: Snapshot, request: str) -> Iterator[Block]:
+    """The blocks that may hold the request, with only the days on which they may."""
+    for block in snapshot.blocks():
+        days = [
+            day
+            for part in block.parts
+            if part.days and may_hold_request(snapshot.store, part.shard, part.entry, request)
+            for day in part.days
+        ]
+        if days:
+            yield block.of_days(days)
 
 
 class _Describer:

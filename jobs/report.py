@@ -1,6 +1,5 @@
 """`report`: the quality pages of a lake's days, from the records that its builds left."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import date
@@ -13,8 +12,10 @@ from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.names import page_path
 from ctxunits.pipelines.lake.records import DayRecord, Records
 from ctxunits.pipelines.quality.report.pages import JudgedDay, day_page, index_page
+from ctxunits.pipelines.shards.chains import stored_blocks
 from ctxunits.pipelines.shards.index import day_number
-from ctxunits.pipelines.shards.snapshot import Snapshot
+from ctxunits.pipelines.shards.reader import read_index
+from ctxunits.pipelines.shards.snapshot import read_manifests
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import DamagedFile, InputError
 from ctxunits.schemas.tables import REJECTED
@@ -57,16 +58,14 @@ def _write_pages(
 
 def _history_lengths(lake: Lake, days: Collection[date]) -> dict[date, list[int]]:
     """Each published day's examples, counted by units of history. Only indexes are read."""
-    versions: dict[str, dict[str, str]] = defaultdict(dict)
-    for day, pointer in lake.store.pointers(map(str, days)).items():
-        versions[pointer.shard_set][day] = pointer.shard_set
     lengths: dict[date, list[int]] = {}
-    for of_set in versions.values():
-        snapshot = Snapshot(lake.store, of_set)
-        counts = {day: np.zeros(snapshot.rules.max_units + 1, np.int64) for day in of_set}
-        for block in snapshot.blocks():
-            index = snapshot.index(block)
-            for day in block.days:
+    pointers = lake.store.pointers(map(str, days))
+    for manifest in read_manifests(lake.store, {p.shard_set for p in pointers.values()}).values():
+        served = [day for day, pointer in pointers.items() if pointer.shard_set == manifest.name]
+        counts = {day: np.zeros(manifest.rules.max_units + 1, np.int64) for day in served}
+        for part in (part for part in stored_blocks(manifest, served) if part.days):
+            index = read_index(lake.store, part.shard, part.entry)
+            for day in part.days:
                 units = index.history_units[index.day == day_number(day)]
                 counts[day] += np.bincount(units, minlength=len(counts[day]))
         lengths |= {

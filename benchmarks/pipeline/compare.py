@@ -5,7 +5,6 @@
 Each is timed as a whole process, and must give the same counts as the others.
 """
 
-import os
 import shutil
 import sys
 from collections import Counter
@@ -13,10 +12,10 @@ from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
-import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from benchmarks.pipeline.epochs import read_parquet, read_shards
 from benchmarks.pipeline.measure import (
     HEADINGS,
     Usage,
@@ -26,9 +25,8 @@ from benchmarks.pipeline.measure import (
     print_row,
     size_of,
 )
-from benchmarks.pipeline.workloads import Bench, Workload, run_cases
+from benchmarks.pipeline.workloads import FEATURES, Bench, Workload, run_cases
 from ctxunits.jobs.process import ALLOCATORS
-from ctxunits.pipelines.shards.index import day_number
 from ctxunits.pipelines.shards.snapshot import Snapshot
 
 PEERS = {"Polars with PyArrow": "polars_arrow", "DuckDB": "duckdb_sql", "Spark SQL": "spark_sql"}
@@ -47,21 +45,43 @@ def spark(bench: Bench) -> None:
 
 
 def daily(bench: Bench) -> None:
-    workload = bench.workload("daily", alter=_build_earlier_days, requests=200_000)
-    shutil.rmtree(workload.lake, ignore_errors=True)
-    shutil.copytree(workload.folder / "earlier", workload.lake, copy_function=os.link)
-    last = workload.days[-1]
-    ours = measure(workload.build("--day", last))
-    _compare("One more day at 200,000 requests a day", workload, ours, [last], EMBEDDED, kept=True)
+    """Every tool starts from what it kept of 29 days. An epoch over the new day follows."""
+    logs = bench.workload("daily", alter=_keep_peers_units, requests=200_000)
+    *earlier, last = logs.days
+    ours = {}
+    for features in FEATURES:
+        workload = logs.variant("daily", features)
+        measure(workload.build("--as-of", f"{last}T08:00", "--day", earlier[-1]))
+        # The last day's logs arrive after that build, so the day before has to be checked again.
+        for path in logs.folder.glob(f"logs/*/{last}.parquet"):
+            path.touch()
+        before = size_of(workload.lake / "shards")
+        usage = measure(workload.build("--day", last))
+        written = size_of(workload.lake / "shards") - before
+        ours[features] = usage, written, read_shards(workload.lake, last, last)
+    counts = _count_shards(Snapshot.open(workload.lake, last))
+
+    ratios = [
+        f"{what} / ours, {kind}" for what in ("Its time", "With an epoch") for kind in FEATURES
+    ]
+    title = "One more day at 200,000 requests a day"
+    print_heading(title, "", *HEADINGS, "Examples, MB", "Epoch, s", *ratios)
+    for features, (usage, written, epoch) in ours.items():
+        cells = (*usage.cells(), megabytes(written), f"{epoch.wall:.1f}", *[""] * len(ratios))
+        print_row(f"ctxunits, {features}", *cells)
+    for peer in EMBEDDED:
+        theirs, out = _run_peer(peer, logs, [last], kept=True), logs.folder / "out"
+        reading = read_parquet(out).wall
+        alone = [theirs.wall / usage.wall for usage, _, _ in ours.values()]
+        both = [(theirs.wall + reading) / (u.wall + epoch.wall) for u, _, epoch in ours.values()]
+        figures = (f"{figure:.1f}" for figure in (reading, *alone, *both))
+        print_row(peer, *theirs.cells(), megabytes(size_of(out)), *figures)
+        _check_agrees(peer, out, counts)
+    _print_agreed(counts)
 
 
-def _build_earlier_days(workload: Workload) -> None:
-    *earlier, last = workload.days
-    workload.backfill("--as-of", f"{last}T08:00", "--day", earlier[-1])
-    # The last day's logs arrive after that build, so the day before has to be checked again.
-    for path in workload.folder.glob(f"logs/*/{last}.parquet"):
-        path.touch()
-    workload.lake.rename(workload.folder / "earlier")
+def _keep_peers_units(workload: Workload) -> None:
+    earlier = workload.days[:-1]
     for peer in EMBEDDED:
         for start in range(0, len(earlier), 5):
             _run_peer(peer, workload, earlier[start : start + 5], "--units-only", kept=True)
@@ -84,8 +104,6 @@ def _compare(
     ours: Usage,
     days: Sequence[date],
     peers: Sequence[str],
-    *,
-    kept: bool = False,
 ) -> None:
     snapshot = Snapshot.open(str(workload.lake), (str(days[0]), str(days[-1])))
     size = sum(size_of(workload.lake / "shards" / name) for name in {*snapshot.versions.values()})
@@ -93,27 +111,31 @@ def _compare(
     print_heading(title, "", *HEADINGS, "Examples, MB", "Its time / ours", "Its bytes / ours")
     print_row("ctxunits", *ours.cells(), megabytes(size), "", "")
     for peer in peers:
-        theirs, out = _run_peer(peer, workload, days, kept=kept), workload.folder / "out"
+        theirs, out = _run_peer(peer, workload, days, kept=False), workload.folder / "out"
         ratios = (f"{ratio:.1f}" for ratio in (theirs.wall / ours.wall, size_of(out) / size))
         print_row(peer, *theirs.cells(), megabytes(size_of(out)), *ratios)
-        if (found := _count_parquet(out)) != counts:
-            raise SystemExit(f"{peer} counts {found}, but the shards hold {counts}")
-        shutil.rmtree(out)
+        _check_agrees(peer, out, counts)
+    _print_agreed(counts)
+
+
+def _check_agrees(peer: str, out: Path, counts: Counter[str]) -> None:
+    if (found := _count_parquet(out)) != counts:
+        raise SystemExit(f"{peer} counts {found}, but the shards hold {counts}")
+    shutil.rmtree(out)
+
+
+def _print_agreed(counts: Counter[str]) -> None:
     print("\nAll agree on", ", ".join(f"{count:,} {what}" for what, count in counts.items()))
 
 
 def _count_shards(snapshot: Snapshot) -> Counter[str]:
     counts: Counter[str] = Counter()
-    days = list(map(day_number, snapshot.days))
     for block in snapshot.blocks():
-        index, timelines = snapshot.index(block), snapshot.timelines(block)
-        wanted = np.isin(index.day, days)
-        counts["examples"] += int(wanted.sum())
-        counts["target items"] += int(index.candidates[wanted].sum())
-        counts["history units"] += int(index.history_units[wanted].sum())
-        is_target = np.isin(timelines.units["day"].cast("int32").fill_null(0), days)
-        rows = np.repeat(is_target, timelines.units["rows"])
-        counts["clicks"] += pc.count(timelines.items["action.click"].filter(rows)).as_py()
+        index, gatherer = snapshot.index(block), snapshot.gatherer(block)
+        counts["examples"] += len(index.time)
+        counts["target items"] += int(index.candidates.sum())
+        counts["history units"] += int(index.history_units.sum())
+        counts["clicks"] += int((gatherer.items.feedback[gatherer.examples.shown_rows] & 1).sum())
     return counts
 
 

@@ -1,11 +1,10 @@
 """How the embedded engine's cost follows the size and the shape of the logs.
 
-python -m benchmarks.pipeline.scale [size] [shapes] [commands] [lookback] [storage] [flood]
+python -m benchmarks.pipeline.scale [size] [shapes] [commands] [flood]
 """
 
-import shutil
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
+from datetime import date
 from functools import partial
 
 from benchmarks.pipeline import shapes
@@ -19,10 +18,6 @@ from benchmarks.pipeline.measure import (
     size_of,
 )
 from benchmarks.pipeline.workloads import Bench, Workload, run_cases
-from ctxunits.jobs.build import build
-from ctxunits.jobs.clean import clean
-from ctxunits.jobs.compact import compact
-from ctxunits.jobs.config import load_config
 
 _LONG_AGO = date(2025, 1, 1)
 
@@ -77,36 +72,6 @@ def commands(bench: Bench) -> None:
         print_row(name, *measure(command).cells()[:2])
 
 
-def lookback(bench: Bench) -> None:
-    workload = bench.workload("week", 1, shapes.with_week_of_history)
-    shutil.rmtree(workload.lake, ignore_errors=True)
-    print_heading("One more day, with a look-back of 7 days", "Day", *HEADINGS)
-    for number in (3, 10, 20, 30):
-        day = workload.days[number - 1]
-        measure(workload.build("--as-of", day, "--day", day - timedelta(1)))
-        usage = measure(workload.build("--as-of", day + timedelta(1), "--day", day))
-        print_row(number, *usage.cells())
-
-
-def storage(bench: Bench) -> None:
-    """Each day is built at 08:00 on the next, as a schedule would."""
-    workload = bench.workload("storage")
-
-    def print_sizes(state: str) -> None:
-        folders = (workload.lake / "shards", workload.lake / "units", workload.lake)
-        print_row(state, *(megabytes(size_of(folder)) for folder in folders))
-
-    print_heading("Bytes in the lake", "After", "Shards, MB", "Units, MB", "All, MB")
-    config = load_config(workload.config)
-    shutil.rmtree(workload.lake, ignore_errors=True)
-    for day in workload.days:
-        build(config, [day], refresh=True, as_of=datetime.combine(day + timedelta(1), time(8)))
-    print_sizes("30 daily builds")
-    compact(config)
-    clean(config, 0)
-    print_sizes("`compact` and `clean`")
-
-
 def _backfills(title: str, workloads: dict[str, Workload]) -> None:
     print_heading(title, "", "Requests", "Logs, MB", *HEADINGS, "Shards, MB", "Units, MB")
     for name, workload in workloads.items():
@@ -117,5 +82,4 @@ def _backfills(title: str, workloads: dict[str, Workload]) -> None:
 
 
 if __name__ == "__main__":
-    cases = {"size": size, "shapes": shape, "commands": commands, "lookback": lookback}
-    run_cases(__doc__, {**cases, "storage": storage, "flood": flood})
+    run_cases(__doc__, {"size": size, "shapes": shape, "commands": commands, "flood": flood})

@@ -60,11 +60,6 @@ def with_derived_features(workload: Workload) -> None:
         del config["features"]["derived"]
 
 
-def with_week_of_history(workload: Workload) -> None:
-    with workload.editing_config() as config:
-        config["history"]["lookback"] = "7d"
-
-
 def _rewrite(workload: Workload, columns: list[pl.Expr], logs: Sequence[str] = ("*",)) -> None:
     for path in (path for log in logs for path in workload.folder.glob(f"logs/{log}/*.parquet")):
         pl.read_parquet(path.read_bytes()).with_columns(columns).write_parquet(path)

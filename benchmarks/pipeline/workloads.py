@@ -1,6 +1,7 @@
 """Simulated logs for the benchmarks, each made once in a folder and then used again."""
 
 import argparse
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,19 +16,22 @@ import yaml
 from benchmarks.pipeline.measure import Command, Usage, ctxunits, measure
 from ctxunits.pipelines.simulator import WORKLOADS, Simulation, simulate
 
+FEATURES = ("derived features off", "default features")
+
 
 @dataclass(frozen=True)
 class Workload:
     folder: Path
     simulation: Simulation
+    suffix: str = ""
 
     @property
     def config(self) -> Path:
-        return self.folder / "pipeline.yaml"
+        return self.folder / f"pipeline{self.suffix}.yaml"
 
     @property
     def lake(self) -> Path:
-        return self.folder / "lake"
+        return self.folder / f"lake{self.suffix}"
 
     @property
     def days(self) -> list[date]:
@@ -38,6 +42,26 @@ class Workload:
         config = yaml.safe_load(self.config.read_text())
         yield config
         self.config.write_text(yaml.safe_dump(config, sort_keys=False))
+
+    def variant(
+        self,
+        name: str,
+        features: str,
+        start: "Workload | None" = None,
+        *,
+        standalone: bool = False,
+        output: str | None = None,
+    ) -> "Workload":
+        """The same logs under one of `FEATURES`, with an empty lake or a copy of `start`'s."""
+        variant = replace(self, suffix=f"-{name}-{FEATURES.index(features)}")
+        shutil.copyfile(self.config, variant.config)
+        with variant.editing_config() as config:
+            config |= {"output": output or variant.lake.name, "lake": {"standalone": standalone}}
+            config["features"]["derived"] = {} if features == FEATURES[-1] else False
+        shutil.rmtree(variant.lake, ignore_errors=True)
+        if start:
+            shutil.copytree(start.lake, variant.lake, copy_function=os.link)
+        return variant
 
     def build(self, *options: object) -> Command:
         return ctxunits("build", self.config, *options)

@@ -18,8 +18,9 @@ from ctxunits.jobs.serving.outputs import output_file, write_scores
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.model.training.evaluation import MAX_TOKENS
 from ctxunits.pipelines.features.encoding import fixed_lists
+from ctxunits.pipelines.shards.chains import Block
 from ctxunits.pipelines.shards.gather import Gatherer
-from ctxunits.pipelines.shards.snapshot import Block, Days, Snapshot
+from ctxunits.pipelines.shards.snapshot import Days, Snapshot
 from ctxunits.schemas.errors import InputError
 
 Line = tuple[int, bytes]
@@ -60,9 +61,10 @@ def score_requests(
 
 
 def _score_block(model: Model, snapshot: Snapshot, block: Block) -> pa.Table:
-    timelines, index = snapshot.timelines(block), snapshot.index(block)
-    gatherer = Gatherer(timelines, model.schema, model.rules)
-    tokens = index.tokens(model.schema.extra_tokens, model.rules.max_units)[block.serves(index.day)]
+    joined, index = snapshot.joined(block), snapshot.index(block)
+    timelines, gatherer = joined.timelines(), Gatherer(joined, model.schema, model.rules)
+    tokens = np.empty(len(gatherer), np.int64)
+    tokens[gatherer.indexed] = index.tokens(model.schema.extra_tokens, model.rules.max_units)
     cuts = np.flatnonzero(np.diff(tokens.cumsum() // MAX_TOKENS[model.device.type])) + 1
     batches = map(gatherer.batch, np.split(np.arange(len(gatherer)), cuts))
     click, exposure = map(np.concatenate, zip(*map(model.probabilities, batches), strict=True))

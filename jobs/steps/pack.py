@@ -1,41 +1,61 @@
-"""Packs days from the units table into shard sets, and checks them."""
+"""Packs days into shard sets, as layers upon a base or standing alone, and checks them."""
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from datetime import date
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date, timedelta
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from ctxunits.jobs.engines.base import choose_buckets
 from ctxunits.jobs.steps.workspace import Workspace
-from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema, featurize
-from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.features import counts_reach
 from ctxunits.pipelines.lake.records import Records
-from ctxunits.pipelines.lake.units_table import UnitsFile, most_readers, read_units, within
+from ctxunits.pipelines.lake.units_table import most_readers
+from ctxunits.pipelines.packing.reuse import (
+    MOST_LAYERS,
+    UNSETTLED_LAYERS,
+    Chain,
+    choose_ranges,
+    find_chain,
+)
+from ctxunits.pipelines.packing.tasks import (
+    FoldTask,
+    LayersTask,
+    Sources,
+    StandaloneTask,
+    Written,
+    release_counts,
+)
 from ctxunits.pipelines.planning.fingerprints import fingerprint, shape
 from ctxunits.pipelines.planning.provenance import history_start, provenance
 from ctxunits.pipelines.quality.gate import miscounts
-from ctxunits.pipelines.shards.manifest import Manifest, Pointer, ShardEntry
+from ctxunits.pipelines.shards.manifest import Manifest, Pointer
 from ctxunits.pipelines.shards.store import new_set_name
-from ctxunits.pipelines.shards.verify import verify_shard
-from ctxunits.pipelines.shards.writer import write_shards
 from ctxunits.pipelines.stages.days import day_of, day_start
-from ctxunits.pipelines.stages.grouping import Ints
-from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.pipelines.stages.rows import hash_range
-from ctxunits.pipelines.stages.timelines import example_rules, make_timelines
-from ctxunits.schemas.config import Config
+from ctxunits.pipelines.stages.timelines import example_rules
+from ctxunits.schemas.config.base import DAY
 
 SET_DAYS = 31
 """The most days that one shard set spans."""
 _MOST_AT_ONCE = 4
 """Buckets whose units one task holds."""
 
-_counts: dict[str, ItemCounts] = {}
-"""The item statistics of the set being packed. A process reads them once for all its tasks."""
-_counts_lock = threading.Lock()
+_FEW_DAYS = 7
+"""A build that brings more new days than this is a backfill."""
+_OUTLINE_SHARE = 6
+"""Outlines take about a sixth of the memory that packing their units would."""
+
+Item = TypeVar("Item")
+
+_log = logging.getLogger(__name__)
+
+
+class _NewSet(NamedTuple):
+    manifest: Manifest
+    faults: list[str]
 
 
 @dataclass(frozen=True)
@@ -49,22 +69,25 @@ class Packed:
 def pack_days(
     work: Workspace, records: Records, days: Sequence[date], *, standalone: bool = False
 ) -> Packed:
-    """Packs these days from the units that `records` name, which need not be committed yet."""
+    """Packs these days from the units that `records` name, which need not be committed yet.
+
+    A few days become layers upon the published sets. A backfill stands alone, and so do days for
+    which no sound base is left.
+    """
     packed, made_from = Packed(), provenance(work.config, records, days)
-    for span in spans_of(days):
-        manifest, faults = _pack_set(work, records, span)
-        for day in span:
-            record = records.committed[day]
-            if found := faults + miscounts(record.metrics, manifest.counts(day.isoformat())):
-                packed.faults[day] = found[0]
-                continue
-            build = {"as_of": record.as_of, **made_from[day]}
-            packed.pointers.append(Pointer(day.isoformat(), manifest.name, build=build))
+    for day, (manifest, faults) in _Packer(work, records).pack(days, standalone).items():
+        record = records.committed[day]
+        if found := faults + miscounts(record.metrics, manifest.counts(day.isoformat())):
+            packed.faults[day] = found[0]
+            continue
+        build = {"as_of": record.as_of, **made_from[day]}
+        history = [link.shard_set for link in manifest.history]
+        packed.pointers.append(Pointer(str(day), manifest.name, build=build, history=history))
     return packed
 
 
 def spans_of(days: Sequence[date]) -> Iterator[list[date]]:
-    """The days of each shard set."""
+    """Parts the days into those that are packed together."""
     remaining = sorted(days)
     while remaining:
         span = [day for day in remaining if (day - remaining[0]).days < SET_DAYS]
@@ -72,82 +95,147 @@ def spans_of(days: Sequence[date]) -> Iterator[list[date]]:
         remaining = remaining[len(span) :]
 
 
-def _pack_set(
-    work: Workspace, lake_records: Records, days: list[date]
-) -> tuple[Manifest, list[str]]:
-    config, zone, committed = work.config, work.config.timezone, lake_records.committed
-    oldest, meaning = history_start(config, days[0]), committed[days[0]].inputs.meaning
-    records = [record for day, record in sorted(committed.items()) if oldest <= day <= days[-1]]
-    first_counted = day_of(day_start(days[0], zone) - counts_reach(config), zone)
-    buckets = work.buckets or choose_buckets(2 * sum(r.memory for r in records), work.engine)
-    read = [file for record in records for file in record.units]
-    # A long look-back has more buckets than a day has row groups. Then several are read at once.
-    readers = most_readers(sum(file.units for file in read) / len(records))
-    tasks = max(buckets // _MOST_AT_ONCE, min(buckets, max(readers, work.engine.slots)))
-    task = _PackTask(
-        config,
-        new_set_name(),
-        days,
-        read,
-        work.in_memory,
-        tuple(path for record in records if record.day >= first_counted for path in record.counts),
-        buckets,
-    )
-    results = work.engine.map(task, np.array_split(range(buckets), tasks))
-    with _counts_lock:
-        _counts.clear()
-    manifest = Manifest(
-        task.shard_set,
-        config.features.to_schema(config.action_names),
-        example_rules(config),
-        fingerprint(meaning, shape(config)),
-        tuple(shard for shards, _ in results for shard in shards),
-    )
-    work.lake.store.write_manifest(manifest)
-    return manifest, [fault for _, faults in results for fault in faults]
+class _Packer:
+    """Writes shard sets, each of which the next may build upon."""
 
-
-@dataclass(frozen=True)
-class _PackTask:
-    """Each task reads its own range of users from the table's files, so nothing is shuffled."""
-
-    config: Config
-    shard_set: str
-    days: Sequence[date]
-    files: Sequence[UnitsFile]
-    held: Mapping[str, pa.Table]
-    counts: tuple[str, ...]
-    buckets: int
-
-    def __call__(self, buckets: Ints) -> tuple[list[ShardEntry], list[str]]:
-        config, lake = self.config, Lake(self.config.output)
-        schema, rules = config.features.to_schema(config.action_names), example_rules(config)
-        ranges = [hash_range(bucket, self.buckets) for bucket in buckets.tolist()]
-        units = self._units(lake, (ranges[0][0], ranges[-1][1]))
-        shards = []
-        for hashes in ranges:
-            timelines = make_timelines(within(units, hashes), self.days, config)
-            if len(timelines.units):
-                timelines = featurize(timelines, config, self._item_counts(lake))
-                shards += write_shards(lake.store, self.shard_set, timelines, schema, rules)
-        return shards, [
-            f for shard in shards for f in verify_shard(lake.store, schema, rules, shard)
+    def __init__(self, work: Workspace, records: Records) -> None:
+        self._work, self._config, self._zone = work, work.config, work.config.timezone
+        self._records, contents = records, work.contents
+        self._with_units = sorted(day for day, record in records.committed.items() if record.units)
+        self._published = contents.published
+        self._reusable = [
+            m for m in contents.manifests.values() if m.name not in contents.damaged_sets
         ]
 
-    def _units(self, lake: Lake, hashes: tuple[int, int]) -> pa.Table:
-        files = [file for file in self.files if file.overlaps(hashes)]
-        held = (within(self.held[file.path], hashes) for file in files if file.path in self.held)
-        stored = [file for file in files if file.path not in self.held]
-        schema = table_schema(self.config)
-        of_days = read_units(lake, (f for f in stored if f.day in self.days), schema, hashes)
-        others = (file for file in stored if file.day not in self.days)
-        earlier = read_units(lake, others, schema, hashes, as_history=True)
-        return pa.concat_tables([earlier, of_days, *held])
+    def pack(self, days: Sequence[date], standalone: bool) -> dict[date, _NewSet]:
+        """The set of each day. Once one span has had to stand alone, so do those after it."""
+        config, packed = self._config, dict[date, _NewSet]()
+        newest = max([*days, *(self._published if standalone else ())], default=date.min)
+        standalone |= config.lake.standalone
+        for span in spans_of(days):
+            if not standalone and (chain := self._chain_before(span, days)):
+                packed |= self._layers(span, chain)
+                continue
+            standalone = True
+            # An older set is no base, since the days just after it have stopped changing.
+            is_recent = (newest - span[-1]).days * DAY <= config.lake.freeze_after
+            made = self._standalone(span, is_base=is_recent and not config.lake.standalone)
+            packed |= dict.fromkeys(span, made)
+        return packed
 
-    def _item_counts(self, lake: Lake) -> ItemCounts:
-        with _counts_lock:
-            if self.shard_set not in _counts:
-                rows = lake.read_parquet(self.counts, counts_schema(self.config.action_names))
-                _counts.clear()
-                _counts[self.shard_set] = ItemCounts.of(rows, self.config)
-            return _counts[self.shard_set]
+    def _chain_before(self, span: list[date], days: Sequence[date]) -> Chain | None:
+        """The stored sets on which these days can be layers, unless that would be a backfill."""
+        earlier = self._days(history_start(self._config, span[0]), span[0] - timedelta(1))
+        offered = {date.fromisoformat(day) for m in self._reusable for day in m.stamps}
+        stamps = self._stamps(offered.intersection(earlier))
+        chain = find_chain(self._reusable, stamps, earlier, self._zone)
+        if chain is None:
+            return None
+        layers = self._days(chain.last_day + timedelta(1), span[-1])
+        new = {*layers, *days} - self._published
+        is_backfill = len(new) > _FEW_DAYS or len(layers) > max(_FEW_DAYS, len(earlier))
+        return None if is_backfill or len(layers) > 2 * SET_DAYS else chain
+
+    def _standalone(self, days: list[date], *, is_base: bool) -> _NewSet:
+        work, held = self._work, self._days(history_start(self._config, days[0]), days[-1])
+        into = self._manifest(days[0])
+        if is_base:
+            cuts = self._days(days[0] - timedelta(1), days[-1])
+            into = replace(
+                into,
+                kind="base",
+                start=day_start(days[0], self._zone),
+                ranges=choose_ranges(self._memory(days) / len(days)),
+                stamps={str(day): stamp for day, stamp in self._stamps(cuts).items()},
+            )
+        sources = self._sources(days, held)
+        buckets = work.buckets or choose_buckets(2 * self._memory(held), work.engine)
+        # A long look-back has more buckets than a day has row groups. A task then reads several.
+        readers = most_readers(sum(file.units for file in sources.files) / len(held))
+        tasks = max(buckets // _MOST_AT_ONCE, min(buckets, max(readers, work.engine.slots)))
+        shares = (share.tolist() for share in np.array_split(range(buckets), tasks))
+        ranges = [[hash_range(bucket, buckets) for bucket in share] for share in shares]
+        return self._finish(into, self._run(StandaloneTask(sources, into), ranges))
+
+    def _layers(self, days: list[date], chain: Chain) -> dict[date, _NewSet]:
+        """Writes a layer for each day after the chain. Those not among `days` are history only."""
+        faults: list[str] = []
+        if len(chain.links) > MOST_LAYERS:
+            base, faults = self._fold(chain[:-UNSETTLED_LAYERS])
+            cut = chain[:-UNSETTLED_LAYERS].last_day
+            chain = Chain.of(base, cut, self._zone) + chain[-UNSETTLED_LAYERS:]
+        written = self._days(chain.last_day + timedelta(1), days[-1])
+        ranges, into, whole = choose_ranges(self._memory(days) / len(days), chain), {}, chain
+        for day, stamp in self._stamps(written).items():
+            into[day] = replace(
+                self._manifest(day),
+                kind="layer",
+                history=whole.links,
+                start=day_start(day, self._zone),
+                ranges=ranges,
+                stamps={str(day): stamp},
+            )
+            whole += Chain.of(into[day], day, self._zone)
+        size = 2 * self._memory(written) + chain.memory // _OUTLINE_SHARE
+        buckets = self._work.buckets or min(choose_buckets(size, self._work.engine), ranges)
+        task = LayersTask(self._sources(days, written), chain, into)
+        results = self._run(task, [hash_range(bucket, buckets) for bucket in range(buckets)])
+        packed = {}
+        for day, layer in into.items():
+            # A fault in one layer spoils the histories of all the later ones.
+            packed[day] = self._finish(layer, results, faults)
+            faults = packed[day].faults
+        return {day: packed[day] for day in days}
+
+    def _fold(self, chain: Chain) -> _NewSet:
+        day = chain.last_day
+        _log.info("folding the layers up to %s into a base", day)
+        stamps = {str(day): self._stamps([day])[day]}
+        into = replace(self._manifest(day), kind="base", start=chain.links[-1].until, stamps=stamps)
+        buckets = chain.manifests[-1].ranges
+        ranges = [hash_range(bucket, buckets) for bucket in range(buckets)]
+        return self._finish(into, self._run(FoldTask(self._config, chain, into), ranges))
+
+    def _run(self, task: Callable[[Item], list[Written]], items: Sequence[Item]) -> list[Written]:
+        try:
+            return [one for some in self._work.engine.map(task, items) for one in some]
+        finally:
+            release_counts()
+
+    def _finish(
+        self, into: Manifest, results: list[Written], faults: Sequence[str] = ()
+    ) -> _NewSet:
+        """Writes the set's manifest, which lists the shards that the tasks returned."""
+        own = [result for result in results if result.shard_set == into.name]
+        manifest = replace(into, shards=tuple(shard for result in own for shard in result.shards))
+        self._work.lake.store.write_manifest(manifest)
+        faults = [*faults, *(fault for result in own for fault in result.faults)]
+        if not faults:
+            self._reusable.append(manifest)
+        return _NewSet(manifest, faults)
+
+    def _manifest(self, day: date) -> Manifest:
+        """The manifest of a new set that begins on that day, as yet with no shards."""
+        config = self._config
+        schema = config.features.to_schema(config.action_names)
+        made_under = fingerprint(self._records.committed[day].inputs.meaning, shape(config))
+        return Manifest(new_set_name(), schema, example_rules(config), made_under, ())
+
+    def _sources(self, days: list[date], read: list[date]) -> Sources:
+        first = day_of(day_start(days[0], self._zone) - counts_reach(self._config), self._zone)
+        committed = self._records.committed
+        counts = (path for day in self._days(first, days[-1]) for path in committed[day].counts)
+        files = [file for day in read for file in committed[day].units]
+        return Sources(self._config, days, files, self._work.in_memory, tuple(counts))
+
+    def _stamps(self, days: Iterable[date]) -> dict[date, str]:
+        """A fingerprint of all that each day's stored units, with their features, are made from."""
+        made_from = provenance(self._config, self._records, days)
+        return {day: fingerprint(parts, self._zone) for day, parts in made_from.items()}
+
+    def _days(self, first: date, last: date) -> list[date]:
+        """The days in that range that have units."""
+        return [day for day in self._with_units if first <= day <= last]
+
+    def _memory(self, days: Iterable[date]) -> int:
+        return sum(self._records.committed[day].memory for day in days)

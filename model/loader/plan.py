@@ -12,22 +12,21 @@ So a place in the epoch is one integer, whatever the number of ranks. A rank tak
 batch, and if R divides the number of lanes, it reads only its own share of the windows.
 """
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
+from ctxunits.pipelines.shards.chains import Block
 from ctxunits.pipelines.shards.examples import mix
 from ctxunits.pipelines.shards.hashing import hash_id
-from ctxunits.pipelines.shards.history import first_at_least
 from ctxunits.pipelines.shards.index import ExampleIndex
-from ctxunits.pipelines.shards.runs import AHEAD, Array, offsets_of, prefetch
-from ctxunits.pipelines.shards.snapshot import Block, Snapshot
-
-# Indexes are small, so reading them from an object store is mostly waiting.
-_INDEX_READERS = 8
+from ctxunits.pipelines.shards.reader import READERS
+from ctxunits.pipelines.shards.runs import AHEAD, Array, first_at_least, offsets_of, prefetch
+from ctxunits.pipelines.shards.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,13 @@ class Window(NamedTuple):
 
 
 class Cuts(NamedTuple):
-    """A window's batches. Examples are numbered through its blocks, over the days they serve."""
+    """A window's batches. Examples are numbered through the indexes of its blocks."""
 
     examples: Array
     offsets: Array
 
     def batch(self, number: int) -> Array:
-        """In stored order, which is kinder to the caches and keeps a request together."""
+        """A batch's examples, sorted to be kind to the caches and keep a request together."""
         return np.sort(self.examples[self.offsets[number] : self.offsets[number + 1]])
 
 
@@ -70,7 +69,7 @@ class Place(NamedTuple):
 
 
 class EpochPlan:
-    """It reads every index once, and keeps one number for each window."""
+    """Where each batch of an epoch comes from. It reads every index once."""
 
     def __init__(self, snapshot: Snapshot, order: Order, epoch: int) -> None:
         self._snapshot, self.order, self.epoch = snapshot, order, epoch
@@ -78,14 +77,14 @@ class EpochPlan:
         stages = [blocks]
         if order.by_day:
             stages = [
-                [replace(block, days=(day,)) for block in blocks if day in block.days]
+                [block.of_days([day]) for block in blocks if day in block.days]
                 for day in snapshot.days
             ]
         seed = mix(order.seed, epoch if order.shuffle else 0)
         grouped = [self._group(stage, mix(seed, number)) for number, stage in enumerate(stages)]
         self.windows = [window for windows in grouped for window in windows]
-        with ThreadPoolExecutor(_INDEX_READERS) as pool:
-            counts = list(pool.map(lambda window: len(self.cut(window).offsets) - 1, self.windows))
+        with ThreadPoolExecutor(READERS) as pool:
+            counts = list(pool.map(self._count_batches, self.windows))
         self._window_offsets = offsets_of(np.array(counts, np.int64))
         self._stage_offsets = self._window_offsets[offsets_of(np.array([*map(len, grouped)]))]
 
@@ -110,9 +109,10 @@ class EpochPlan:
         )
         return Place(lane, window, batch - low, following)
 
-    def cut(self, window: Window) -> Cuts:
+    def cut(self, window: Window, indexes: Iterable[ExampleIndex]) -> Cuts:
+        """The window's batches, from the index of each of its blocks."""
         order = self.order
-        parts = [self._describe(block, self._snapshot.index(block)) for block in window.blocks]
+        parts = map(self._describe, indexes)
         tokens, first, wanted = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
         starts = np.flatnonzero(first)
         requests = np.flatnonzero(wanted[starts])
@@ -123,18 +123,23 @@ class EpochPlan:
         )
         return Cuts(examples, offsets[_even_cuts(totals, order.max_tokens)])
 
+    def _count_batches(self, window: Window) -> int:
+        return len(self.cut(window, map(self._snapshot.index, window.blocks)).offsets) - 1
+
     def _group(self, blocks: list[Block], seed: int) -> list[Window]:
         numbers = np.arange(len(blocks))
         if self.order.shuffle:
             _shuffle(numbers, seed)
-        count = -(-len(blocks) // self.order.window_blocks)
+        # A joined block is as large as two others at least.
+        weight = len(blocks) + sum(block.is_joined for block in blocks)
+        count = min(-(-weight // self.order.window_blocks), len(blocks))
         return [
             Window([blocks[number] for number in part], mix(seed, window))
             for window, part in enumerate(np.array_split(numbers, count) if count else [])
         ]
 
-    def _describe(self, block: Block, index: ExampleIndex) -> tuple[Array, Array, Array]:
-        """Of each example served: its tokens, if it opens a request, and if it is wanted."""
+    def _describe(self, index: ExampleIndex) -> tuple[Array, Array, Array]:
+        """Each example's tokens, whether it opens a request, and whether it is wanted."""
         order = self.order
         start, stop = order.times
         wanted = np.ones(len(index.time), bool)
@@ -145,8 +150,7 @@ class EpochPlan:
         if order.domains is not None:
             wanted &= np.isin(index.domain, [hash_id(domain) for domain in order.domains])
         tokens = index.tokens(self._snapshot.schema.extra_tokens, order.max_units)
-        served = slice(None) if block.days == block.entry.days else block.serves(index.day)
-        return tokens[served], index.first[served], wanted[served]
+        return tokens, index.first, wanted
 
 
 def _range_holding(offsets: Array, place: int) -> int:
@@ -155,7 +159,7 @@ def _range_holding(offsets: Array, place: int) -> int:
 
 @njit(cache=True, nogil=True)
 def _shuffle(values: Array, seed: int) -> None:
-    """Fisher and Yates's, on our own hash: NumPy's order may change with its release."""
+    """Shuffles in place by our own hash, since NumPy's order may change with its release."""
     for place in range(len(values) - 1, 0, -1):
         other = (mix(seed, place) >> 32 & 0xFFFFFFFF) * (place + 1) >> 32
         values[place], values[other] = values[other], values[place]
@@ -206,7 +210,7 @@ def _even_cuts(totals: Array, budget: int) -> Array:
 
 @njit(cache=True, nogil=True)
 def _greedy_cuts(totals: Array, budget: int) -> Array:
-    """An example that is over the budget by itself gets a batch of its own."""
+    """Where to cut so that each batch is as full as it may be. An oversize example stands alone."""
     cuts = np.empty(len(totals), np.int64)
     cuts[0] = count = at = 0
     while at < len(totals) - 1:

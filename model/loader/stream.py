@@ -8,16 +8,19 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 from ctxunits.model.loader.plan import Cuts, EpochPlan, Place, Window
 from ctxunits.pipelines.shards.gather import Gatherer
+from ctxunits.pipelines.shards.reader import Fetched
 from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.batch import Batch
 
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
+_Downloads = list[list[Future[Fetched]]]
+"""For each block of a window, those of its parts."""
 
 _BATCHES_AHEAD = 2
 """For each thread."""
-_DOWNLOADS = 4
+_DOWNLOADS = 8
 _BATCHES_UNCHECKED = 32
 """How long a window in memory may outlive its files, which `forget` removes."""
 
@@ -45,7 +48,7 @@ def stream_batches(
     def gather(window: Future[_OpenWindow], place: Place) -> Result:
         gatherer, cuts = window.result()
         if place.batch % _BATCHES_UNCHECKED == 0:
-            for name in {block.manifest.name for block in plan.windows[place.window].blocks}:
+            for name in {b.parts[-1].manifest.name for b in plan.windows[place.window].blocks}:
                 snapshot.store.require_set(name)
         return finish(gatherer.batch(cuts.batch(place.batch)))
 
@@ -80,7 +83,7 @@ class _Windows:
         self._downloads, self._workers = downloads, workers
         self._lanes: dict[int, Place] = {}
         self._open: dict[int, Future[_OpenWindow]] = {}
-        self._fetched: dict[int, list[Future[bytes]]] = {}
+        self._fetched: dict[int, _Downloads] = {}
 
     def enter(self, place: Place) -> Future[_OpenWindow]:
         before = self._lanes.get(place.lane)
@@ -96,20 +99,19 @@ class _Windows:
             self._fetched = {key: self._fetch(key) for key in following if key is not None}
         return self._open[place.window]
 
-    def _fetch(self, window: int) -> list[Future[bytes]]:
+    def _fetch(self, window: int) -> _Downloads:
         return self._fetched.get(window) or [
-            self._downloads.submit(self._snapshot.fetch, block)
+            [self._downloads.submit(self._snapshot.fetch, part) for part in block.parts]
             for block in self._plan.windows[window].blocks
         ]
 
-    def _decode(self, window: Window, fetched: list[Future[bytes]]) -> _OpenWindow:
-        snapshot = self._snapshot
-        timelines = [
-            snapshot.timelines(block, data.result())
-            for block, data in zip(window.blocks, fetched, strict=True)
-        ]
+    def _decode(self, window: Window, downloads: _Downloads) -> _OpenWindow:
+        snapshot, blocks = self._snapshot, window.blocks
+        fetched = [[download.result() for download in of_block] for of_block in downloads]
         rules = replace(snapshot.rules, max_units=self._plan.order.max_units)
-        return _OpenWindow(Gatherer(timelines, snapshot.schema, rules), self._plan.cut(window))
+        gatherer = Gatherer([*map(snapshot.joined, blocks, fetched)], snapshot.schema, rules)
+        examples, offsets = self._plan.cut(window, map(snapshot.index, blocks, fetched))
+        return _OpenWindow(gatherer, Cuts(gatherer.indexed[examples], offsets))
 
 
 class _Inline(Executor):

@@ -11,9 +11,11 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from ctxunits.pipelines.shards.columns import NEVER, Stack
+from ctxunits.pipelines.shards.columns import NEVER
 from ctxunits.pipelines.shards.derived import NO_LAST_UNIT
-from ctxunits.pipelines.shards.hashing import hash_id, hash_ids
+from ctxunits.pipelines.shards.hashing import hash_id
+from ctxunits.pipelines.shards.join import Joined
+from ctxunits.pipelines.shards.outline import FOLDED_ACTION, FOLDED_ROWS
 from ctxunits.pipelines.shards.runs import offsets_of
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.config.base import SECOND
@@ -26,27 +28,40 @@ _ALL, _OWN, _NAMED = 0, 1, 2
 
 
 def count_activity(
-    timelines: Timelines, actions: Sequence[str], activity: Activity
+    timelines: Timelines | Joined,
+    actions: Sequence[str],
+    activity: Activity,
+    wanted: NDArray[np.bool_] | None = None,
 ) -> NDArray[np.float32]:
-    """A row of whole numbers for each unit."""
-    units, items = timelines.units, timelines.items
-    users = hash_ids(units["user_id"])
+    """A row of whole numbers for each unit, or for each that is `wanted`.
+
+    Some of the timelines' parts may be outlines, whose folded rows count from their unit's `known`.
+    That is exact for units of later days, which are all that may be wanted then.
+    """
+    joined = timelines if isinstance(timelines, Joined) else Joined.of(timelines)
+    units, items = joined.units, joined.items
+    users = units.hashes("user_id")
     starts_user = users == MISSING_ID
     starts_user[1:] |= users[1:] != users[:-1]
     starts_user[:1] = True
 
-    of_units, of_items = Stack([units]), Stack([items])
-    lengths = of_units.numbers("rows", np.int64)
-    events = of_units.numbers("event", np.bool_).repeat(lengths)
-    shown = of_items.numbers("time", np.int64)
-    shown[events | of_items.numbers("candidate", np.bool_)] = NEVER
+    lengths, events = units.numbers("rows", np.int64), units.numbers("event", np.bool_)
+    shown = items.numbers("time", np.int64)
+    shown[events.repeat(lengths) | items.numbers("candidate", np.bool_)] = NEVER
+    folded = np.zeros((1 + len(actions), len(users) if FOLDED_ROWS in units else 0), np.int32)
+    if folded.size:
+        folded[0] = units.numbers(FOLDED_ROWS, np.int32) * ~events
+        for tally, action in zip(folded[1:], actions, strict=True):
+            tally[:] = units.numbers(FOLDED_ACTION + action, np.int32)
     counts: NDArray[np.float32] = _count(
-        np.append(np.flatnonzero(starts_user), len(units)),
-        of_units.numbers("time", np.int64),
-        of_units.numbers("known", np.int64),
-        hash_ids(units["domain"]),
+        np.append(np.flatnonzero(starts_user), len(users)),
+        np.arange(len(users)) if wanted is None else np.flatnonzero(wanted),
+        units.numbers("time", np.int64),
+        units.numbers("known", np.int64),
+        units.hashes("domain"),
         offsets_of(lengths),
-        (shown, *(of_items.numbers(f"action.{action}", np.int64, NEVER) for action in actions)),
+        (shown, *(items.numbers(f"action.{action}", np.int64, NEVER) for action in actions)),
+        folded,
         np.array(activity.windows, np.int64),
         np.array([hash_id(domain) for domain in activity.domains], np.int64),
     )
@@ -56,46 +71,68 @@ def count_activity(
 @njit(cache=True, nogil=True)
 def _count(
     user_offsets: Ints,
+    wanted: Ints,
     times: Ints,
     known: Ints,
     domains: Ints,
     row_offsets: Ints,
     stamps: tuple[Ints, ...],
+    folded: NDArray[np.int32],
     windows: Ints,
     named: Ints,
 ) -> NDArray[np.float32]:
-    """`stamps` has when each row was shown, and then when each action on it became known."""
+    """The counts of the wanted units.
+
+    `stamps` has when each row was shown, and then when each action on it became known.
+    """
     width = len(windows) * len(stamps)
-    counts = np.zeros((len(times), (_NAMED + len(named)) * width + 1), np.float32)
-    longest = windows.max()
+    counts = np.zeros((len(wanted), (_NAMED + len(named)) * width + 1), np.float32)
+    longest, end = windows.max(), 0
     for user in range(len(user_offsets) - 1):
-        first, stop = user_offsets[user], user_offsets[user + 1]
+        first, stop, begin = user_offsets[user], user_offsets[user + 1], end
+        while end < len(wanted) and wanted[end] < stop:
+            end += 1
+        if begin == end:
+            continue
         # A timeline is in order of `known`, which for an event is later than its time.
-        order = first + np.argsort(times[first:stop], kind="mergesort")
-        moments = times[order]
+        rows = begin + np.argsort(times[wanted[begin:end]], kind="mergesort")
+        moments = times[wanted[rows]]
+        first += np.searchsorted(known[first:stop], moments[0] - longest)
 
         last = first - 1
-        for unit in order:
-            while last + 1 < stop and known[last + 1] < times[unit]:
+        for moment, row in enumerate(rows):
+            while last + 1 < stop and known[last + 1] < moments[moment]:
                 last += 1
-            gap = times[unit] - known[last] if last >= first else NEVER
-            counts[unit, -1] = gap // SECOND if gap <= longest else NO_LAST_UNIT
-        if stop - first == 1:
-            continue
+            gap = moments[moment] - known[last] if last >= first else NEVER
+            counts[row, -1] = gap // SECOND if gap <= longest else NO_LAST_UNIT
 
-        for domain in np.unique(domains[first:stop]):
-            members = first + np.flatnonzero(domains[first:stop] == domain)
-            tallies = _tally(moments, members, known, row_offsets, stamps, windows)
-            for moment, unit in enumerate(order):
+        members, waiting = np.arange(first, last + 1), last + 1 - first
+        while waiting:
+            domain = domains[members[0]]
+            own, waiting = _take_domain(members[:waiting], domains, domain)
+            tallies = _tally(moments, own, known, row_offsets, stamps, folded, windows)
+            for moment, row in enumerate(rows):
                 for cell in range(width):
                     tally = tallies[moment, cell]
-                    counts[unit, _ALL * width + cell] += tally
-                    if domains[unit] == domain:
-                        counts[unit, _OWN * width + cell] = tally
-            for group in np.flatnonzero(named == domain):
-                start = (_NAMED + group) * width
-                counts[order, start : start + width] = tallies[:-1]
+                    counts[row, _ALL * width + cell] += tally
+                    if domains[wanted[row]] == domain:
+                        counts[row, _OWN * width + cell] = tally
+            for group in range(len(named)):
+                if named[group] == domain:
+                    start = (_NAMED + group) * width
+                    counts[rows, start : start + width] = tallies[:-1]
     return counts
+
+
+@njit(inline="always")
+def _take_domain(members: Ints, domains: Ints, domain: int) -> tuple[Ints, int]:
+    """The members of one domain, and how many others there are, which move to the front."""
+    own, taken, left = np.empty_like(members), 0, 0
+    for place in range(len(members)):
+        unit = own[taken] = members[left] = members[place]
+        taken += domains[unit] == domain
+        left = place + 1 - taken
+    return own[:taken], left
 
 
 @njit
@@ -105,6 +142,7 @@ def _tally(
     known: Ints,
     row_offsets: Ints,
     stamps: tuple[Ints, ...],
+    folded: NDArray[np.int32],
     windows: Ints,
 ) -> NDArray[np.int32]:
     """What these units add to each window at each of the sorted moments.
@@ -120,7 +158,10 @@ def _tally(
         enters = _first_after(moments, known[unit], enters)
         for window, span in enumerate(windows):
             leaves[window] = _first_after(moments, known[unit] + span, leaves[window])
-        for kind in range(kinds):
+            for kind in range(kinds if folded.size and enters < leaves[window] else 0):
+                tallies[enters, window * kinds + kind] += folded[kind, unit]
+                tallies[leaves[window], window * kinds + kind] -= folded[kind, unit]
+        for kind in range(kinds if row_offsets[unit] < row_offsets[unit + 1] else 0):
             of_kind = stamps[kind]
             for row in range(row_offsets[unit], row_offsets[unit + 1]):
                 if of_kind[row] == NEVER:

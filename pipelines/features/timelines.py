@@ -38,20 +38,27 @@ def featurize(timelines: Timelines, config: Config, counts: ItemCounts | None) -
 
 
 def encode_timelines(timelines: Timelines, config: Config) -> Timelines:
-    """Each row by itself, so encoded timelines can be kept, cut and joined."""
+    """Encodes the logged features, each row by itself, so the result can be cut and joined."""
     features = config.features
     units = encode_features(timelines.units, {**features.context, **features.user})
     return Timelines(units, encode_features(timelines.items, features.item))
 
 
-def add_derived(timelines: Timelines, config: Config, counts: ItemCounts | None) -> Timelines:
+def add_derived(
+    timelines: Timelines,
+    config: Config,
+    counts: ItemCounts | None,
+    activity: NDArray[np.float32] | None = None,
+) -> Timelines:
+    """Adds the derived features. Timelines that lack their earlier units need `activity` given."""
     units, items, derived = timelines.units, timelines.items, config.features.derived
     if derived.clock:
         hours, weekdays = hour_and_weekday(units["time"].to_numpy(), config.timezone)
         units = units.append_column(f"feature.{HOUR_OF_DAY.name}", pa.array(hours))
         units = units.append_column(f"feature.{WEEKDAY.name}", pa.array(weekdays))
     if derived.activity:
-        activity = count_activity(timelines, config.action_names, derived.activity)
+        if activity is None:
+            activity = count_activity(timelines, config.action_names, derived.activity)
         units = units.append_column(f"feature.{ACTIVITY}", fixed_lists(activity))
     if derived.item_statistics:
         tallies = _item_statistics(timelines, counts, len(config.action_names))

@@ -10,8 +10,8 @@ from ctxunits.pipelines.lake import names
 from ctxunits.pipelines.lake.files import Lake, Listing
 from ctxunits.pipelines.lake.records import DayRecord, ForgottenUsers, Records, read_record
 from ctxunits.pipelines.lake.units_table import UnitsFile, UnitsTable, describe_file
-from ctxunits.pipelines.shards.manifest import Manifest, Pointer, ShardEntry, Span
-from ctxunits.pipelines.shards.reader import read_span
+from ctxunits.pipelines.shards.manifest import Manifest, Pointer, ShardEntry
+from ctxunits.pipelines.shards.reader import read_spans
 from ctxunits.schemas.errors import ConfigError, DamagedFile
 
 Content = TypeVar("Content")
@@ -101,11 +101,7 @@ def check_file(lake: Lake, file: str | ShardEntry) -> Damage:
 
     def read(_: str) -> None:
         if isinstance(file, ShardEntry):
-            for span in (part for block in file.blocks for part in vars(block).values()):
-                if isinstance(span, Span):
-                    read_span(lake.store, file, span)
-        elif path in names.DOCUMENTS:
-            lake.read_json(path, dict)
+            read_spans(lake.store, file, file.spans)
         else:
             lake.check_parquet(path)
 

@@ -68,7 +68,12 @@ def inspect_set(store: ShardStore, users: Users, name: str) -> set[str] | None:
     """Returns the days of a shard set, or None if it holds one of the users or cannot be read."""
     try:
         shards = store.manifest(name).shards
-        blocks = (read_block(store, shard, block) for shard in shards for block in shard.blocks)
+        blocks = (
+            read_block(store, shard, block)
+            for shard in shards
+            for block in shard.blocks
+            if any(block.hashes[0] <= user <= block.hashes[1] for user in users)
+        )
         if any(_of_users(block.units, users).any() for block in blocks):
             return None
     except InputError:

@@ -8,12 +8,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ctxunits.pipelines.shards.catalog import build_catalog
-from ctxunits.pipelines.shards.columns import Stack, is_scalar, vectors
+from ctxunits.pipelines.shards.columns import Stack, is_scalar, plain, vectors
 from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.timelines import Timelines
+from ctxunits.schemas.derived import ITEM_STATISTICS
 from ctxunits.schemas.features import Feature, FeatureSchema
 
 UNITS, ITEMS, CATALOG = "units.parquet", "items.parquet", "catalog.parquet"
+HISTORY_PREFIX = "history."
+"""Of the members of a block's copy for later days."""
+
+_OF_TARGETS = ("day", "closed", "delay", f"feature.{ITEM_STATISTICS}")
 
 _UNIT_TYPES = {
     "user_id": pa.string(),
@@ -60,24 +65,37 @@ def encode_block(block: Timelines, schema: FeatureSchema) -> dict[str, bytes]:
     }
 
 
-def decode_block(members: Mapping[str, pa.Buffer]) -> Timelines:
-    """Columns of the catalog come back as dictionaries over it."""
-    stored = from_parquet(members[UNITS], dictionaries=["user_id", "domain"])
+def as_history(block: Timelines) -> Timelines:
+    """The block without the columns that only targets use."""
+    tables = (block.units, block.items)
+    return Timelines(
+        *(t.select([n for n in t.column_names if n not in _OF_TARGETS]) for t in tables)
+    )
+
+
+def decode_block(members: Mapping[str, pa.Buffer], *, history_only: bool = False) -> Timelines:
+    """A block's timelines, in which the catalog's columns are dictionaries over it.
+
+    `history_only` leaves out what `as_history` does.
+    """
+    members = {name.removeprefix(HISTORY_PREFIX): data for name, data in members.items()}
+    without = _OF_TARGETS if history_only else ()
+    stored = from_parquet(members[UNITS], ["user_id", "domain"], without)
     units = _columns(stored)
     units["known"] = pc.add(units["known"], units["time"])
 
-    items = _columns(from_parquet(members[ITEMS]))
+    items = _columns(from_parquet(members[ITEMS], without=without))
     items["time"] = pc.add(items["time"], _unit_times(stored))
     for name in _later_times(pa.table(items)):
         items[name] = pc.add(items[name], items["time"])
     entries = items.pop("entry")
-    for name, values in _columns(from_parquet(members[CATALOG])).items():
+    for name, values in _columns(from_parquet(members[CATALOG], without=without)).items():
         items[name] = pa.DictionaryArray.from_arrays(entries, values, safe=False)
     return Timelines(pa.table(units), pa.table(items))
 
 
 def to_parquet(table: pa.Table, encodings: Mapping[str, str]) -> bytes:
-    """Other columns get Parquet's dictionary, which also packs runs and small ranges."""
+    """The table as a Parquet file. Columns not in `encodings` get a dictionary."""
     encodings = dict(encodings)
     dictionaries = []
     for field in table.schema:
@@ -108,14 +126,19 @@ def to_parquet(table: pa.Table, encodings: Mapping[str, str]) -> bytes:
     return data
 
 
-def from_parquet(data: pa.Buffer, dictionaries: Collection[str] = ()) -> pa.Table:
+def from_parquet(
+    data: pa.Buffer, dictionaries: Collection[str] = (), without: Collection[str] = ()
+) -> pa.Table:
     file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=dictionaries, pre_buffer=False)
-    return file.read(use_threads=False)
+    if not without:
+        return file.read(use_threads=False)
+    leaves = (n for n, path in enumerate(file.reader.column_paths) if path[0] not in without)
+    return file.reader.read_all(list(leaves), use_threads=False)
 
 
 def _fixed(table: pa.Table, types: Mapping[str, pa.DataType]) -> dict[str, pa.ChunkedArray]:
     names = table.schema.names
-    return {name: _plain(table[name]).cast(types[name]) for name in types if name in names}
+    return {name: plain(table[name]).cast(types[name]) for name in types if name in names}
 
 
 def _features(table: pa.Table, features: list[Feature]) -> dict[str, pa.Array]:
@@ -124,14 +147,14 @@ def _features(table: pa.Table, features: list[Feature]) -> dict[str, pa.Array]:
         name = f"feature.{feature.name}"
         if name not in table.schema.names:
             continue
-        column = _plain(table[name])
+        column = plain(table[name])
         if is_scalar(feature):
             columns[name] = column.cast(pa.float32() if feature.kind == "numeric" else pa.int64())
         elif feature.kind in ("ids", "text"):
             columns[name] = column.cast(pa.list_(pa.int64()))
             if feature.weighted:
                 weights = f"weights.{feature.name}"
-                columns[weights] = _plain(table[weights]).cast(pa.list_(pa.float32()))
+                columns[weights] = plain(table[weights]).cast(pa.list_(pa.float32()))
         elif feature.kind == "vector":
             columns[name] = _fixed_lists(vectors(column, feature.width))
         else:
@@ -159,16 +182,8 @@ def _columns(table: pa.Table) -> dict[str, pa.Array]:
     return columns
 
 
-def _plain(column: pa.ChunkedArray) -> pa.Array:
-    chunks = [
-        chunk.dictionary_decode() if pa.types.is_dictionary(chunk.type) else chunk
-        for chunk in column.chunks
-    ]
-    return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
-
-
 def _narrow(numbers: Array) -> Array:
-    """Counts compress far better as integers."""
+    """The numbers as int32 if they are all whole, since counts compress far better so."""
     whole = np.all(np.abs(numbers) < 2**31) and np.array_equal(numbers, np.rint(numbers))
     return numbers.astype(np.int32 if whole else np.float32)
 

@@ -37,16 +37,29 @@ Column = Array | Coded
 class Stack:
     """Tables laid end to end, and then put in `order`. A column that one lacks is null there."""
 
-    def __init__(self, tables: Sequence[pa.Table], order: Array | None = None) -> None:
+    def __init__(self, tables: Sequence[pa.Table], order: Array | Runs | None = None) -> None:
         self._tables = tables
+        self._names = [set(table.schema.names) for table in tables]
         self._order = order
 
+    def __contains__(self, name: str) -> bool:
+        return any(name in names for names in self._names)
+
+    def take(self, rows: Array) -> "Stack":
+        """The same tables, with only these rows of the present order."""
+        order = self._order.row_numbers() if isinstance(self._order, Runs) else self._order
+        return Stack(self._tables, rows if order is None else order[rows])
+
     def numbers(self, name: str, dtype: DTypeLike, missing: float = 0) -> Array:
+        if name not in self and self._order is not None:
+            size = self._order.total if isinstance(self._order, Runs) else len(self._order)
+            return _numbers([pa.nulls(size)], dtype, missing)
         return self._arrange(_numbers(self._chunks(name), dtype, missing))
 
     def hashes(self, name: str) -> Array:
+        """The hash of each text. A column of int64 is taken to be hashed already."""
         chunks = self._chunks(name)
-        if len(chunks) == 1 and not pa.types.is_dictionary(chunks[0].type):
+        if len(chunks) == 1 and _is_plain_text(chunks[0]):
             return self._arrange(hash_ids(chunks[0]))
         return self._arrange(_numbers([*map(_hashed, chunks)], np.int64, MISSING_ID))
 
@@ -91,12 +104,23 @@ class Stack:
 
     def _chunks(self, name: str) -> list[pa.Array]:
         chunks: list[pa.Array] = []
-        for table in self._tables:
-            chunks += table[name].chunks if name in table.schema.names else [pa.nulls(len(table))]
+        for table, names in zip(self._tables, self._names, strict=True):
+            chunks += table[name].chunks if name in names else [pa.nulls(len(table))]
         return chunks
 
     def _arrange(self, column: Array) -> Array:
+        if isinstance(self._order, Runs):
+            return copy_runs(column, self._order)
         return column if self._order is None else column[self._order]
+
+
+def plain(column: pa.ChunkedArray) -> pa.Array:
+    """The column as one array, with any dictionary decoded."""
+    chunks = [
+        chunk.dictionary_decode() if pa.types.is_dictionary(chunk.type) else chunk
+        for chunk in column.chunks or [pa.array([], column.type)]
+    ]
+    return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
 
 
 def is_scalar(feature: Feature) -> bool:
@@ -139,8 +163,14 @@ def _scalar_type(feature: Feature) -> tuple[DTypeLike, float]:
     return (np.int64, MISSING_ID) if feature.kind == "categorical" else (np.float32, np.nan)
 
 
+def _is_plain_text(column: pa.Array) -> bool:
+    return not pa.types.is_dictionary(column.type) and column.type != pa.int64()
+
+
 def _hashed(texts: pa.Array) -> pa.Array:
-    if not pa.types.is_dictionary(texts.type):
+    if texts.type == pa.int64():
+        return texts
+    if _is_plain_text(texts):
         return pa.array(hash_ids(texts))
     if len(texts.dictionary) > len(texts):
         return pa.array(hash_ids(texts.dictionary_decode()))

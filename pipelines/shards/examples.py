@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from ctxunits.pipelines.shards.history import UnitArrays, first_at_least
-from ctxunits.pipelines.shards.runs import Array, allocate
+from ctxunits.pipelines.shards.history import UnitArrays
+from ctxunits.pipelines.shards.runs import Array, allocate, first_at_least
 from ctxunits.pipelines.shards.visibility import ItemArrays
 
 NOT_SHOWN = -1

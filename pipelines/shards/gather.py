@@ -12,6 +12,7 @@ from ctxunits.pipelines.shards.columns import NEVER, Coded, Values, decode, take
 from ctxunits.pipelines.shards.derived import count_history, stored_schema, with_rates
 from ctxunits.pipelines.shards.examples import NOT_SHOWN, find_examples
 from ctxunits.pipelines.shards.history import UnitArrays
+from ctxunits.pipelines.shards.join import Joined
 from ctxunits.pipelines.shards.runs import AHEAD, Array, Runs, copy_runs, prefetch
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.shards.visibility import ItemArrays, Selection
@@ -28,15 +29,19 @@ class Gatherer:
 
     def __init__(
         self,
-        timelines: Timelines | Sequence[Timelines],
+        timelines: Timelines | Joined | Sequence[Timelines | Joined],
         schema: FeatureSchema,
         rules: ExampleRules,
     ) -> None:
-        parts = [timelines] if isinstance(timelines, Timelines) else timelines
+        joined = Joined.of(timelines)
         self.schema = schema
-        self.units = units = UnitArrays([part.units for part in parts], rules)
-        self.items = items = ItemArrays([part.items for part in parts], units, schema.actions)
+        self.units = units = UnitArrays(joined, rules)
+        self.items = items = ItemArrays(joined.items, units, schema.actions)
         self.examples = find_examples(units, items)
+        self.indexed: Array = np.arange(len(self))
+        """The examples' numbers, in the order in which the indexes of the parts list them."""
+        if joined.order is not None:
+            self.indexed = np.argsort(joined.order[self.examples.units], kind="stable")
 
         stored = stored_schema(schema)
         self._unit_features = {

@@ -1,17 +1,22 @@
 """Which units are in a target's history. What shows within them is for `visibility` to say."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numba import njit
 
-from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.hashing import hash_id
-from ctxunits.pipelines.shards.runs import AHEAD, Array, offsets_of, prefetch
-from ctxunits.pipelines.shards.timelines import ExampleRules
+from ctxunits.pipelines.shards.join import Joined
+from ctxunits.pipelines.shards.runs import (
+    AHEAD,
+    Array,
+    first_at_least,
+    offsets_of,
+    prefetch,
+    rows_of,
+)
+from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.schemas.features import MISSING_ID
 
 NO_DAY = np.iinfo(np.int32).min
@@ -29,11 +34,12 @@ class Histories(NamedTuple):
 
 
 class UnitArrays:
-    """The units of one or more tables, end to end. No history reaches from one into another."""
+    """The columns of some timelines' units that decide their histories."""
 
-    def __init__(self, tables: Sequence[pa.Table], rules: ExampleRules) -> None:
+    def __init__(self, timelines: Timelines | Joined, rules: ExampleRules) -> None:
+        joined = timelines if isinstance(timelines, Joined) else Joined.of(timelines)
         self.rules = rules
-        self.columns = Stack(tables)
+        self.columns = joined.units
         self.users = self.columns.hashes("user_id")
         self.domains = self.columns.hashes("domain")
         self.times = self.columns.numbers("time", np.int64)
@@ -44,7 +50,7 @@ class UnitArrays:
 
         opens = self.users == MISSING_ID
         opens[1:] |= self.users[1:] != self.users[:-1]
-        opens[offsets_of(np.array([len(table) for table in tables if len(table)], int))[:-1]] = True
+        opens[joined.breaks[joined.breaks < len(opens)]] = True
         self.firsts: Array = np.maximum.accumulate(np.where(opens, np.arange(len(opens)), 0))
         """The first unit of each unit's timeline."""
 
@@ -60,9 +66,31 @@ class UnitArrays:
         starts, stops = _reach(
             targets, self.firsts, self.times, self.known, span, rules.lookback_ms
         )
-        if not rules.domain_caps:
-            return Histories(np.arange(len(targets) + 1), starts, stops)
-        return Histories(*_capped(starts, stops, *self._cap_groups, rules.max_units))
+        return self._within_caps(starts, stops)
+
+    def tails(self, time: int, window: int) -> Array:
+        """The units that can matter to a target from `time` on, or to a count over `window`.
+
+        A unit that has left its user's history never comes back, so of the earlier units those
+        are the history at that very time, and any that became known within the window.
+        """
+        kept = np.where(self.users == MISSING_ID, self.days != NO_DAY, self.known >= time - window)
+        firsts = np.flatnonzero(self.firsts == np.arange(len(kept)))
+        firsts = firsts[self.users[firsts] != MISSING_ID]
+        starts, stops = (
+            firsts + np.bincount(self.firsts[self.known < limit], minlength=len(kept))[firsts]
+            for limit in (time - self.rules.lookback_ms, time)
+        )
+        if not self.rules.domain_caps:
+            starts = np.maximum(starts, stops - self.rules.max_units)
+        _, starts, stops = self._within_caps(starts, stops)
+        kept[rows_of(starts, stops - starts)] = True
+        return np.flatnonzero(kept)
+
+    def _within_caps(self, starts: Array, stops: Array) -> Histories:
+        if not self.rules.domain_caps:
+            return Histories(np.arange(len(starts) + 1), starts, stops)
+        return Histories(*_capped(starts, stops, *self._cap_groups, self.rules.max_units))
 
     @cached_property
     def _cap_groups(self) -> tuple[Array, Array, Array]:
@@ -126,15 +154,3 @@ def _capped(
             run_starts[at] = unit
         offsets[row] = at
     return offsets - at, run_starts[at:], run_stops[at:]
-
-
-@njit(cache=True, nogil=True)
-def first_at_least(values: Array, start: int, stop: int, least: int) -> int:
-    """Where `least` belongs among the sorted `values[start:stop]`."""
-    while start < stop:
-        middle = (start + stop) // 2
-        if values[middle] < least:
-            start = middle + 1
-        else:
-            stop = middle
-    return start

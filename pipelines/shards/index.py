@@ -1,8 +1,9 @@
 """What a block tells of itself before it is read: its examples' sizes, and its request ids."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import date, timedelta
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.examples import NOT_SHOWN, Examples, find_examples
 from ctxunits.pipelines.shards.history import UnitArrays
 from ctxunits.pipelines.shards.manifest import DayCounts
+from ctxunits.pipelines.shards.outline import FOLDED_ROWS
 from ctxunits.pipelines.shards.runs import Array, offsets_of
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.shards.visibility import ItemArrays
@@ -25,7 +27,7 @@ _BITS_PER_REQUEST, _PROBES = 12, 5
 
 @dataclass(frozen=True)
 class ExampleIndex:
-    """A row for each of a block's examples, in the gather's order."""
+    """A row for each of a block's examples, in the order of its units."""
 
     time: Array  # int64
     day: Array  # int32: days since 1970
@@ -43,6 +45,9 @@ class ExampleIndex:
         tokens: Array = items + self.candidates + (units + 1) * extra_tokens
         return tokens
 
+    def take(self, rows: Array) -> Self:
+        return type(self)(*(column[rows] for column in vars(self).values()))
+
     def encode(self) -> bytes:
         deltas = dict.fromkeys(["time", "history_units", "history_items"], "DELTA_BINARY_PACKED")
         return to_parquet(pa.table(vars(self)), deltas)
@@ -52,31 +57,68 @@ class ExampleIndex:
         table = from_parquet(data)
         return cls(*(table[field.name].to_numpy() for field in fields(cls)))
 
+    @classmethod
+    def end_to_end(cls, indexes: Sequence[Self]) -> Self:
+        if len(indexes) == 1:
+            return indexes[0]
+        return cls(*map(np.concatenate, zip(*(vars(i).values() for i in indexes), strict=True)))
+
+
+class HistorySizes(NamedTuple):
+    """What the index says of a history, for each of some units. All are int32."""
+
+    units: Array
+    items: Array
+    widest: Array
+
+
+def history_sizes(units: UnitArrays, items: ItemArrays, targets: Array) -> HistorySizes:
+    """The sizes of these units' histories, with the rows that an outline has folded away."""
+    histories, rows = units.histories(targets), np.diff(items.shown_offsets)
+    counted, shown = items.sizes(histories, units.times[targets])
+    if FOLDED_ROWS in units.columns:
+        folded = units.columns.numbers(FOLDED_ROWS, np.int64)
+        before = offsets_of(folded)
+        of_runs = offsets_of(before[histories.stops] - before[histories.starts])
+        shown, rows = shown + np.diff(of_runs[histories.offsets]), rows + folded
+    # A running maximum that starts afresh with each timeline, whose number is in the high bits.
+    widest = np.maximum.accumulate(units.firsts << 32 | rows)[targets] & 0xFFFFFFFF
+    return HistorySizes(*(column.astype(np.int32) for column in (counted, shown, widest)))
+
 
 def index_block(
-    block: Timelines, actions: tuple[str, ...], rules: ExampleRules
+    block: Timelines, actions: Sequence[str], rules: ExampleRules, sizes: HistorySizes | None = None
 ) -> tuple[ExampleIndex, dict[str, DayCounts]]:
-    units = UnitArrays([block.units], rules)
-    items = ItemArrays([block.items], units, actions)
+    """The block's index, and its counts by day.
+
+    A block that does not hold its histories needs their `sizes`, with a row for each unit.
+    """
+    units = UnitArrays(block, rules)
+    # When an action became known changes nothing here.
+    items = ItemArrays(Stack([block.items]), units, ())
     examples = find_examples(units, items)
     targets = examples.units
-    times = units.times[targets]
-    history_units, history_items = items.sizes(units.histories(targets), times)
     index = ExampleIndex(
-        time=times,
-        day=units.days[targets],
-        domain=units.domains[targets],
-        first=np.diff(targets, prepend=-1) > 0,
-        candidates=np.diff(examples.offsets).astype(np.int32),
-        history_units=history_units.astype(np.int32),
-        history_items=history_items.astype(np.int32),
-        widest=items.widest[targets],
+        units.times[targets],
+        units.days[targets],
+        units.domains[targets],
+        np.diff(targets, prepend=-1) > 0,
+        np.diff(examples.offsets).astype(np.int32),
+        *(history_sizes(units, items, targets) if sizes is None else (c[targets] for c in sizes)),
     )
-    return index, _count_days(index, examples, items, actions)
+    return index, _count_days(index, examples, items, actions) if len(targets) else {}
+
+
+def sizes_of_units(block: Timelines, index: ExampleIndex) -> HistorySizes:
+    """What the block's index says of each unit's history, and 0 for those that are no target."""
+    sizes = np.zeros((3, len(block.units)), np.int32)
+    of_examples = np.stack([index.history_units, index.history_items, index.widest])
+    sizes[:, block.units["day"].is_valid().to_numpy()] = of_examples[:, index.first]
+    return HistorySizes(*sizes)
 
 
 def _count_days(
-    index: ExampleIndex, examples: Examples, items: ItemArrays, actions: tuple[str, ...]
+    index: ExampleIndex, examples: Examples, items: ItemArrays, actions: Sequence[str]
 ) -> dict[str, DayCounts]:
     shown = examples.shown_rows != NOT_SHOWN
     closed = items.closed[examples.shown_rows]

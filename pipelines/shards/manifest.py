@@ -5,12 +5,22 @@ Days are ISO text, and paths are relative to the lake.
 
 from dataclasses import asdict, dataclass, field
 from operator import add
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from ctxunits.pipelines.shards.timelines import ExampleRules
 from ctxunits.schemas.features import FeatureSchema
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 had only sets that stand alone, and none of the fields that have a default here."""
+
+Hashes = tuple[int, int]
+"""The least and the greatest of a range of users' hashes."""
+ALL_HASHES = (-(2**63), 2**63 - 1)
+
+
+def share_of(hashes: Hashes) -> float:
+    """The share of all hashes that a range has."""
+    return (hashes[1] - hashes[0] + 1) / 2**64
 
 
 @dataclass(frozen=True)
@@ -44,12 +54,17 @@ class Span:
 
 @dataclass(frozen=True)
 class BlockEntry:
-    """Where one sample of a shard lies. Its three spans are read apart, and cover all its bytes."""
+    """Where one sample of a shard lies. Its spans can be read apart."""
 
     index: Span
     requests: Span
     data: Span
     days: tuple[str, ...]
+    hashes: Hashes = ALL_HASHES
+    repeated: int = 0
+    """How many of a base's first units here are copies, from the blocks before."""
+    history: Span | None = None
+    """A lighter copy of a layer's block for later days, with no candidates."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,17 @@ class ShardEntry:
     blocks: tuple[BlockEntry, ...]
     days: dict[str, DayCounts]
     domains: tuple[str, ...]
+    outline: Span | None = None
+    newest: int = 2**63 - 1
+    """When the last of its units became known."""
+    memory: int = 0
+    """The bytes of its blocks' tables in memory."""
+
+    @property
+    def spans(self) -> list[Span]:
+        """All its spans in order. Together they cover every byte."""
+        of_blocks = (s for b in self.blocks for s in (b.index, b.requests, b.data, b.history))
+        return [span for span in (*of_blocks, self.outline) if span]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -71,20 +97,62 @@ class ShardEntry:
                 Span(**block["requests"]),
                 Span(**block["data"]),
                 tuple(block["days"]),
+                tuple(block.get("hashes", ALL_HASHES)),
+                block.get("repeated", 0),
+                block.get("history") and Span(**block["history"]),
             )
             for block in stored["blocks"]
         )
         days = {day: DayCounts(**counts) for day, counts in stored["days"].items()}
-        return cls(stored["path"], stored["size"], blocks, days, tuple(stored["domains"]))
+        parsed: dict[str, Any] = {
+            "blocks": blocks,
+            "days": days,
+            "domains": tuple(stored["domains"]),
+        }
+        parsed["outline"] = stored.get("outline") and Span(**stored["outline"])
+        return cls(**stored | parsed)
+
+
+@dataclass(frozen=True)
+class Link:
+    """A set from which a layer takes history."""
+
+    shard_set: str
+    day: str
+    """The last day whose units it gives. A base may hold later ones, which have since changed."""
+    until: int
+    """The end of that day."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a shard set holds.
+
+    | `kind`     | Holds                                                                   |
+    | ---------- | ----------------------------------------------------------------------- |
+    | standalone | Targets, and the histories that they need                               |
+    | base       | The same, and also all that the targets of any later day can need       |
+    | layer      | The units of one day. Its targets' histories go on in the `history` sets |
+    """
+
     name: str
     schema: FeatureSchema
     rules: ExampleRules
     fingerprint: str
     shards: tuple[ShardEntry, ...]
+    kind: Literal["standalone", "base", "layer"] = "standalone"
+    history: tuple[Link, ...] = ()
+    """A layer's base, if it has one, and then the layers before it."""
+    start: int = 0
+    """The time from which a base or a layer holds every unit."""
+    ranges: int = 1
+    """Into how many equal ranges of the user's hash a layer is cut."""
+    stamps: dict[str, str] = field(default_factory=dict)
+    """For each day up to which later days may use it, a fingerprint of what it was made from."""
+
+    @property
+    def memory(self) -> int:
+        return sum(shard.memory for shard in self.shards)
 
     def counts(self, day: str) -> DayCounts:
         return sum((shard.days.get(day, DayCounts()) for shard in self.shards), DayCounts())
@@ -94,13 +162,13 @@ class Manifest:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(
-            stored["name"],
-            FeatureSchema.from_json(stored["schema"]),
-            ExampleRules(**stored["rules"]),
-            stored["fingerprint"],
-            tuple(map(ShardEntry.from_json, stored["shards"])),
-        )
+        parsed: dict[str, Any] = {
+            "schema": FeatureSchema.from_json(stored["schema"]),
+            "rules": ExampleRules(**stored["rules"]),
+            "shards": tuple(map(ShardEntry.from_json, stored["shards"])),
+            "history": tuple(Link(**link) for link in stored.get("history", ())),
+        }
+        return cls(**stored | parsed)
 
 
 @dataclass(frozen=True)
@@ -110,8 +178,10 @@ class Pointer:
     delta_version: int = -1
     build: dict[str, Any] = field(default_factory=dict)
     """What the build records of the day, such as its as-of time. Readers of shards ignore it."""
+    history: list[str] = field(default_factory=list)
+    """The names in the set's own `history`, so that upkeep needs no manifest to find them."""
 
     @property
     def sets(self) -> tuple[str, ...]:
         """The names of all the shard sets that the day needs."""
-        return (self.shard_set,)
+        return (*self.history, self.shard_set)

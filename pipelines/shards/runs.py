@@ -61,6 +61,18 @@ def rows_of(starts: Array, lengths: Array) -> Array:
     return rows
 
 
+@njit(cache=True, nogil=True)
+def first_at_least(values: Array, start: int, stop: int, least: int) -> int:
+    """Where `least` belongs among the sorted `values[start:stop]`."""
+    while start < stop:
+        middle = (start + stop) // 2
+        if values[middle] < least:
+            start = middle + 1
+        else:
+            stop = middle
+    return start
+
+
 def allocate(count: int, dtype: DTypeLike) -> Array:
     """Like `np.empty`, but Arrow's pool reuses pages where malloc would fault in new ones."""
     dtype = np.dtype(dtype)

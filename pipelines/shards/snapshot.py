@@ -1,21 +1,31 @@
 """The published days of a lake, at the versions that they had when it was opened."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from ctxunits.pipelines.shards.blocks import drop_first
+from ctxunits.pipelines.shards.chains import Block, StoredBlock, find_blocks
 from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.index import ExampleIndex, day_number
-from ctxunits.pipelines.shards.manifest import BlockEntry, DayCounts, Manifest, ShardEntry
-from ctxunits.pipelines.shards.reader import decode_span, read_index, read_span
+from ctxunits.pipelines.shards.join import Joined, join
+from ctxunits.pipelines.shards.manifest import DayCounts, Manifest
+from ctxunits.pipelines.shards.reader import (
+    READERS,
+    Fetched,
+    decode_index,
+    decode_part,
+    fetch,
+    read_span,
+)
 from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
@@ -27,21 +37,11 @@ Days = Day | tuple[Day | None, Day | None] | Iterable[Day]
 """One day, a tuple of the first and the last, or a list."""
 
 
-@dataclass(frozen=True)
-class Block:
-    manifest: Manifest
-    shard: ShardEntry
-    entry: BlockEntry
-    days: tuple[str, ...]
-    """The days to take from it. It may hold others, which another set now serves."""
-
-    def serves(self, days: Array) -> Array:
-        """Which of those day numbers are to be taken from it."""
-        return np.isin(days, [day_number(day) for day in self.days])
-
-
 class Snapshot:
-    """`versions` names each day's shard set. `schema` is by default the union of theirs."""
+    """Some published days, read at fixed versions.
+
+    `versions` names each day's shard set. `schema` is by default the union of theirs.
+    """
 
     def __init__(
         self, store: ShardStore, versions: Mapping[str, str], schema: FeatureSchema | None = None
@@ -49,10 +49,13 @@ class Snapshot:
         self.store = store
         self.versions = dict(sorted(versions.items()))
         names = dict.fromkeys(reversed(self.versions.values()))
-        self._manifests = {name: store.manifest(name) for name in names}
+        self._manifests = read_manifests(store, names)
         newest_first = list(self._manifests.values())
+        earlier = {link.shard_set for manifest in newest_first for link in manifest.history}
+        self._manifests |= read_manifests(store, sorted(earlier - names.keys()))
         self.rules: ExampleRules = newest_first[0].rules
-        self.domains = sorted({name for m in newest_first for s in m.shards for name in s.domains})
+        shards = (shard for manifest in self._manifests.values() for shard in manifest.shards)
+        self.domains = sorted({name for shard in shards for name in shard.domains})
         self.schema = schema or _union(newest_first, self.domains)
         for manifest in newest_first:
             self._check_agrees(manifest)
@@ -87,54 +90,67 @@ class Snapshot:
         ]
 
     def blocks(self) -> list[Block]:
-        """Those with examples of the snapshot's days, from the sets of the earliest days on."""
-        blocks = []
-        for manifest in reversed(self._manifests.values()):
-            for shard in manifest.shards:
-                for entry in shard.blocks:
-                    days = tuple(d for d in entry.days if self.versions.get(d) == manifest.name)
-                    if days:
-                        blocks.append(Block(manifest, shard, entry, days))
-        return blocks
+        """The blocks that hold each example of the snapshot's days once."""
+        return find_blocks(self.versions, self._manifests)
 
-    def index(self, block: Block) -> ExampleIndex:
-        """It lists the examples of all the block's days: see `Block.serves`."""
-        with self._while_kept(block):
-            return read_index(self.store, block.shard, block.entry)
+    def index(self, block: Block, fetched: Sequence[Fetched] = ()) -> ExampleIndex:
+        """A row for each of the block's examples, in the order of `Gatherer.indexed`."""
+        indexes = []
+        for place, part in enumerate(block.parts):
+            if not part.days:
+                continue
+            with self._while_kept(part):
+                span = fetched[place].example_index if fetched else None
+                index = decode_index(span or read_span(self.store, part.shard, part.entry.index))
+            if part.days != part.entry.days:
+                index = index.take(np.isin(index.day, [*map(day_number, part.days)]))
+            indexes.append(index)
+        return ExampleIndex.end_to_end(indexes)
 
-    def fetch(self, block: Block) -> bytes:
-        """The block's stored bytes, for a caller that fetches ahead of decoding."""
-        with self._while_kept(block):
-            return read_span(self.store, block.shard, block.entry.data)
+    def fetch(self, part: StoredBlock) -> Fetched:
+        """The stored bytes of one of a block's parts, for a caller that fetches ahead."""
+        with self._while_kept(part):
+            return fetch(self.store, part)
 
-    def timelines(self, block: Block, fetched: bytes | None = None) -> Timelines:
-        """The block with the snapshot's actions. Targets of other days become history only."""
-        timelines = decode_span(fetched or self.fetch(block))
-        units, items = timelines.units, timelines.items
-        if block.days != block.entry.days:
-            served = block.serves(Stack([units]).numbers("day", np.int32, -1))
-            days = pc.if_else(served, units["day"], None)
-            units = units.drop_columns("day").append_column("day", days)
-        stored = block.manifest.schema.actions
-        if stored != self.schema.actions and "closed" in items.schema.names:
-            was = Stack([items]).numbers("closed", np.int16)
-            closed = np.zeros_like(was)
-            for bit, action in enumerate(self.schema.actions):
-                if action in stored:
-                    closed |= (was >> stored.index(action) & 1) << bit
-            items = items.drop_columns("closed").append_column("closed", pa.array(closed))
-        return Timelines(units, items)
+    def joined(self, block: Block, fetched: Sequence[Fetched] = ()) -> Joined:
+        """The block's units as timelines, with the snapshot's actions."""
+        parts = [
+            self._with_actions(decode_part(part, data), part.manifest.schema.actions)
+            for part, data in zip(block.parts, fetched or map(self.fetch, block.parts), strict=True)
+        ]
+        if not block.is_joined:
+            return Joined.of(parts)
+        parts = [drop_first(t, p.entry.repeated) for t, p in zip(parts, block.parts, strict=True)]
+        wanted = [
+            bool(part.days) and timelines.units["day"].is_valid().to_numpy()
+            for part, timelines in zip(block.parts, parts, strict=True)
+        ]
+        return join(parts, wanted, [part.until for part in block.parts], self.rules)
+
+    def timelines(self, block: Block) -> Timelines:
+        """The same as one pair of tables."""
+        return self.joined(block).timelines()
 
     def gatherer(self, block: Block) -> Gatherer:
-        return Gatherer(self.timelines(block), self.schema, self.rules)
+        return Gatherer(self.joined(block), self.schema, self.rules)
 
     def request_times(self) -> Array:
         """The time of every request, sorted."""
-        times = [np.empty(0, np.int64)]
-        for block in self.blocks():
-            index = self.index(block)
-            times.append(index.time[index.first & block.serves(index.day)])
-        return np.sort(np.concatenate(times))
+        times = (index.time[index.first] for index in map(self.index, self.blocks()))
+        return np.sort(np.concatenate([np.empty(0, np.int64), *times]))
+
+    def _with_actions(self, timelines: Timelines, stored: tuple[str, ...]) -> Timelines:
+        """Moves the bits of `closed` from the places of the stored actions to the snapshot's."""
+        items = timelines.items
+        if stored == self.schema.actions or "closed" not in items.schema.names:
+            return timelines
+        was = Stack([items]).numbers("closed", np.int16)
+        closed = np.zeros_like(was)
+        for bit, action in enumerate(self.schema.actions):
+            if action in stored:
+                closed |= (was >> stored.index(action) & 1) << bit
+        items = items.drop_columns("closed").append_column("closed", pa.array(closed))
+        return Timelines(timelines.units, items)
 
     def _unmasked(self, day: str, action: str) -> int:
         counts, stored = self.days[day], self._manifests[self.versions[day]].schema.actions
@@ -149,12 +165,12 @@ class Snapshot:
         return sum(int((closed >> bit & 1).sum()) for closed in labels)
 
     @contextmanager
-    def _while_kept(self, block: Block) -> Iterator[None]:
-        """If the whole set is gone, that explains a failed read better than its own error."""
+    def _while_kept(self, part: StoredBlock) -> Iterator[None]:
+        """Reports a failed read as a set that is gone, if it is: that explains it better."""
         try:
             yield
         except InputError:
-            self.store.require_set(block.manifest.name)
+            self.store.require_set(part.manifest.name)
             raise
 
     def _check_agrees(self, manifest: Manifest) -> None:
@@ -177,6 +193,12 @@ class Snapshot:
             )
 
 
+def read_manifests(store: ShardStore, names: Iterable[str]) -> dict[str, Manifest]:
+    """The manifests of these sets. They are read side by side, as a store answers slowly."""
+    with ThreadPoolExecutor(READERS) as pool:
+        return {manifest.name: manifest for manifest in pool.map(store.manifest, names)}
+
+
 def _meaning(feature: Feature) -> tuple[object, ...]:
     return feature.scope, feature.kind, feature.width, feature.weighted, feature.outcome
 
@@ -196,7 +218,7 @@ def _union(newest_first: list[Manifest], domains: list[str]) -> FeatureSchema:
 
 
 def choose_days(lake: str, published: list[str], days: Days | None) -> list[str]:
-    """A range takes the days that it finds. A day that is asked for by name must be there."""
+    """The published days that are asked for. One that is named, not ranged over, must be there."""
     if not published:
         raise InputError(f"{lake}: no day is published; run `ctxunits build` first")
     if days is None:

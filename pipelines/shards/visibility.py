@@ -1,10 +1,10 @@
 """What was known of a history at its target's time: later items are absent, later actions unset."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numba import njit
 
 from ctxunits.pipelines.shards.columns import NEVER, Stack
@@ -38,23 +38,20 @@ class Selection(NamedTuple):
 class ItemArrays:
     """The rows of those units. Shown rows come first, so that a history is one run of rows."""
 
-    def __init__(
-        self, tables: Sequence[pa.Table], units: UnitArrays, actions: Sequence[str]
-    ) -> None:
+    def __init__(self, columns: Stack, units: UnitArrays, actions: Sequence[str]) -> None:
         self.order: Array | None = None
-        """Each row's place in the tables; None if no row has moved."""
-        self.columns = Stack(tables)
+        """Each row's place in `columns`; None if no row has moved."""
+        self.columns = columns
         self.shown_offsets = offsets_of(units.rows)
         self.candidate_offsets = np.full(len(units.rows) + 1, self.shown_offsets[-1])
         candidates = self.columns.numbers("candidate", np.bool_)
         if candidates.any():
             self.order = np.argsort(candidates, kind="stable")
-            self.columns = Stack(tables, self.order)
+            self.columns = columns.take(self.order)
             before = offsets_of(candidates)[self.shown_offsets]
             self.shown_offsets -= before
             self.candidate_offsets = self.shown_offsets[-1] + before
 
-        self.ids = self.columns.hashes("item_id")
         self.times = self.columns.numbers("time", np.int64)
         self.positions = self.columns.numbers("position", np.int16, UNKNOWN_POSITION)
         self.closed = self.columns.numbers("closed", np.int16)
@@ -63,9 +60,13 @@ class ItemArrays:
         )
         for times, action in zip(self.action_times, actions, strict=True):
             times[:] = self.columns.numbers(f"action.{action}", np.int64, NEVER)
-        self.feedback, self.stamps, self._settled, self.widest = _summarise(
+        self.feedback, self.stamps, self._settled = _summarise(
             units.firsts, self.shown_offsets, self.times, self.action_times
         )
+
+    @cached_property
+    def ids(self) -> Array:
+        return self.columns.hashes("item_id")
 
     def sizes(self, histories: Histories, times: Array) -> tuple[Array, Array]:
         """How many units and how many items each history shows at its time."""
@@ -113,11 +114,11 @@ class ItemArrays:
 @njit(cache=True, nogil=True)
 def _summarise(
     firsts: Array, offsets: Array, times: Array, action_times: Array
-) -> tuple[Array, Array, Array, Array]:
-    """Each row's final feedback, and three things of each unit.
+) -> tuple[Array, Array, Array]:
+    """Each row's final feedback, and two times of each unit.
 
-    They are the stamp of its first item, the time after which nothing changes in it or in any
-    earlier unit of its timeline, and the most items in any of those.
+    They are the stamp of its first item, and the time after which nothing changes in it or in any
+    earlier unit of its timeline.
     """
     feedback = np.zeros(len(times), np.int16)
     latest = times.copy()
@@ -127,17 +128,15 @@ def _summarise(
             feedback[row] |= (time != NEVER) << action
             latest[row] = max(latest[row], time if time != NEVER else -NEVER)
     stamps, settled = np.empty_like(firsts), np.empty_like(firsts)
-    widest = np.empty(len(firsts), np.int32)
-    last, most = -NEVER, 0
+    last = -NEVER
     for unit in range(len(firsts)):
         if firsts[unit] == unit:
-            last, most = -NEVER, 0
+            last = -NEVER
         stamp = NEVER
         for row in range(np.uint64(offsets[unit]), np.uint64(offsets[unit + 1])):
             stamp, last = min(stamp, times[row]), max(last, latest[row])
-        most = max(most, offsets[unit + 1] - offsets[unit])
-        stamps[unit], settled[unit], widest[unit] = stamp, last, most
-    return feedback, stamps, settled, widest
+        stamps[unit], settled[unit] = stamp, last
+    return feedback, stamps, settled
 
 
 @njit(inline="always")

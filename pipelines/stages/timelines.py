@@ -93,13 +93,18 @@ def _members(lists: pa.ChunkedArray) -> pa.Table:
     return pa.Table.from_struct_array(pc.list_flatten(lists))
 
 
-def make_timelines(units: pa.Table, days: Collection[date], config: Config) -> Timelines:
-    """The timelines of the users with a target on one of these days, as far as those need them."""
+def make_timelines(
+    units: pa.Table, days: Collection[date], config: Config, since: int | None = None
+) -> Timelines:
+    """The timelines of the users with a target on one of these days, as far as those need them.
+
+    With `since`, they are those of all users, as far as any target from that time on would.
+    """
     on_days = pc.is_in(units["day"], pa.array(list(days), pa.date32()))
     is_target = pc.and_(on_days, units["target"]).to_numpy()
     order = timeline_order(units)
     if not is_target.all():
-        order = order[_in_reach(units, order, is_target[order], config)]
+        order = order[_in_reach(units, order, is_target[order], config, since)]
     is_target = is_target[order]
 
     shown, scored = (lengths_of(units[name]) for name in LISTS)
@@ -108,7 +113,7 @@ def make_timelines(units: pa.Table, days: Collection[date], config: Config) -> T
     lengths = np.column_stack([shown[order], scored[order] * is_target])
     rows = rows_of(np.column_stack(starts)[order].ravel(), lengths.ravel())
 
-    dropped = ["day", "user_hash", "target", "items", "candidates"]
+    dropped = ["day", "target", "items", "candidates"]
     described = (
         units.drop_columns(dropped)
         .take(order)
@@ -118,19 +123,23 @@ def make_timelines(units: pa.Table, days: Collection[date], config: Config) -> T
     return Timelines(dotted(described), dotted(_rows(units, config).take(rows)))
 
 
-def _in_reach(units: pa.Table, order: Ints, is_target: Mask, config: Config) -> Mask:
+def _in_reach(
+    units: pa.Table, order: Ints, is_target: Mask, config: Config, since: int | None
+) -> Mask:
     """Which units of `order` are targets, or can be in one's history or in its activity counts."""
     time, known = (units[name].to_numpy()[order] for name in ("time", "known"))
     starts = np.flatnonzero(run_starts(_users(units)[order]))
     lengths = np.diff(starts, append=len(order))
     first = np.minimum.reduceat(np.where(is_target, time, _FOREVER), starts)
     last = np.maximum.reduceat(np.where(is_target, time, -_FOREVER), starts)
+    if since is not None:
+        first[:], last[:] = since, _FOREVER
     earlier = np.add.reduceat(known < first.repeat(lengths), starts, dtype=np.int64)
     # Past a domain's cap, a history goes on through any number of units.
     most = len(order) if config.history.domain_caps else config.history.max_units
     oldest = np.minimum(starts + np.maximum(earlier - most, 0), len(order) - 1)
-    since = known[oldest] - (timeline_reach(config) - config.history.lookback)
-    is_history: Mask = (since.repeat(lengths) <= known) & (known < last.repeat(lengths))
+    reach = np.minimum(known[oldest], first) - (timeline_reach(config) - config.history.lookback)
+    is_history: Mask = (reach.repeat(lengths) <= known) & (known < last.repeat(lengths))
     return is_target | is_history
 
 

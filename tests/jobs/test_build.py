@@ -296,7 +296,9 @@ def test_a_stopped_day_leaves_the_earlier_version_served(shop):
 def test_a_damaged_shard_is_not_published_and_is_packed_again(shop, monkeypatch):
     shop.settings["lake"] = {"freeze_after": 0}
     with monkeypatch.context() as patch:
-        patch.setattr("ctxunits.jobs.steps.pack.verify_shard", lambda *_: ["a byte is wrong"])
+        patch.setattr(
+            "ctxunits.pipelines.packing.tasks.verify_shard", lambda *_: ["a byte is wrong"]
+        )
         with pytest.raises(StoppedDays, match="a byte is wrong"):
             shop.trade(1, 2).build()
     assert shop.sets() == {}

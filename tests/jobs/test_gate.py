@@ -13,9 +13,9 @@ import yaml
 from ctxunits.jobs.build import StoppedDays, build
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.report import report
-from ctxunits.jobs.steps import pack
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Records, read_ledger
+from ctxunits.pipelines.packing import tasks
 from ctxunits.pipelines.simulator import Simulation, simulate
 from ctxunits.schemas.errors import InputError
 from tests.jobs.shop import Shop, at, days, march, run
@@ -198,15 +198,15 @@ def test_verdicts_do_not_depend_on_the_engine_or_the_order_of_builds(config, spa
 
 def test_a_shard_damaged_on_its_way_to_disk_stops_its_days(config, monkeypatch):
     def write_badly(store, *arguments):
-        shards = write_shards(store, *arguments)
+        shards = write_blocks(store, *arguments)
         data = bytearray(store.read(shards[0].path))
         data[shards[0].blocks[0].data.offset + 2000] ^= 1
         store.write(shards[0].path, bytes(data))
         return shards
 
-    write_shards = pack.write_shards
+    write_blocks = tasks.write_blocks
     with monkeypatch.context() as patch:
-        patch.setattr(pack, "write_shards", write_badly)
+        patch.setattr(tasks, "write_blocks", write_badly)
         result = stop_of(config, DAYS[:1], override="no override helps")
     assert (result.published, ".tar" in result.stopped[DAYS[0]]) == ([], True)
     assert build(config, DAYS[:1]).published == DAYS[:1]

@@ -32,14 +32,15 @@ def stored_units(snapshot):
     return sum(len(snapshot.timelines(block).units) for block in snapshot.blocks())
 
 
-def test_compact_stores_each_timeline_once_with_the_same_examples(daily):
+def test_compact_merges_a_months_layers_into_one_set_with_the_same_examples(daily):
     examples, before = daily.examples(), Snapshot.open(daily.config.output)
     shutil.move(daily.folder / "shown", daily.folder / "expired")
     assert compact(daily.config, dry_run=True) == days(1, 4)
     assert len(set(daily.sets().values())) == 4
     assert compact(daily.config) == days(1, 4)
     after = Snapshot.open(daily.config.output)
-    assert (stored_units(before), stored_units(after)) == (4 * (1 + 2 + 3 + 4), 4 * 4)
+    assert (stored_units(before), stored_units(after)) == (4 * 4, 4 * 4)
+    assert len(set(daily.sets().values())) == 1
     assert (daily.examples(), derived_inputs(after)) == (examples, derived_inputs(before))
     assert compact(daily.config) == []
     shutil.move(daily.folder / "expired", daily.folder / "shown")
@@ -56,7 +57,9 @@ def test_compact_leaves_the_days_whose_examples_would_change(daily):
 
 def test_compact_tells_of_a_faulty_shard_and_moves_nothing(daily, monkeypatch):
     sets = daily.sets()
-    monkeypatch.setattr("ctxunits.jobs.steps.pack.verify_shard", lambda *_: ["a byte is wrong"])
+    monkeypatch.setattr(
+        "ctxunits.pipelines.packing.tasks.verify_shard", lambda *_: ["a byte is wrong"]
+    )
     with pytest.raises(QualityError, match="could not be merged: a byte is wrong"):
         compact(daily.config)
     assert daily.sets() == sets

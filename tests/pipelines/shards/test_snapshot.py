@@ -98,8 +98,8 @@ def test_days_that_are_not_published_are_named(tmp_path):
 
 def test_a_newer_format_or_a_damaged_manifest_is_named(tmp_path):
     path = tmp_path / "shards" / publish(tmp_path, FIRST).name / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(InputError, match=r"manifest\.json: format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(InputError, match=r"manifest\.json: format version 3"):
         Snapshot.open(tmp_path)
     path.write_text(path.read_text()[:100])
     with pytest.raises(InputError, match=r"manifest\.json: damaged"):

@@ -101,7 +101,7 @@ def test_the_index_and_manifest_count_what_the_gather_makes(tmp_path):
     shorter = Gatherer(snapshot.timelines(block), SCHEMA, replace(RULES, max_units=2)).batch()
     assert np.all(index.tokens(3, 2) >= np.diff(shorter.instance_offsets))
 
-    labels = Snapshot.open(tmp_path, "2026-03-02").gatherer(replace(block, days=("2026-03-02",)))
+    labels = Snapshot.open(tmp_path, "2026-03-02").gatherer(block.of_days(["2026-03-02"]))
     day = labels.batch()
     assert vars(snapshot.days["2026-03-02"]) == {
         "requests": len(set(day.request_keys)),
