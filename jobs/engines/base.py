@@ -13,6 +13,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Task = Callable[[int, Iterable[Rows]], Result]
 """Takes a bucket's number, and its rows in pieces."""
+Stage = Callable[[Iterable[Rows]], Iterable[Rows]]
+"""Takes a bucket's rows in pieces, and gives them back in pieces."""
 
 _BUCKET_BYTES = 192 * 2**20
 """A task's memory peaks at a few times its bucket's."""
@@ -30,7 +32,7 @@ class Dataset(Protocol):
         """A small copy, with the actions and with who had which request when."""
 
     def regroup(
-        self, key: Key, buckets: int, stage: Callable[[Rows], Rows], requests: Ints | None = None
+        self, key: Key, buckets: int, stage: Stage, requests: Ints | None = None
     ) -> "Dataset":
         """Runs a stage on each bucket of a key. With `requests`, most other rows pass it by."""
 

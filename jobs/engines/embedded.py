@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import polars as pl
 
-from ctxunits.jobs.engines.base import Dataset, Item, Result, Task
+from ctxunits.jobs.engines.base import Dataset, Item, Result, Stage, Task
 from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, deal, unpack_in_pieces
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.scan import Scan
@@ -128,21 +129,20 @@ class _Pieces:
         return replace(self, pieces=self.engine.map(copy, self.pieces))
 
     def regroup(
-        self, key: Key, buckets: int, stage: Callable[[Rows], Rows], requests: Ints | None = None
+        self, key: Key, buckets: int, stage: Stage, requests: Ints | None = None
     ) -> Dataset:
-        def run(_: int, pieces: Iterable[Rows]) -> _Piece:
-            return self.store.put(ShuffleBlock.of(stage(Rows.concat(pieces))))
+        def run(_: int, pieces: Iterable[Rows]) -> list[_Piece]:
+            return [self.store.put(ShuffleBlock.of(rows)) for rows in stage(pieces)]
 
         if requests is None:
-            return replace(self, pieces=self._by_bucket(key, buckets, run))
+            return replace(self, pieces=[*chain.from_iterable(self._by_bucket(key, buckets, run))])
         divided = self.engine.map(
             lambda piece: list(map(self.store.put, self.store.take(piece).divide(requests))),
             self.pieces,
         )
         chosen, rest = ([pair[side] for pair in divided] for side in (0, 1))
-        return replace(
-            self, pieces=rest + replace(self, pieces=chosen)._by_bucket(key, buckets, run)
-        )
+        staged = replace(self, pieces=chosen)._by_bucket(key, buckets, run)
+        return replace(self, pieces=[*rest, *chain.from_iterable(staged)])
 
     def reduce(self, buckets: int, task: Task[Result]) -> list[Result]:
         return self._by_bucket("user", buckets, task)

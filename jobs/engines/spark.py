@@ -20,7 +20,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.functions import monotonically_increasing_id
 
-from ctxunits.jobs.engines.base import Dataset, Item, Result, Task
+from ctxunits.jobs.engines.base import Dataset, Item, Result, Stage, Task
 from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, deal, unpack_in_pieces
 from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
 from ctxunits.pipelines.planning.file_facts import FileFacts
@@ -144,11 +144,11 @@ class Shuffled:
         return self._each(ShuffleBlock.heads)
 
     def regroup(
-        self, key: Key, buckets: int, stage: Callable[[Rows], Rows], requests: Ints | None = None
+        self, key: Key, buckets: int, stage: Stage, requests: Ints | None = None
     ) -> "Shuffled":
         def work(batches: Batches) -> Blocks:
             for bucket, pieces in buckets_in(batches):
-                yield bucket, ShuffleBlock.of(stage(Rows.concat(pieces))).encode()
+                yield from ((bucket, ShuffleBlock.of(rows).encode()) for rows in stage(pieces))
 
         if requests is None:
             return replace(self, blocks=_map(self.by_bucket(key, buckets), work))

@@ -35,7 +35,7 @@ from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.rows import Rows, hash_range
 from ctxunits.pipelines.stages.silences import FOREVER
 from ctxunits.pipelines.stages.timelines import same_units
-from ctxunits.pipelines.stages.users import rate_own_matches, resolve_users
+from ctxunits.pipelines.stages.users import rate_pieces, resolve_pieces
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import REJECTED
@@ -96,10 +96,10 @@ def shuffle_to_users(
     lacking = {(config.sources[f.source].role, name) for f in files for name in f.lacking}
     has_actions, assign = (
         bool(config.sources_of("actions")),
-        partial(resolve_users, config=config, forgotten=forgotten),
+        partial(resolve_pieces, config=config, forgotten=forgotten),
     )
     if has_actions and {("exposures", "request_id"), ("exposures", "user_id")} <= lacking:
-        rows = rows.regroup("user", buckets, partial(rate_own_matches, config=config))
+        rows = rows.regroup("user", buckets, partial(rate_pieces, config=config))
     if config.sources_of("requests") or (
         has_actions and lacking & {("exposures", "user_id"), ("actions", "user_id")}
     ):

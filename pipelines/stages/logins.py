@@ -1,6 +1,6 @@
 """Actions that name another user than their list does, as when someone logs in between the two."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import polars as pl
@@ -16,11 +16,12 @@ from ctxunits.pipelines.stages.grouping import (
     order_by,
 )
 from ctxunits.pipelines.stages.rows import Rows, keys_of
-from ctxunits.pipelines.stages.search import Tier, any_between, search
+from ctxunits.pipelines.stages.search import Matches, Tier, any_between, search
+from ctxunits.pipelines.stages.spool import Spool, partitions, spooled
 from ctxunits.schemas.config import Config
 
 OWN_REQUEST_COLUMNS = ("user_hash", "request_id", "time", "candidate")
-"""Those of the listed rows that `lacks_own_request` reads."""
+"""Those of the listed rows that `with_foreign` reads."""
 
 
 def may_have_logins(config: Config) -> bool:
@@ -29,13 +30,23 @@ def may_have_logins(config: Config) -> bool:
     return any({"user_id", "request_id"} <= source.columns.keys() for source in sources)
 
 
-def lacks_own_request(rows: Rows, config: Config) -> Mask:
+def with_foreign(listed: Spool, actions: Spool, config: Config) -> Iterator[pl.DataFrame]:
+    """Yields the actions, with whether each is `foreign`: as `_lacks_own_request` says."""
+    named = (frame.select(OWN_REQUEST_COLUMNS).drop_nulls() for frame in listed)
+    shown = listed.like(frame.filter(~pl.col("candidate")) for frame in named)
+    for own, alike in partitions(("user_hash", "request_id"), shown, actions):
+        for frame in alike:
+            lacks = np.ones(len(frame), np.bool_)
+            for some in own if len(frame) else ():
+                lacks &= _lacks_own_request(some, frame, config)
+            yield frame.with_columns(foreign=lacks)
+
+
+def _lacks_own_request(shown: pl.DataFrame, actions: pl.DataFrame, config: Config) -> Mask:
     """For each action, whether it names a user who was shown nothing under its request id.
 
     It looks only as far ahead as clocks may differ, so no later request changes a history.
     """
-    actions = rows.actions
-    shown = rows.listed.select(OWN_REQUEST_COLUMNS).filter(~pl.col("candidate")).drop_nulls()
     both = pl.concat(part.select("user_hash", "request_id") for part in (shown, actions))
     groups = group_ids(ints(both["user_hash"]), hashes(both["request_id"]))
     of_shown, times, now = groups[: len(shown)], ints(shown["time"]), ints(actions["time"])
@@ -54,9 +65,27 @@ def lacks_own_request(rows: Rows, config: Config) -> Mask:
 
 def foreign_requests(config: Config, most: int, _: int, pieces: Iterable[Rows]) -> Ints | None:
     """By user: the keys of the requests of such actions, or None if there are more than `most`."""
-    rows = Rows.concat(pieces)
-    keys = np.unique(keys_of(rows.actions.filter(lacks_own_request(rows, config)), "request"))
-    return keys if len(keys) <= most else None
+    keys = np.empty(0, np.int64)
+    with spooled(pieces) as rows:
+        for actions in with_foreign(rows["listed"], rows["actions"], config):
+            keys = np.union1d(keys, keys_of(actions.filter("foreign"), "request"))
+            if len(keys) > most:
+                return None
+    return keys
+
+
+def login_searches(
+    shown: pl.DataFrame, actions: pl.DataFrame, config: Config
+) -> list[tuple[pl.DataFrame, Matches]]:
+    """Returns each kind of action with its matches among the units of all users."""
+    # With a unit for a user, the search tells whether several units fit.
+    units, early, searches = shown.with_columns(user_id="unit"), config.matching.early_action, []
+    for (name,), alike in actions.group_by("action"):
+        window = total_window(config, name) if name in config.actions else 0
+        seekers = alike.with_columns(user_id=pl.lit(None, pl.Int64))
+        found = search(units, seekers, by_request=True, window=window, early=early)
+        searches.append((alike, found))
+    return searches
 
 
 def follow_logins(
@@ -66,13 +95,8 @@ def follow_logins(
 
     Returns those that went to a unit of another user, keyed by that user; and the others.
     """
-    # With a unit for a user, the search tells whether several units fit.
-    units, followed, others = shown.with_columns(user_id="unit"), [], []
-    for (name,), alike in actions.group_by("action"):
-        window = total_window(config, name) if name in config.actions else 0
-        seekers = alike.with_columns(user_id=pl.lit(None, pl.Int64))
-        early = config.matching.early_action
-        found = search(units, seekers, by_request=True, window=window, early=early)
+    followed, others = [], []
+    for alike, found in login_searches(shown, actions, config):
         fits = (found.tier >= Tier.EARLY) & ~found.several_users
         fits[fits] = shown["user_id"].gather(found.row[fits]).is_not_null().to_numpy()
         owner = shown["user_hash"].gather(found.row[fits])

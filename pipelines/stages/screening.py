@@ -1,6 +1,6 @@
 """Sets aside rows that may not become units: of forgotten users, ill-timed, or too many."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 
@@ -10,7 +10,8 @@ import polars as pl
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import days_of
 from ctxunits.pipelines.stages.grouping import group_ids, ints, offsets_of, order_by
-from ctxunits.pipelines.stages.rows import PARTS, Rows, set_aside, stack
+from ctxunits.pipelines.stages.rows import PARTS, Rows, set_aside
+from ctxunits.pipelines.stages.spool import Spool, unspooled
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import Reason
 
@@ -31,20 +32,23 @@ def drop_forgotten(rows: Rows, user_hashes: Collection[int], parts: Sequence[str
     return replace(others, rejected=without_unread_lines(others.rejected)).rejecting(*counted)
 
 
-def claim_for_forgotten(rows: Rows, user_hashes: Collection[int]) -> Rows:
+def claim_for_forgotten(rows: Mapping[str, Spool], user_hashes: Collection[int]) -> Iterator[Rows]:
     """By request: keys to a forgotten user the rows with no user under a request that is theirs."""
-    columns = ("request_id", "user_id", "user_hash")
-    named = stack([rows.parts[part].select(columns) for part in ("listed", "requests", "rejected")])
-    is_theirs = pl.col("user_hash").is_in(list(user_hashes))
-    owners = (
-        named.drop_nulls().group_by("request_id").agg(pl.first("user_hash"), only=is_theirs.all())
+    only = pl.col("user_hash").is_in(list(user_hashes))
+    merged = (pl.first("user_hash"), pl.col("only").all())
+    named = (
+        frame.select("request_id", "user_id", "user_hash", only=only).drop_nulls()
+        for part in ("listed", "requests", "rejected")
+        for frame in rows[part]
     )
-    owners = owners.filter("only")
+    owners = pl.concat(frame.group_by("request_id").agg(merged) for frame in named)
+    owners = owners.group_by("request_id").agg(merged).filter("only")
     owner = pl.col("request_id").replace_strict(
         owners["request_id"], owners["user_hash"], default=None
     )
     key = pl.coalesce(pl.when(pl.col("user_id").is_null()).then(owner), "user_hash")
-    return Rows(**{name: part.with_columns(user_hash=key) for name, part in rows.parts.items()})
+    for piece in unspooled(rows):
+        yield Rows(**{name: part.with_columns(user_hash=key) for name, part in piece.parts.items()})
 
 
 def without_unread_lines(rejected: pl.DataFrame) -> pl.DataFrame:

@@ -37,6 +37,8 @@ class Matches:
     """-1 below `Tier.EARLY`."""
     several_users: Mask
     """Whether the rows of that tier belong to several users. Only a search by request tells."""
+    decisive: Mask
+    """Up to three rows for each seeker, which can stand for all these rows in a wider search."""
 
 
 def search(
@@ -69,6 +71,12 @@ def search(
     return Matches(
         *_search(order, offsets, groups, time, request, user, domain, by_request, window, early)
     )
+
+
+def matched_rows(rows: pl.DataFrame, found: Matches) -> pl.DataFrame:
+    """Returns the row that each seeker found, or nulls."""
+    places = pl.Series(found.row)
+    return rows.select(pl.all().gather(places.set(places < 0, None)))
 
 
 @numba.njit(cache=True, nogil=True)
@@ -106,39 +114,45 @@ def _search(
     by_request: bool,
     window: int,
     early: int,
-) -> tuple[Ints, Ints, Mask]:
+) -> tuple[Ints, Ints, Mask, Mask]:
     """The seekers follow the rows in every array but `order`, which sorts the rows."""
     count = len(groups) - len(order)
     tiers = np.zeros(count, np.int64)
     found = np.full(count, -1, np.int64)
     several = np.zeros(count, np.bool_)
+    decisive = np.zeros(len(order), np.bool_)
     sorted_time = time[order]
     for index in range(count):
         seeker = len(order) + index
         start, stop, now = offsets[groups[seeker]], offsets[groups[seeker] + 1], time[seeker]
         split = start + np.searchsorted(sorted_time[start:stop], now, "right")
-        tier, best = Tier.NONE.value, -1
+        tier, best, missed = Tier.NONE.value, -1, -1
         for place in range(split - 1, start - 1, -1):
             row, age = order[place], now - sorted_time[place]
             if age > window + NEAR_MISS or (best >= 0 and (age > window or not by_request)):
                 break
             if _agree(row, seeker, request, user, domain):
                 if age > window:
-                    tier = Tier.MISSED.value
+                    tier, missed = Tier.MISSED.value, row
                     break
                 if best < 0:
                     tier, best = Tier.WITHIN.value, row
-                several[index] |= user[row] != user[best]
+                if user[row] != user[best]:
+                    several[index] = decisive[row] = True
+                    break
         for place in range(split, stop if best < 0 else split):
             row, lead = order[place], sorted_time[place] - now
             if lead > early + NEAR_MISS or (lead > early and tier > Tier.NONE.value):
                 break
             if _agree(row, seeker, request, user, domain):
                 if lead > early or request[row] == 0 or request[seeker] == 0:
-                    tier = max(tier, Tier.MISSED.value)
+                    tier, missed = max(tier, Tier.MISSED.value), row
                     continue
-                several[index] |= best >= 0 and user[row] != user[best]
+                if best >= 0 and user[row] != user[best] and not several[index]:
+                    several[index] = decisive[row] = decisive[best] = True
                 if best < 0 or time[row] == time[best]:
                     tier, best = Tier.EARLY.value, row
         tiers[index], found[index] = tier, best
-    return tiers, found, several
+        if tier > Tier.NONE.value:
+            decisive[best if best >= 0 else missed] = True
+    return tiers, found, several, decisive

@@ -2,134 +2,172 @@
 
 These stages run only on logs that need them: those with a source of requests, with request ids in
 rows that have no user, or with actions under another user than their list's.
+
+They take a bucket in pieces. A flood is dealt out on the disk, by user and then by item, and each
+action meets only the few showings that decide its match. The result is that of one piece.
 """
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.stages.days import total_window
-from ctxunits.pipelines.stages.grouping import Mask, group_ids, hashes, ints, mix
-from ctxunits.pipelines.stages.logins import follow_logins, lacks_own_request
+from ctxunits.pipelines.stages.grouping import (
+    Ints,
+    Mask,
+    group_ids,
+    hashes,
+    ints,
+    mix,
+    order_by,
+    run_starts,
+)
+from ctxunits.pipelines.stages.logins import follow_logins, login_searches, with_foreign
 from ctxunits.pipelines.stages.matching import showings
-from ctxunits.pipelines.stages.rows import Rows, set_aside, stack, with_user_hash
+from ctxunits.pipelines.stages.requests import complete_rows
+from ctxunits.pipelines.stages.rows import Rows, set_aside, stack
 from ctxunits.pipelines.stages.screening import claim_for_forgotten
-from ctxunits.pipelines.stages.search import Matches, Tier, search
-from ctxunits.pipelines.stages.units import feature_columns, form_units, least_of
+from ctxunits.pipelines.stages.search import Matches, Tier, matched_rows, search
+from ctxunits.pipelines.stages.spool import Spool, partitions, spooled, unspooled
+from ctxunits.pipelines.stages.units import form_units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import Reason
 
-_FOREVER = 2**60
+_SHOWN = Rows().listed.columns
+"""All that decides a showing: neither features nor labels do."""
 
 
 def rate_own_matches(rows: Rows, config: Config) -> Rows:
-    """By user: notes in `tier` how well each action fits its user's rows with no request id.
-
-    `resolve_users` cannot see those rows, yet they may rival an anonymous request for an action.
-    """
-    shown = _shown(rows.listed.filter(pl.col("request_id").is_null()), config)
-    rated = [
-        actions.with_columns(tier=pl.Series(found.tier, dtype=pl.Int8))
-        for actions, found in _searches(shown, rows.actions, config, by_request=False)
-    ]
-    return replace(rows, actions=stack([rows.actions.clear(), *rated]))
+    """Returns what `rate_pieces` makes of rows that are all in memory."""
+    return Rows.concat(rate_pieces([rows], config))
 
 
 def resolve_users(rows: Rows, config: Config, forgotten: Collection[int] = ()) -> Rows:
-    """By request: completes rows from their request's row, and keys each action by its match."""
-    for source, name in enumerate(config.sources):
-        if config.sources[name].role == "requests":
-            rows = _complete(rows, source, config)
-    no_user = pl.col("user_id").is_null()
-    is_foreign = pl.lit(pl.Series(lacks_own_request(rows, config)))
-    loose = [rows.listed.filter(no_user), rows.actions.filter(no_user | is_foreign)]
-    ids = pl.concat(part["request_id"] for part in loose).unique()
-    is_loose = pl.col("request_id").is_in(ids.implode()).fill_null(False)
-    shown = _shown(rows.listed.filter(is_loose), config)
-    followed, others = follow_logins(shown, rows.actions.filter(is_foreign), config)
-    others = stack([others, rows.actions.filter(is_loose & ~is_foreign)])
-    assigned, ambiguous = [rows.actions.filter(~is_loose), followed], []
-    for actions, found in _searches(shown, others, config, by_request=True):
-        match = _matched(shown, found)
-        own, tier = pl.col("tier").fill_null(Tier.NONE), pl.lit(pl.Series(found.tier))
-        wins = (tier >= Tier.EARLY) & (tier >= own)
-        rivalled = (own == Tier.WITHIN) & match["user_id"].is_null()
-        actions = actions.with_columns(
-            user_hash=pl.when(wins).then(match["user_hash"]).otherwise("user_hash"),
-            tier=pl.max_horizontal(own, tier).cast(pl.Int8),
-            ambiguous=wins & (rivalled | pl.Series(found.several_users)),
-        )
-        assigned.append(actions.filter(ambiguous=False).drop("ambiguous"))
-        ambiguous.append(set_aside(actions.filter(ambiguous=True), Reason.AMBIGUOUS))
-    rows = rows.rejecting(*ambiguous, actions=stack(assigned))
-    return claim_for_forgotten(rows, forgotten) if forgotten else rows
+    """Returns what `resolve_pieces` makes of rows that are all in memory."""
+    return Rows.concat(resolve_pieces([rows], config, forgotten))
 
 
-def _complete(rows: Rows, source: int, config: Config) -> Rows:
-    """Fills in the user, time, domain and context that listed rows lack, from one source."""
-    requests = rows.requests.filter(source=source)
-    context = feature_columns(config, requests, "context", "user")
-    same = mix(mix(hashes(requests["domain"]), ints(requests["time"])), hashes(requests["user_id"]))
-    groups = group_ids(hashes(requests["request_id"]), same)
-    is_first = np.zeros(len(requests), np.bool_)
-    is_first[least_of(requests, np.arange(len(requests)), groups, context)] = True
-    repeats, requests = requests.filter(~is_first), requests.filter(is_first)
+def rate_pieces(pieces: Iterable[Rows], config: Config) -> Iterator[Rows]:
+    """By user: notes in `tier` how well each action fits its user's rows with no request id.
 
-    found, is_late = _find_requests(requests, rows.listed, config)
-    match = _matched(requests, found).select("user_id", "time", "domain", *context)
-    listed = rows.listed.with_columns(
-        pl.coalesce(column.name, column) if column.name in rows.listed.columns else column
-        for column in match
-    )
-    is_used = np.zeros(len(requests), np.bool_)
-    is_used[found.row[(found.row >= 0) & ~listed["candidate"].to_numpy()]] = True
-    return rows.rejecting(
-        set_aside(repeats, Reason.DUPLICATE),
-        set_aside(requests.filter(~is_used & is_late), Reason.OUTSIDE_WINDOW),
-        set_aside(requests.filter(~is_used & ~is_late), Reason.NOTHING_SHOWN),
-        set_aside(rows.listed.filter(found.several_users), Reason.AMBIGUOUS),
-        listed=with_user_hash(listed.filter(~found.several_users)),
-        requests=stack(
-            [rows.requests.filter(pl.col("source") != source), requests.filter(is_used)]
-        ),
-    )
-
-
-def _find_requests(
-    requests: pl.DataFrame, listed: pl.DataFrame, config: Config
-) -> tuple[Matches, Mask]:
-    """Each row's request, and which requests were stamped too late for a row of theirs.
-
-    A request gives nothing to a row before it, or the row would stand in a history with what was
-    logged only later. Where either has no time, the first request of the id is taken.
+    `resolve_pieces` cannot see those rows, yet they may rival an anonymous request for an action.
     """
-    no_item = pl.lit(None, pl.String)
-    requests, listed = (frame.with_columns(item_id=no_item) for frame in (requests, listed))
-    found = Matches(
-        np.zeros(len(listed), np.int64), np.full(len(listed), -1), np.zeros(len(listed), np.bool_)
+    with spooled(pieces) as rows:
+        # With no request id a unit has a single time, so it needs no other rows to be formed.
+        unnamed = (frame.filter(pl.col("request_id").is_null()) for frame in rows["listed"])
+        shown = rows["listed"].like(_shown(frame, config) for frame in unnamed)
+        rated = rows["actions"].like()
+        for near, actions in _meetings(shown, rows["actions"], config, by_request=False):
+            for alike, found in _searches(near, actions, config, by_request=False):
+                rated.add(alike.with_columns(tier=pl.Series(found.tier, dtype=pl.Int8)))
+        yield from unspooled(rows | {"actions": rated})
+
+
+def resolve_pieces(
+    pieces: Iterable[Rows], config: Config, forgotten: Collection[int] = ()
+) -> Iterator[Rows]:
+    """By request: completes rows from their request's row, and keys each action by its match."""
+    with spooled(pieces) as rows:
+        for source, name in enumerate(config.sources):
+            if config.sources[name].role == "requests":
+                rows = complete_rows(rows, source, config)
+        rows["actions"] = _assign_actions(rows, config)
+        yield from claim_for_forgotten(rows, forgotten) if forgotten else unspooled(rows)
+
+
+def _assign_actions(rows: dict[str, Spool], config: Config) -> Spool:
+    """Returns the actions, each keyed by the user of its match. The ambiguous are set aside."""
+    listed, assigned = rows["listed"], rows["actions"].like()
+    actions = assigned.like(with_foreign(listed, rows["actions"], config))
+    no_user = pl.col("user_id").is_null()
+    ids = pl.concat(
+        frame.filter(is_doubtful)["request_id"].unique()
+        for spool, is_doubtful in ((listed, no_user), (actions, no_user | pl.col("foreign")))
+        for frame in spool
     )
-    timed = listed["time"].is_not_null().to_numpy() & (not requests["time"].has_nulls())
-    named = listed["request_id"].is_not_null().to_numpy()
-    span, stamped = config.units.max_span, requests.with_columns(pl.col("time").fill_null(0))
-    for which, time, early in (
-        (named & timed, pl.col("time"), config.matching.early_action),
-        (named & ~timed, pl.lit(-1, pl.Int64), _FOREVER),
-    ):
-        seekers = listed.filter(which).with_columns(time=time)
-        some = search(stamped, seekers, by_request=True, window=span, early=early)
-        found.tier[which], found.row[which] = some.tier, some.row
-        found.several_users[which] = some.several_users
-    too_early, is_late = timed & (found.tier == Tier.EARLY), np.zeros(len(requests), np.bool_)
-    is_late[found.row[too_early]] = True
-    found.row[too_early], found.several_users[too_early] = -1, False
-    return found, is_late
+    is_loose = pl.col("request_id").is_in(ids.implode()).fill_null(False)
+    for frame in actions:
+        assigned.add(frame.filter(~is_loose).drop("foreign"))
+    actions = actions.like(frame.filter(is_loose) for frame in actions)
+    if not len(actions):
+        return assigned
+    loose = listed.like(frame.select(_SHOWN).filter(is_loose) for frame in listed)
+    shown = loose.like(_shown_in_frames(loose, config))
+    for near, seekers in _meetings(shown, actions, config, by_request=True):
+        foreign, own = (seekers.filter(foreign=side).drop("foreign") for side in (True, False))
+        followed, others = follow_logins(near, foreign, config)
+        assigned.add(followed)
+        for alike, found in _searches(near, stack([others, own]), config, by_request=True):
+            keyed = _keyed_by_match(alike, near, found)
+            assigned.add(keyed.filter(ambiguous=False).drop("ambiguous"))
+            rows["rejected"].add(set_aside(keyed.filter(ambiguous=True), Reason.AMBIGUOUS))
+    return assigned
+
+
+def _keyed_by_match(actions: pl.DataFrame, shown: pl.DataFrame, found: Matches) -> pl.DataFrame:
+    match = matched_rows(shown, found)
+    own, tier = pl.col("tier").fill_null(Tier.NONE), pl.lit(pl.Series(found.tier))
+    wins = (tier >= Tier.EARLY) & (tier >= own)
+    rivalled = (own == Tier.WITHIN) & match["user_id"].is_null()
+    return actions.with_columns(
+        user_hash=pl.when(wins).then(match["user_hash"]).otherwise("user_hash"),
+        tier=pl.max_horizontal(own, tier).cast(pl.Int8),
+        ambiguous=wins & (rivalled | pl.Series(found.several_users)),
+    )
 
 
 def _shown(listed: pl.DataFrame, config: Config) -> pl.DataFrame:
-    units, _ = form_units(listed.drop_nulls("time"), config)
-    return showings(units, np.arange(len(units.items)))
+    """Returns every showing, with a `unit` that is the same in whichever frame it is formed."""
+    units, _ = form_units(listed.select(_SHOWN).drop_nulls("time"), config)
+    shown = showings(units, np.arange(len(units.items)))
+    names = mix(_lists_of(units.units), hashes(units.units["time"]))
+    return shown.with_columns(unit=names[ints(shown["unit"])]).drop("row", "position")
+
+
+def _shown_in_frames(listed: Spool, config: Config) -> Iterator[pl.DataFrame]:
+    """Yields the showings of rows that have request ids."""
+    for (alike,) in partitions(("user_hash", "request_id"), listed):
+        outline = []
+        if not alike.is_whole:
+            # As candidates, these rows say where units begin, and show nothing.
+            marks = partial(_marks_pauses, pause=config.units.max_pause)
+            rows = alike.narrowed(marks)
+            outline = [rows.filter(marks(rows)).with_columns(candidate=True)]
+        yield from (_shown(stack([*outline, frame]), config) for frame in alike)
+
+
+def _marks_pauses(listed: pl.DataFrame, pause: int) -> Mask:
+    """Marks a list's first and last row in each stretch of time that is too short for a pause."""
+    time = ints(listed["time"])
+    stretches = group_ids(_lists_of(listed), time // (pause + 1))
+    order = order_by(stretches, time)
+    starts, marks = run_starts(stretches[order]), np.zeros(len(listed), np.bool_)
+    marks[order[starts | np.roll(starts, -1)]] = True
+    return marks
+
+
+def _lists_of(rows: pl.DataFrame) -> Ints:
+    """A key that the rows of one user, domain and request id share."""
+    return mix(mix(ints(rows["user_hash"]), hashes(rows["domain"])), hashes(rows["request_id"]))
+
+
+def _meetings(
+    shown: Spool, actions: Spool, config: Config, *, by_request: bool
+) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
+    """Yields the actions in frames, each after showings that include all that decide for it."""
+
+    def decides(seekers: pl.DataFrame, near: pl.DataFrame) -> Mask:
+        searches = _searches(near, seekers, config, by_request=by_request)
+        if by_request:
+            searches += login_searches(near, seekers.filter("foreign"), config)
+        return np.any([found.decisive for _, found in searches], axis=0)
+
+    keys = ("request_id" if by_request else "user_hash", "item_id")
+    for near, alike in partitions(keys, shown, actions) if len(actions) else ():
+        for seekers in filter(len, alike):
+            yield near.narrowed(partial(decides, seekers)), seekers
 
 
 def _searches(
@@ -143,9 +181,3 @@ def _searches(
         found = search(shown, alike, by_request=by_request, window=window, early=early)
         searches.append((alike, found))
     return searches
-
-
-def _matched(rows: pl.DataFrame, found: Matches) -> pl.DataFrame:
-    """The row that each seeker found, or nulls."""
-    places = pl.Series(found.row)
-    return rows.select(pl.all().gather(places.set(places < 0, None)))

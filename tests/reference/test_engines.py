@@ -56,6 +56,7 @@ def test_the_paths_that_only_large_logs_take(tmp_path, monkeypatch):
         "jobs.engines.shuffle_blocks.WORTH_RUNS": 2,
         "jobs.engines.shuffle_blocks._SHARE_BYTES": 1,
         "jobs.engines.shuffle_blocks._PIECE_ROWS": 20,
+        "pipelines.stages.spool._FRAME_ROWS": 16,
         "pipelines.lake.units_table._ROW_GROUP_UNITS": 8,
     }.items():
         monkeypatch.setattr(f"ctxunits.{constant}", value)
