@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from ctxunits.jobs.serving.tables import Table
 from ctxunits.jobs.serving.timeline import Timeline
-from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema, timeline_reach
+from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Records, TableCopy
 from ctxunits.pipelines.lake.table_copies import read_copy
@@ -22,7 +22,7 @@ from ctxunits.pipelines.planning.exports import read_kept_tables
 from ctxunits.pipelines.planning.file_facts import read_inventory
 from ctxunits.pipelines.planning.fingerprints import meaning
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.pipelines.stages.days import day_end, day_of, day_start
+from ctxunits.pipelines.stages.days import day_end, day_of, day_start, timeline_reach
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY

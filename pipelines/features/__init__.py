@@ -6,7 +6,7 @@ from ctxunits.pipelines.features.item_statistics import (
     counts_reach,
     counts_schema,
 )
-from ctxunits.pipelines.features.timelines import featurize, timeline_reach
+from ctxunits.pipelines.features.timelines import featurize
 
 __all__ = [
     "ItemCounts",
@@ -14,5 +14,4 @@ __all__ = [
     "counts_reach",
     "counts_schema",
     "featurize",
-    "timeline_reach",
 ]

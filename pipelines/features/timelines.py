@@ -16,18 +16,6 @@ from ctxunits.schemas.config import Config
 from ctxunits.schemas.derived import ACTIVITY, HOUR_OF_DAY, ITEM_STATISTICS, WEEKDAY
 
 
-def timeline_reach(config: Config) -> int:
-    """How long before a target a unit may have become known, and still matter to it.
-
-    The oldest unit of a history has a user token too, whose windows lie further back.
-    """
-    activity = config.features.derived.activity
-    if not activity:
-        return config.history.lookback
-    time_to_known = max(config.units.max_span, config.matching.known_delay)
-    return config.history.lookback + time_to_known + max(activity.windows)
-
-
 def featurize(timelines: Timelines, config: Config, counts: ItemCounts | None) -> Timelines:
     """Encodes the logged features, and adds the derived ones that shards store.
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from datetime import date, timedelta
 from math import ceil
 
-from ctxunits.pipelines.features import counts_reach, timeline_reach
+from ctxunits.pipelines.features import counts_reach
 from ctxunits.pipelines.lake.records import Records
 from ctxunits.pipelines.planning import fingerprints
+from ctxunits.pipelines.stages.days import timeline_reach
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY, HOUR
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -41,6 +42,15 @@ class ContextUnits:
     ledger: pl.DataFrame
 
 
+class Assembled(NamedTuple):
+    units: Units
+    kept: list[pl.DataFrame]
+    """The rows of every kind that count."""
+    actions: pl.DataFrame
+    """Those of them that are matched actions."""
+    rejected: list[pl.DataFrame]
+
+
 def make_context_units(
     pieces: Iterable[Rows],
     origins: Origins,
@@ -50,7 +60,7 @@ def make_context_units(
     forgotten: Collection[int] = (),
     keep_rejected: Callable[[pl.DataFrame], None] = lambda _: None,
 ) -> ContextUnits:
-    """The units of these days, or of all. `pieces` hold all of a user's rows near those days.
+    """Makes the units of these days, or of all, from all of their users' rows near those days.
 
     Rejected rows go to `keep_rejected` piece by piece, so a flood never gathers in memory.
     """
@@ -71,25 +81,47 @@ def make_context_units(
         rows = Rows.concat([replace(rows, rejected=rows.rejected.clear()), piece])
     rows = limit_users(rows, config)
 
-    lists, unlisted = form_units(rows.listed, config)
-    matched = match_actions(lists, rows.actions, config)
-    unmatched, orphans = keep_unmatched(matched.unmatched, config)
-    events, repeats = event_units(stack([rows.events, unmatched]), config)
+    units, kept, acted, rejected = assemble_units(rows, config, coverage)
+    reject(stack([rows.rejected, *rejected]))
+    ledger.count(KEPT, rows.requests, *kept)
+    ledger.count(MISPLACED, acted.filter("misplaced"))
+    ledger.count(OTHER_USER, acted.filter("other_user"))
 
-    reject(stack([rows.rejected, unlisted, matched.rejected, orphans, repeats]))
-    ledger.count(KEPT, rows.requests, lists.items, lists.candidates, matched.kept, events.items)
-    ledger.count(MISPLACED, matched.kept.filter("misplaced"))
-    ledger.count(OTHER_USER, matched.kept.filter("other_user"))
-
-    acted = [
-        matched.kept.select("user_hash", time="made"),
-        events.items.select("user_hash", "time"),
-    ]
-    lists = measure_delays(matched.units, stack(acted), config, coverage)
-    lists = mask_open_labels(lists, config, coverage)
-    units = _arrange(time_outcomes(Units.concat([lists, events]), config), config, days)
+    units = _arrange(units, config, days)
     units = join_tables(units, lookups, config)
     return ContextUnits(nest(units, config), ledger.entries)
+
+
+def assemble_units(
+    rows: Rows,
+    config: Config,
+    coverage: Coverage | None = None,
+    resume: Callable[[Units], Units] = lambda lists: lists,
+) -> Assembled:
+    """Runs the stages from rows to units, in the one order that builds and requests share.
+
+    Args:
+        coverage: What the logs cover. A history has no labels, and so does without.
+        resume: Joins the lists that were just formed with those that were stored earlier.
+    """
+    formed, unlisted = form_units(rows.listed, config)
+    matched = match_actions(resume(formed), rows.actions, config)
+    lists, loose, rejected = matched.units, rows.events, [unlisted, matched.rejected]
+    if len(matched.unmatched):
+        unmatched, orphans = keep_unmatched(matched.unmatched, config)
+        loose, rejected = stack([loose, unmatched]), [*rejected, orphans]
+    events = []
+    if len(loose):
+        alone, repeats = event_units(loose, config)
+        events, rejected = [alone], [*rejected, repeats]
+    if coverage is not None:
+        acted = [own.items.select("user_hash", "time") for own in events]
+        acted.insert(0, matched.kept.select("user_hash", time="made"))
+        lists = measure_delays(lists, stack(acted), config, coverage)
+        lists = mask_open_labels(lists, config, coverage)
+    units = time_outcomes(Units.concat([lists, *events]) if events else lists, config)
+    kept = [formed.items, formed.candidates, matched.kept, *(own.items for own in events)]
+    return Assembled(units, kept, matched.kept, rejected)
 
 
 def _arrange(units: Units, config: Config, days: Collection[date] | None) -> Units:

@@ -70,6 +70,18 @@ def label_reach(config: Config) -> int:
     return config.units.max_span + max(*windows, config.features.derived.delay_horizon or 0)
 
 
+def timeline_reach(config: Config) -> int:
+    """Returns how long before a target a unit may have become known, and still matter to it.
+
+    The oldest unit of a history has a user token too, whose windows lie further back.
+    """
+    activity = config.features.derived.activity
+    if not activity:
+        return config.history.lookback
+    time_to_known = max(config.units.max_span, config.matching.known_delay)
+    return config.history.lookback + time_to_known + max(activity.windows)
+
+
 def margin_days(config: Config, day: date) -> tuple[date, date]:
     """The first and last day with rows that can change this day's units or its ledger."""
     units, zone = config.units, config.timezone

@@ -1,18 +1,73 @@
-"""Joins item and user tables as of each unit's time."""
+"""The as-of join of item and user tables, for a build and for a request alike."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 
+import numba
 import numpy as np
 import polars as pl
 
-from ctxunits.pipelines.stages.grouping import Ints
+from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.stages.grouping import Ints, ints, offsets_of, order_by
+from ctxunits.pipelines.stages.rows import bucket_of
 from ctxunits.pipelines.stages.units import Units
 from ctxunits.pipelines.stages.versions import ALWAYS, usable_versions
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.tables import FEATURE
+
+_NEVER = ALWAYS - 1
+"""A time at which no version is available."""
+_PARTS = {"user_id": ("units",), "item_id": ("items", "candidates")}
+
+
+class IndexedTable:
+    """An item or user table, indexed by id so that the cost of a join does not grow with it."""
+
+    def __init__(
+        self, config: Config, source: str, rows: pl.DataFrame, static: Sequence[str] = ()
+    ) -> None:
+        self.source, self.key = source, config.sources[source].table_key
+        self.versions = usable_versions(rows, self.key, config, static).rechunk()
+        """The id, the features, and when each version became `available`."""
+        self._features = self.versions.drop(self.key, "available").to_dict()
+        hashes = hash_ids(self.versions[self.key].to_arrow())
+        self._slots = len(hashes) + 1
+        slots = bucket_of(hashes, self._slots)
+        order = order_by(slots, hashes)
+        available = ints(self.versions["available"])
+        self._index = offsets_of(slots, self._slots), *map(ints, (hashes[order], available[order]))
+        self._rows = pl.Series(order, dtype=pl.UInt32)
+
+    def join(self, rows: Mapping[str, pl.Series], times: Ints) -> dict[str, pl.Series]:
+        """Returns the features that the rows lack, from the latest version at each row's time."""
+        lacking = [name for name in self._features if name not in rows or rows[name].has_nulls()]
+        if not lacking or self.versions.is_empty():
+            return {}
+        first, stop = self._find(rows[self.key], times)
+        places = pl.Series(np.where(first < stop, stop - 1, len(self._rows)), dtype=pl.UInt32)
+        versions = self._rows.gather(places, null_on_oob=True)
+        joined = {name: self._features[name].gather(versions) for name in lacking}
+        return {
+            name: rows[name].zip_with(rows[name].is_not_null(), values) if name in rows else values
+            for name, values in joined.items()
+        }
+
+    def too_late_for(self, rows: pl.DataFrame, times: Ints) -> Iterator[str]:
+        """Yields the features that a row lacks only because its id's first version is newer."""
+        first, stop = self._find(rows[self.key], times)
+        early = np.flatnonzero((first >= 0) & (first == stop) & (times != _NEVER))
+        for name in (name for name in self._features if name.startswith(FEATURE)):
+            is_lost = self._features[name].is_not_null().gather(self._rows.gather(first[early]))
+            if name in rows.columns:
+                is_lost &= rows[name].is_null().gather(early)
+            if is_lost.any():
+                yield name.removeprefix(FEATURE)
+
+    def _find(self, ids: pl.Series, times: Ints) -> tuple[Ints, Ints]:
+        hashes = ints(hash_ids(ids.to_arrow()))
+        return _find_versions(*self._index, bucket_of(hashes, self._slots), hashes, ints(times))
 
 
 @dataclass(frozen=True)
@@ -30,41 +85,43 @@ class Lookup:
 
 
 def join_tables(units: Units, lookups: Sequence[Lookup], config: Config) -> Units:
-    """A value in the log's own row wins over a table's, and an earlier table over a later."""
+    """Reads the versions that these units need of each table, and joins them in that order."""
     too_late: dict[str, set[str]] = {}
     for lookup in lookups:
-        key, parts = "user_id", {"units": np.arange(len(units.units))}
-        if config.sources[lookup.source].role == "items":
-            key, parts = "item_id", {name: units.unit_of(name) for name in ("items", "candidates")}
-        frames = {name: getattr(units, name) for name in parts}
-        ids = pl.concat([frame[key] for frame in frames.values()]).unique()
-        versions = usable_versions(lookup.read(key, ids), key, config, lookup.static)
-        time = units.units["time"]
-        if lookup.days is not None:
-            time = time.set(~units.units["day"].is_in(list(lookup.days)), None)
-        for name in parts if lookup.is_undecided else ():
-            if missing := _too_late(frames[name], time.gather(parts[name]), versions, key):
-                too_late.setdefault(lookup.source, set()).update(missing)
-        joined = {name: _join(frames[name], time, parts[name], versions, key) for name in parts}
-        units = replace(units, **joined)
+        key = config.sources[lookup.source].table_key
+        ids = pl.concat([getattr(units, part)[key] for part in _PARTS[key]]).unique()
+        table = IndexedTable(config, lookup.source, lookup.read(key, ids), lookup.static)
+        for _, rows, times in _keyed_rows(units, key, lookup.days) if lookup.is_undecided else ():
+            for name in table.too_late_for(rows, times):
+                too_late.setdefault(lookup.source, set()).add(name)
+        units = join_table(units, table, lookup.days)
     if too_late:
         raise ConfigError("\n".join(_ask_for_static(config, *one) for one in too_late.items()))
     return units
 
 
-def _too_late(rows: pl.DataFrame, times: pl.Series, versions: pl.DataFrame, key: str) -> list[str]:
-    """The features that some row lacks only because its id's first version is newer than it."""
-    first = versions.unique(key, keep="first")
-    ids = rows.select(key).with_columns(at=times).with_row_index("row")
-    early = ids.join(first.select(key, "available").with_row_index("version"), on=key)
-    early = early.filter(pl.col("at") < pl.col("available"))
-    missing = []
-    for name in (name for name in first.columns if name.startswith(FEATURE)):
-        is_lost = first[name].is_not_null().gather(early["version"])
-        if name in rows.columns:
-            is_lost &= rows[name].is_null().gather(early["row"])
-        missing += [name.removeprefix(FEATURE)] * is_lost.any()
-    return missing
+def join_table(units: Units, table: IndexedTable, days: Sequence[date] | None = None) -> Units:
+    """Fills in a table's features as of each unit's time, on these days or on all.
+
+    A value that is there already wins: the log's own, or an earlier table's.
+    """
+    joined = {
+        part: pl.DataFrame(rows.to_dict() | table.join(rows.to_dict(), times))
+        for part, rows, times in _keyed_rows(units, table.key, days)
+    }
+    return replace(units, **joined)
+
+
+def _keyed_rows(
+    units: Units, key: str, days: Sequence[date] | None
+) -> Iterator[tuple[str, pl.DataFrame, Ints]]:
+    """Yields each frame of the units that has this id, with the time of each row's unit."""
+    times = ints(units.units["time"])
+    if days is not None:
+        times = np.where(units.units["day"].is_in(list(days)).to_numpy(), times, _NEVER)
+    for part in _PARTS[key]:
+        if len(rows := getattr(units, part)):
+            yield part, rows, times if part == "units" else times.repeat(ints(units.units[part]))
 
 
 def _ask_for_static(config: Config, name: str, features: set[str]) -> str:
@@ -81,26 +138,26 @@ def _ask_for_static(config: Config, name: str, features: set[str]) -> str:
     )
 
 
-def _join(
-    rows: pl.DataFrame, unit_time: pl.Series, unit: Ints, versions: pl.DataFrame, key: str
-) -> pl.DataFrame:
-    wanted = rows.select(key).with_columns(at=unit_time.gather(unit))
-    places = versions.select(key, "available").with_row_index("version")
-    if versions[key].is_unique().all():
-        found = wanted.join(places, on=key, how="left", maintain_order="left")
-    else:
-        found = (
-            wanted.with_row_index("row")
-            .with_columns(pl.col("at").fill_null(ALWAYS - 1))
-            .sort("at")
-            .join_asof(places, left_on="at", right_on="available", by=key, check_sortedness=False)
-            .sort("row")
-        )
-    version = found.select(pl.when(pl.col("available") <= pl.col("at")).then("version")).to_series()
-    values: Mapping[str, pl.Series] = versions.drop(key, "available").to_dict()
-    return rows.with_columns(
-        pl.coalesce(name, column.gather(version))
-        if name in rows.columns
-        else column.gather(version)
-        for name, column in values.items()
-    )
+@numba.njit(cache=True, nogil=True)
+def _find_versions(
+    offsets: Ints, keys: Ints, available: Ints, slots: Ints, ids: Ints, times: Ints
+) -> tuple[Ints, Ints]:
+    """Returns where each id's versions start, or -1, and where those available at its time stop.
+
+    `offsets` cuts the versions into slots, within which they are in order of key and time.
+    """
+    first, stop = np.full(len(ids), -1), np.full(len(ids), -1)
+    for row, key in enumerate(ids):
+        low, end = offsets[slots[row]], offsets[slots[row] + 1]
+        while low < end and keys[low] < key:
+            low += 1
+        if low < end and keys[low] == key:
+            first[row] = low
+            while low < end:
+                middle = (low + end) >> 1
+                if keys[middle] == key and available[middle] <= times[row]:
+                    low = middle + 1
+                else:
+                    end = middle
+            stop[row] = low
+    return first, stop

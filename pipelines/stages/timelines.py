@@ -8,9 +8,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctxunits.pipelines.features import timeline_reach
 from ctxunits.pipelines.shards.runs import rows_of
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
+from ctxunits.pipelines.stages.days import timeline_reach
 from ctxunits.pipelines.stages.grouping import (
     Ints,
     Mask,

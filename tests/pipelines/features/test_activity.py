@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ctxunits.pipelines.features.activity import count_activity
-from ctxunits.pipelines.features.timelines import timeline_reach
+from ctxunits.pipelines.stages.days import timeline_reach
 from ctxunits.schemas.config.features import Activity
 from tests.pipelines.features.drawn import (
     ACTIONS,
