@@ -13,7 +13,7 @@ from ctxunits.jobs.steps.erase import erase_pending
 from ctxunits.jobs.steps.judge import judge_days
 from ctxunits.jobs.steps.mend import mended_contents
 from ctxunits.jobs.steps.pack import pack_days
-from ctxunits.jobs.steps.read_logs import Logs, milliseconds
+from ctxunits.jobs.steps.read_logs import Logs
 from ctxunits.jobs.steps.result import BuildResult, StoppedDays, UnusableFile, preview, result_of
 from ctxunits.jobs.steps.table_versions import choose_tables
 from ctxunits.jobs.steps.units import make_units
@@ -27,7 +27,7 @@ from ctxunits.pipelines.planning.observe import with_lake
 from ctxunits.pipelines.planning.planner import BuildRequest, Plan, plan_build, plan_packing
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.shards.manifest import Pointer
-from ctxunits.pipelines.stages.days import describe_days
+from ctxunits.pipelines.stages.days import describe_days, milliseconds
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError, InputError

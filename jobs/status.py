@@ -5,12 +5,12 @@ from datetime import date, datetime
 from itertools import pairwise
 from typing import Literal
 
-from ctxunits.jobs.steps.read_logs import Logs, milliseconds
+from ctxunits.jobs.steps.read_logs import Logs
 from ctxunits.jobs.steps.workspace import open_workspace
 from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.pipelines.planning.planner import BuildRequest, Plan, plan_build
 from ctxunits.pipelines.planning.states import DayState
-from ctxunits.pipelines.stages.days import days_between
+from ctxunits.pipelines.stages.days import days_between, milliseconds
 from ctxunits.schemas.config import Config
 
 State = Literal["missing", "stopped", "immature", "stale", "published", "frozen"]

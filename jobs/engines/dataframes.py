@@ -17,8 +17,7 @@ from ctxunits.jobs.engines.spark import (
     results_of,
     scan_frame,
 )
-from ctxunits.jobs.steps.read_logs import milliseconds
-from ctxunits.jobs.steps.units import shuffle_to_users
+from ctxunits.jobs.engines.user_shuffles import shuffle_to_users
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import ForgottenUsers
 from ctxunits.pipelines.lake.table_copies import lookup_of
@@ -29,6 +28,7 @@ from ctxunits.pipelines.planning.source_index import logs_of
 from ctxunits.pipelines.sources import SourceFile, SourceReader
 from ctxunits.pipelines.stages.context_units import make_context_units
 from ctxunits.pipelines.stages.coverage import find_coverage
+from ctxunits.pipelines.stages.days import milliseconds
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.nesting import logged_features, table_schema
 from ctxunits.schemas.config import Config
@@ -37,7 +37,7 @@ from ctxunits.schemas.tables import LABEL, ROWS, feature_fields
 
 
 def canonical_rows(raw: DataFrame, config: Config, source: str) -> DataFrame:
-    """The rows that one source's mapping keeps, in the columns of `ROWS`."""
+    """Returns the rows that one source's mapping keeps, in the columns of `ROWS`."""
     reader, mapping = SourceReader(config, source), config.sources[source]
     features = (f for f in logged_features(config) if f.name in config.features_of(mapping.role))
     labels = (pa.field(LABEL + action, pa.bool_()) for action in mapping.labels)
@@ -55,7 +55,7 @@ def canonical_rows(raw: DataFrame, config: Config, source: str) -> DataFrame:
 def context_units(
     raw: Mapping[str, DataFrame], config: Config, buckets: int, as_of: datetime | None = None
 ) -> DataFrame:
-    """Rows of the units table, from a DataFrame of raw rows for each source of the config.
+    """Returns rows of the units table, from a DataFrame of raw rows for each source of the config.
 
     The DataFrames are read once now, to learn how far the logs reach, and again with the result.
     Item and user tables are copied under the config's `output`, where the tasks look them up.

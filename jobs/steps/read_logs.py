@@ -1,8 +1,7 @@
 """Observes the logs, reading only the files that are new or have changed."""
 
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime
-from zoneinfo import ZoneInfo
+from datetime import date
 
 from ctxunits.jobs.engines import Dataset
 from ctxunits.jobs.steps.workspace import Workspace
@@ -15,7 +14,6 @@ from ctxunits.pipelines.planning.source_index import SourceIndex
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.quality.validator import shared_validator
 from ctxunits.pipelines.sources import verify_columns
-from ctxunits.schemas.config import Config
 
 
 @dataclass
@@ -69,11 +67,3 @@ class Logs:
         self.rows, facts = self.work.engine.scan(scans, self.rows)
         self._read.update(scan.number for scan in scans)
         self.index.learn(facts)
-
-
-def milliseconds(moment: datetime | None, config: Config) -> int:
-    """Returns a moment, or now, in milliseconds. One that names no zone is in the pipeline's."""
-    moment = moment or datetime.now(UTC)
-    return round(
-        moment.replace(tzinfo=moment.tzinfo or ZoneInfo(config.timezone)).timestamp() * 1e3
-    )

@@ -4,14 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import partial
-from typing import cast
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ctxunits.jobs.engines.base import Dataset, choose_buckets
+from ctxunits.jobs.engines.base import choose_buckets
+from ctxunits.jobs.engines.user_shuffles import shuffle_to_users
 from ctxunits.jobs.steps.parts import Day, MemoryBudget, Part, by_day
 from ctxunits.jobs.steps.read_logs import Logs
 from ctxunits.jobs.steps.record import Bucket, record_days
@@ -22,27 +20,20 @@ from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import DayRecord, Records, TableCopy
 from ctxunits.pipelines.lake.table_copies import lookup_of
 from ctxunits.pipelines.lake.units_table import UnitsFile, read_units, write_units
-from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.quality.metrics import measure
 from ctxunits.pipelines.stages.context_units import make_context_units
 from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.days import day_start
-from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.ledger import Origins
-from ctxunits.pipelines.stages.logins import foreign_requests, may_have_logins
 from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.rows import Rows, hash_range
 from ctxunits.pipelines.stages.silences import FOREVER
 from ctxunits.pipelines.stages.timelines import same_units
-from ctxunits.pipelines.stages.users import rate_pieces, resolve_pieces
-from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import REJECTED
 
 _DATED = REJECTED.append(pa.field("day", pa.date32()))
-_MOST_FOREIGN = 2**23
-"""The most keys of requests that pass through the driver. Past it, all rows are shuffled."""
 
 
 def make_units(
@@ -83,36 +74,6 @@ def make_units(
         work.in_memory.update(bucket.in_memory)
         work.written.update(file.path for file in bucket.units.values())
     return record_days(work, index, tables, days, made, comparable)
-
-
-def shuffle_to_users(
-    rows: Dataset,
-    config: Config,
-    files: Iterable[FileFacts],
-    buckets: int,
-    forgotten: frozenset[int],
-) -> Dataset:
-    """Runs the shuffles that come before the one by user. Most logs need none."""
-    lacking = {(config.sources[f.source].role, name) for f in files for name in f.lacking}
-    has_actions, assign = (
-        bool(config.sources_of("actions")),
-        partial(resolve_pieces, config=config, forgotten=forgotten),
-    )
-    if has_actions and {("exposures", "request_id"), ("exposures", "user_id")} <= lacking:
-        rows = rows.regroup("user", buckets, partial(rate_pieces, config=config))
-    if config.sources_of("requests") or (
-        has_actions and lacking & {("exposures", "user_id"), ("actions", "user_id")}
-    ):
-        return rows.regroup("request", buckets, assign)
-    if not may_have_logins(config):
-        return rows
-    # Few actions lack a request of their own user, so only their requests are shuffled.
-    task = partial(foreign_requests, config, _MOST_FOREIGN // buckets)
-    found = rows.heads().reduce(buckets, task)
-    if any(keys is None for keys in found):
-        return rows.regroup("request", buckets, assign)
-    requests = np.unique(np.concatenate([np.empty(0, np.int64), *cast(list[Ints], found)]))
-    return rows.regroup("request", buckets, assign, requests) if len(requests) else rows
 
 
 @dataclass(frozen=True)

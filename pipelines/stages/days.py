@@ -1,7 +1,7 @@
 """Days in the pipeline's time zone, and how far the rules reach beyond a day."""
 
 from collections.abc import Iterable
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from typing import cast
 from zoneinfo import ZoneInfo
 
@@ -18,6 +18,14 @@ NEAR_MISS = 12 * HOUR
 """An action that misses a window by no more than this is outside the window, and no orphan."""
 
 _EPOCH = date(1970, 1, 1)
+
+
+def milliseconds(moment: datetime | None, config: Config) -> int:
+    """Returns a moment, or now, in milliseconds. One that names no zone is in the pipeline's."""
+    moment = moment or datetime.now(UTC)
+    return round(
+        moment.replace(tzinfo=moment.tzinfo or ZoneInfo(config.timezone)).timestamp() * 1e3
+    )
 
 
 def day_start(day: date, timezone: str) -> int:

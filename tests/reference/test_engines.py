@@ -75,7 +75,7 @@ def test_logins_in_logs_that_name_every_user(engine, most, tmp_path, monkeypatch
     if engine == "spark":
         request.getfixturevalue("spark")
     monkeypatch.setattr("ctxunits.jobs.engines.shuffle_blocks.WORTH_RUNS", 40)
-    monkeypatch.setattr("ctxunits.jobs.steps.units._MOST_FOREIGN", most)
+    monkeypatch.setattr("ctxunits.jobs.engines.user_shuffles._MOST_FOREIGN", most)
     case = awkward_case(5)
     for name in ("shown", "scored", "clicks", "buys"):
         case.records[name] = [r for r in case.records[name] if str(r["uid"]).strip() in USERS]
