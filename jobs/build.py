@@ -105,8 +105,9 @@ def _build(work: Workspace, request: BuildRequest, until: Step) -> BuildResult:
     records = judged.records
     if request.same_meaning and records.stopped.keys() & made.keys():
         # The new mapping may be what stopped the day, so no other day is said to have it.
-        untouched = before.records.committed.items()
-        kept = {day: record for day, record in untouched if day not in judged.days}
+        passed = set(judged.days) - records.stopped.keys()
+        unvouched = (records.committed.keys() & before.records.committed.keys()) - passed
+        kept = {day: before.records.committed[day] for day in unvouched}
         records = replace(records, committed={**records.committed, **kept})
 
     states = with_lake(states, config, replace(contents, records=records))

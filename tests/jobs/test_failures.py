@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import polars as pl
 import pytest
@@ -46,6 +47,16 @@ def suffer(shop, mishaps, *arguments):
     return list(zip(copies, json.loads(done.stdout), strict=True))
 
 
+def count_writes(shop, job):
+    """How many files a job writes, on a copy of the shop's lake."""
+    copy = Shop(shop.folder, **shop.settings | {"output": "counted"})
+    copy.file = shop.folder / "counted.yaml"
+    shutil.copytree(shop.config.output, copy.config.output)
+    with mock.patch("os.fsync") as fsync:
+        job(copy)
+    return fsync.call_count
+
+
 def requests_in_table(shop):
     return sorted(pl.read_delta(f"{shop.config.output}/units")["request_id"])
 
@@ -60,9 +71,10 @@ def test_a_build_that_dies_at_any_write_leaves_whole_days_and_the_next_recovers(
     old = shop.examples()
     shop.trade(2).click_jam(1)
     new = shop.afresh()
-    kills = [("kill", write) for write in (1, 2, 5, 6, 7, 8, 9, 10, 11, 12, 13, 15)]
-    outcomes = suffer(shop, [*kills, *(("fill", write) for write in (1, 5, 7, 11))], "build")
-    assert [status for _, status in outcomes] == len(kills) * [KILLED] + 4 * [1]
+    writes = range(1, count_writes(shop, Shop.build) + 1)
+    mishaps = [*(("kill", write) for write in writes), *(("fill", write) for write in writes[::4])]
+    outcomes = suffer(shop, mishaps, "build")
+    assert [status for _, status in outcomes] == [KILLED if m == "kill" else 1 for m, _ in mishaps]
 
     seen = []
     for copy, _ in outcomes:
@@ -81,13 +93,14 @@ def test_a_build_that_dies_at_any_write_leaves_whole_days_and_the_next_recovers(
     assert set(seen) == {0, 1, 2}
 
 
-def test_forget_that_is_killed_finishes_when_it_is_run_again(tmp_path):
+def test_forget_that_is_killed_is_finished_by_the_next_build(tmp_path):
     shop = Shop(tmp_path).trade(1, 2)
     shop.build()
-    kills = [("kill", write) for write in (3, 7, 9, 12)]
+    writes = count_writes(shop, lambda copy: forget(copy.config, "ann"))
+    kills = [("kill", write) for write in range(2, writes, 2)]
     for copy, status in suffer(shop, kills, "forget", "--user", "ann"):
         assert status == KILLED
-        forget(copy.config, ["ann"])
+        copy.build()
         assert {example["user_id"] for example in copy.examples()} == {"bo", "cy", "di"}
         store = ShardStore(copy.config.output)
         for folder in Path(copy.config.output).glob("shards/*"):

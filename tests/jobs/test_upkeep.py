@@ -158,3 +158,46 @@ def test_forget_leaves_no_trace_and_no_rebuild_brings_the_user_back(tmp_path):
     shop.build(rebuild=True)
     assert (traces(), shop.examples()) == (set(), others)
     assert forget(shop.config, ["nobody"]).days == []
+
+
+def test_forget_takes_one_id_or_a_file_and_says_which_it_did_not_find(tmp_path):
+    shop = Shop(tmp_path).trade(1)
+    row = {"req": "x", "uid": "a", "sku": "tea", "ts": at(1), "pos": 1, "price": 1, "shelf": "x"}
+    shop.write("shown", 1, [row], append=True)
+    shop.build()
+    assert forget(shop.config, "ann").units == 1
+    (tmp_path / "ids.txt").write_bytes("\ufeffbo\r\n\r\n nobody \r\ncy".encode())
+    done = run("forget", shop.file, "--users-file", tmp_path / "ids.txt")
+    assert done.stdout == "erased 2 units; days rewritten: 2026-03-01\nnot found: nobody\n"
+    assert {example["user_id"] for example in shop.examples()} == {"a", "di"}
+
+
+def test_a_forgotten_users_rows_stay_out_though_they_name_no_user_or_cannot_be_read(tmp_path):
+    shop, columns = Shop(tmp_path), {"request_id": "req", "item_id": "sku", "time": "ts"}
+    asked = {"request_id": "req", "user_id": "uid", "time": "ts"}
+    shop.settings["features"] = {}
+    shop.settings["sources"] = {
+        "asked": {"role": "requests", "path": "asked/{day}.csv", "columns": asked},
+        "shown": {"role": "exposures", "path": "shown/{day}.csv", "columns": columns},
+        "clicks": shop.settings["sources"]["clicks"] | {"columns": columns},
+    }
+
+    def trade(day):
+        ids = [{"req": f"{day}-{n}", "ts": at(day, 9)} for n in range(2)]
+        path = shop.write("asked", day, [ids[0] | {"uid": "secret"}, ids[1] | {"uid": "bo"}])
+        path.write_text(path.read_text() + "too,many,secret,fields\n")
+        shown = [ids[0] | {"sku": "secret-tea"}, ids[1] | {"sku": "jam"}]
+        shop.write("shown", day, shown)
+        shop.write("clicks", day, [*shown, ids[0] | {"sku": "secret-orphan"}])
+        shop.build()
+
+    def traces():
+        tables = (path for path in shop.lake_files() if path.suffix == ".parquet")
+        return sum(str(pq.read_table(path).to_pylist()).count("secret") for path in tables)
+
+    trade(1)
+    assert traces() >= 4
+    forget(shop.config, "secret")
+    assert traces() == 0
+    trade(2)
+    assert (traces(), [example["user_id"] for example in shop.examples()]) == (0, ["bo", "bo"])
