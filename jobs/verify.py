@@ -1,6 +1,5 @@
 """`verify`: reads a whole lake back, and names what is lost or damaged."""
 
-from dataclasses import dataclass
 from functools import partial
 
 from ctxunits.jobs.engines import Engine
@@ -12,34 +11,24 @@ from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 
 
-@dataclass(frozen=True)
-class Verified:
-    files: int
-    faults: list[str]
-    """A line for each file that is lost or damaged."""
-
-
 def verify(
     config: Config, *, engine: str | Engine = "local", master: str | None = None
-) -> Verified:
-    """Checks every file that is in use against its checksums, without waiting for a writer.
+) -> list[str]:
+    """Checks every file that is in use, and returns a line for each that is lost or damaged.
 
     Damage is noted in the lake, so that the next `build` makes again what it can.
     """
     with open_workspace(config, engine, master, writing=False) as work:
         if not work.contents.files:
             raise InputError(f"{config.output}: no day is built; run `ctxunits build` first")
-        paths = _files_in_use(work)
-        damage = _check(work, paths)
+        damage = _check(work, _files_in_use(work))
     if damage:
         # A writer may have removed or replaced those files meanwhile.
         with open_workspace(config, engine, master) as work:
             damage = _check(work, _files_in_use(work) & damage.keys())
             work.publisher.contents = work.contents.with_damage(damage)
             work.publisher.finish()
-    faults = [f"{work.lake.url(path)}: {cause}" for path, cause in sorted(damage.items())]
-    contents = work.contents
-    return Verified(len(paths) + len(contents.pointers) + len(contents.records.latest), faults)
+    return [f"{work.lake.url(path)}: {cause}" for path, cause in sorted(damage.items())]
 
 
 def _files_in_use(work: Workspace) -> set[str]:
@@ -54,7 +43,8 @@ def _check(work: Workspace, paths: set[str]) -> Damage:
     contents = work.contents
     files = [contents.shards.get(p, p) for p in sorted(paths) if not p.endswith("manifest.json")]
     found = work.engine.map(partial(check_file, work.lake), files)
-    damage = {path: cause for some in (*found, contents.damage) for path, cause in some.items()}
+    seen = {p: why for p, why in contents.damage.items() if p in paths or p.endswith(".json")}
+    damage = {path: cause for some in (*found, seen) for path, cause in some.items()}
     if contents.unlisted_days and not any(map(names.DELTA_LOG.fullmatch, damage)):
         damage["units/_delta_log"] = f"it differs from the record of {contents.unlisted_days[0]}"
     return damage

@@ -81,20 +81,25 @@ def clean(
 
 
 @commands.command()
-def verify(config: ConfigFile, engine: Engine = EngineName.LOCAL, master: Master = None) -> None:
-    """Read the whole lake back, and name every file that is lost or damaged."""
-    from ctxunits.jobs.config import load_config
-    from ctxunits.jobs.verify import verify
+def verify(
+    path: Annotated[Path, typer.Argument(help="A pipeline.yaml, a run's folder or a bundle.")],
+    engine: Engine = EngineName.LOCAL,
+    master: Master = None,
+) -> None:
+    """Read a whole lake, run or bundle back, and name every file that is lost or damaged."""
+    if path.is_dir() or path.suffix == ".pt2":
+        from ctxunits.model.verify import verify_model
 
-    verified = verify(load_config(config), engine=engine.value, master=master)
-    for fault in verified.faults:
-        print(fault)
-    if verified.faults:
-        raise InputError(
-            f"{len(verified.faults):,} of the lake's files are lost or damaged; `ctxunits build` "
-            "makes again what it can"
-        )
-    print(f"all {verified.files:,} files are sound")
+        faults, advice = verify_model(path), ""
+    else:
+        from ctxunits.jobs.config import load_config
+        from ctxunits.jobs.verify import verify
+
+        faults = verify(load_config(path), engine=engine.value, master=master)
+        advice = "; `ctxunits build` makes again what it can"
+    print("\n".join(faults) or "every file is sound")
+    if faults:
+        raise InputError(f"{path}: files lost or damaged: {len(faults):,}{advice}")
 
 
 def _read_ids(file: Path) -> list[str]:

@@ -178,19 +178,17 @@ class SourceIndex:
 
     def inputs(self, day: date) -> Inputs:
         """Returns all that the day's units would be built from now."""
-        zone = self.config.timezone
-        margin_end = day_end(margin_days(self.config, day)[1], zone)
+        zone, early = self.config.timezone, self.config.matching.early_action
+        closes = day_end(day, zone) + label_reach(self.config)
         near = [facts for facts in self.files_near(day) if not self._is_timeless(facts.source)]
         files = {
-            # The as-of time matters only where it cuts the file short within the day's margin.
+            # The as-of time matters only where it cuts the file short before the day closes.
             facts.key: f"{facts.version} {facts.upcoming}"
-            if facts.upcoming is not None and facts.upcoming < margin_end
+            if facts.upcoming is not None and facts.upcoming <= closes + early
             else facts.version
             for facts in near
         }
-        own = self.coverage.within(
-            day_start(day, zone), day_end(day, zone) + label_reach(self.config)
-        )
+        own = self.coverage.within(day_start(day, zone), closes)
         return Inputs(
             meaning=self.meaning,
             settings=self._settings,

@@ -210,6 +210,12 @@ def test_the_as_of_time_hides_later_rows_until_it_moves(shop):
     assert shop.examples() == shop.afresh()
 
 
+def test_a_further_hour_remakes_only_the_days_that_it_can_touch(shop):
+    shop.trade(1, 2, 3).build(as_of=at(3, 9))
+    assert list(shop.build(as_of=at(3, 11)).built) == [march(3)]
+    assert shop.examples() == shop.afresh(as_of=at(3, 11))
+
+
 def test_a_frozen_day_outlives_its_logs_and_changes_only_on_request(shop):
     shop.settings["lake"] = {"freeze_after": "2d"}
     shop.trade(1, 2, 3, 4, 5).build()

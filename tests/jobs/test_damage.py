@@ -16,6 +16,8 @@ from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.jobs.shop import Shop, at, derived_inputs, march, run
 
+pytestmark = pytest.mark.slow
+
 FROM_UNITS = [
     "counts/2026-03-01/*",
     "records/2026-03-01.json",
@@ -77,7 +79,7 @@ def without_logs(shop):
 def test_damage_is_named_and_then_made_again(shop, pattern, harm):
     right, lake = inputs(shop), Path(shop.config.output)
     harm(victim := min(lake.glob(pattern)))
-    faults = verify(shop.config).faults
+    faults = verify(shop.config)
     is_untold = harm is Path.unlink and pattern.startswith(("days", "inventory"))
     assert bool(faults) != is_untold
     assert harm is Path.unlink or str(victim) in faults[0]
@@ -85,7 +87,7 @@ def test_damage_is_named_and_then_made_again(shop, pattern, harm):
     if pattern in FROM_UNITS:
         without_logs(shop)
     shop.build()
-    assert (inputs(shop), verify(shop.config).faults, len(shop.units())) == (right, [], 16)
+    assert (inputs(shop), verify(shop.config), len(shop.units())) == (right, [], 16)
     assert shop.build().published == []
 
 
@@ -136,7 +138,7 @@ def test_a_users_files_inside_the_lake_are_left_alone(shop):
     forget(shop.config, "ann")
     clean(shop.config, 0)
     assert {path.read_text() for path in mine} == {"mine"}
-    assert (len(shop.examples()), verify(shop.config).faults) == (12, [])
+    assert (len(shop.examples()), verify(shop.config)) == (12, [])
 
 
 @pytest.mark.parametrize("name", [*OWN, "reports/index.html", "inventory.json", "counts"])

@@ -22,6 +22,8 @@ from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.pipelines.shards.store import ShardStore
 from tests.jobs.shop import Shop, at, days, march
 
+pytestmark = pytest.mark.slow
+
 DAYS = 7
 USERS = [f"user{number}" for number in range(6)]
 
@@ -205,4 +207,4 @@ def test_a_lakes_life_ends_where_one_backfill_does(seed, tmp_path):
     assert shop.examples() == fresh.examples()
     assert all_inputs(shop.config) == all_inputs(fresh.config)
     assert sorted(shop.units()["request_id"]) == sorted(fresh.units()["request_id"])
-    assert (verify(shop.config).faults, shop.build().built) == ([], {})
+    assert (verify(shop.config), shop.build().built) == ([], {})
