@@ -40,6 +40,8 @@ def is_text(values: pl.Series) -> bool:
 
 def is_blank(values: pl.Series) -> pl.Series:
     """Whether each value was left out, rather than garbled."""
+    if values.dtype == pl.Binary:
+        values = each_run(values, _of_bytes)
     if is_text(values):
         text = values.cast(pl.String).str.strip_chars(_SPACE).str.to_lowercase()
         return text.is_in(_BLANKS + _SPREADSHEET_ERRORS).fill_null(True)

@@ -15,6 +15,7 @@ from tests.pipelines.sources.reading import COLUMNS, FORMATS, ROW, T, items, rea
         (pl.Series([Decimal("70.00"), Decimal("7.50")]), ["70", "7.5"]),
         (pl.Series([" 7 ", "007", "Ann", "", "\xa0", "NA"]), ["7", "007", "Ann", None, None, "NA"]),
         (pl.Series(["b ", "a"], dtype=pl.Categorical), ["b", "a"]),
+        (pl.Series([b"ann", b"", b" ", b"\xff\x01"]), ["ann", None, None, "ff01"]),
     ],
 )
 def test_an_id_is_its_text(write, logged, ids):
