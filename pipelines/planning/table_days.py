@@ -46,7 +46,8 @@ class ExportedTable:
         """Returns the time of the last export up to `end`, or else of the last version."""
         times = [export.time for export in self.whole.exports if export.time <= end]
         if not times and self.whole.timing != "export":
-            times = self._available[self._available <= end][-1:].tolist()
+            # A date such as 1900-01-01 stands for "always", and tells nothing of the table's age.
+            times = self._available[(self._available > 0) & (self._available <= end)][-1:].tolist()
         return max(times, default=None)
 
     @property

@@ -142,6 +142,14 @@ def test_undated_rows_stay_out_of_the_past_when_their_table_becomes_a_history(sh
     assert shop.of_tea() == [None, 2, 3]
 
 
+def test_age_counts_only_the_versions_that_a_day_could_see(shop):
+    never, always = (at(1).replace(year=year) for year in (9999, 1900))
+    versions = [("jam", 1, always), ("tea", 1, at(3)), ("tea", 2, at(5, 12)), ("tea", 3, never)]
+    shop.dated(at(9), *versions)
+    shop.trade(1, 2, 3, 4).build()
+    assert (shop.of_tea(), shop.ages()) == ([None, None, 1, 1], [None, 0, 1, 2])
+
+
 def test_one_repeated_id_makes_no_history(shop):
     others = [(f"sku{n}", 1, at(-9)) for n in range(200)]
     shop.dated(at(9), ("tea", 1, at(1, 11)), ("sku0", 2, at(-8)), *others)
