@@ -7,10 +7,13 @@ ids come from small pools. So ties, reuse and exact edges are the usual case and
 import csv
 import json
 import os
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import date, timedelta
 from itertools import product
 from random import Random
+from uuid import NAMESPACE_OID, UUID, uuid5
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,7 +28,8 @@ DAYS = [date(2026, 3, 6) + timedelta(days=n) for n in range(4)]
 DOMAINS = ["search", "home feed", "搜索"]
 ITEMS = ["7", "007", "10", "9", "Tea", "tea", "é", "9007199254740993", "9007199254740992"]
 USERS = ["ann", "Ann", "42", "042", "bo b", "李"]
-CATEGORIES = ["10", "9", "a", "b"]
+CATEGORIES = ["10", "9", "a", 'b 27", c\\d']
+TIME_FORMATS = ["%Y-%m-%dT%H:%M:%S.%fZ", "%d/%m/%Y %H:%M:%S.%f UTC", "%b %d %Y %H:%M:%S.%f %Z"]
 IDS = {"request_id": "req", "user_id": "uid", "item_id": "sku", "time": "ts"}
 
 
@@ -40,20 +44,73 @@ class Case:
         return EPOCH + self.as_of * MILLISECOND
 
     def write(self, folder, order):
-        """Writes the logs, with rows, files and formats dealt by the seed `order`."""
-        random = Random(order)
+        """Writes the logs and their config, with rows, files and spellings dealt by seed `order`.
+
+        Under 0, times stay numbers, so that the records themselves can be sent to a scorer.
+        """
+        random, config = Random(order), deepcopy(self.config)
         for name, records in self.records.items():
             (folder / name).mkdir(parents=True)
-            shuffled = random.sample(records, len(records))
-            parts = min(random.randint(1, 3), len(records))
+            source, shuffled = config["sources"][name], random.sample(records, len(records))
+            count = min(random.randint(1, 3), len(records))
             write = random.choice([_write_csv, _write_jsonl, _write_parquet])
-            for part in range(parts):
-                write(folder / name / f"part{part}", shuffled[part::parts])
+            parts, quirks = (
+                [shuffled[part::count] for part in range(count)],
+                Random(f"{order}{name}"),
+            )
+            if order and source["columns"].get("time") == "ts" and quirks.random() < 0.4:
+                source["time_format"] = form = quirks.choice(TIME_FORMATS)
+                parts = [[_with_times_spelt(r, form, config["timezone"]) for r in p] for p in parts]
+            if count > 1 and quirks.random() < 0.4:
+                key, old = quirks.choice(list(source["columns"].items()))
+                source["columns"][key] = f"COALESCE({old}, new_{old})"
+                parts[-1] = [{f"new_{k}" if k == old else k: r[k] for k in r} for r in parts[-1]]
+            if write is _write_csv and quirks.random() < 0.5:
+                write, source["csv"] = _write_csv_as_spark, {"escape": "\\"}
+            if write is _write_parquet and quirks.random() < 0.5:
+                write = _write_parquet_with_binary_ids
+            for number, part in enumerate(parts):
+                write(folder / name / f"part{number}", part)
+            if parts and quirks.random() < 0.3:
+                _commit_as_stream(folder / name)
+                write(folder / name / "uncommitted", parts[0])
             for file in (folder / name).iterdir() if records and "exported" in records[0] else ():
                 os.utime(file, ns=(records[0]["exported"] * 10**6,) * 2)
         path = folder / "pipeline.yaml"
-        path.write_text(yaml.safe_dump(self.config, sort_keys=False))
+        path.write_text(yaml.safe_dump(config, sort_keys=False))
         return path
+
+
+def _with_times_spelt(record, form, zone):
+    zone = ZoneInfo(zone if "%Z" in form else "UTC")
+    times = {key: record[key] for key in ("ts", "ready") if record.get(key)}
+    moments = {key: (EPOCH + time * MILLISECOND).astimezone(zone) for key, time in times.items()}
+    return record | {key: moment.strftime(form) for key, moment in moments.items()}
+
+
+def _commit_as_stream(folder):
+    entries = [json.dumps({"path": file.as_uri(), "action": "add"}) for file in folder.iterdir()]
+    (folder / "_spark_metadata").mkdir()
+    (folder / "_spark_metadata" / "0").write_text("\n".join(["v1", *entries]))
+
+
+def _write_csv_as_spark(stem, records):
+    def cell(value):
+        text = "" if value is None else str(value)
+        return json.dumps(text, ensure_ascii=False) if {*text} & {*'",'} else text
+
+    rows = [records[0], *(map(record.get, records[0]) for record in records)]
+    lines = (",".join(map(cell, row)) + "\n" for row in rows)
+    stem.with_suffix(".csv").write_text("".join(lines), encoding="utf-8")
+
+
+def _write_parquet_with_binary_ids(stem, records):
+    def binary(id_):
+        is_uuid = len(str(id_).strip()) == 36
+        return UUID(id_.strip()).bytes if is_uuid else None if id_ is None else str(id_).encode()
+
+    ids = [key for key in records[0] if key.removeprefix("new_") in ("req", "uid", "sku")]
+    _write_parquet(stem, [record | {key: binary(record[key]) for key in ids} for record in records])
 
 
 def _write_csv(stem, records):
@@ -132,6 +189,7 @@ class _Maker:
                 version = {"uid": user, "day": day.isoformat(), "age": self.random.randint(1, 99)}
                 self.records["users"].append(version)
         self.exports(anchors)
+        self.bots()
         late = self.midnights[-1] + 30 * DAY
         as_of = self.cycle(late, self.midnights[-1] + 30 * MINUTE, late, self.midnights[-1])
         return Case(self.config(), self.records, as_of)
@@ -158,6 +216,14 @@ class _Maker:
             for user in USERS[:-1]
         ]
 
+    def bots(self):
+        """Adds exposures for `where` to drop. Of the others, most leave the flag blank."""
+        random, shown = Random(f"{self.seed} bots"), self.records["shown"]
+        bots = [
+            row | {"sku": "bait", "bot": True} for row in random.sample(shown, len(shown) // 20)
+        ]
+        shown[:] = [row | {"bot": random.choice([False, None, ""])} for row in shown] + bots
+
     def visit(self, anchor):
         user = self.pick([*USERS, None])
         for _ in range(self.random.randint(1, 4)):
@@ -169,6 +235,7 @@ class _Maker:
 
     def request(self, start, user):
         own = f"r{len(self.records['shown'])}"
+        own = self.cycle(own, str(uuid5(NAMESPACE_OID, own)))
         ids = {"req": self.pick([own, own, "a", "b", None]), "uid": user}
         ids["surface"] = self.pick(DOMAINS)
 
@@ -229,6 +296,7 @@ class _Maker:
             "shown": {
                 "role": "exposures",
                 "columns": listed | {"position": "pos"},
+                "where": self.cycle("NOT bot", "bot = false", "bot = 0", "bot <> 1"),
                 "labels": {"like": "liked"},
                 "label_delay": self.cycle(None, 0, "1s"),
             },

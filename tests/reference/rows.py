@@ -83,14 +83,17 @@ def to_row(record, name, config):
     source = config.sources[name]
 
     def mapped(key):
-        return record[source.columns[key]] if key in source.columns else None
+        if key not in source.columns:
+            return None
+        # A record keeps its old name for a column that later files have renamed.
+        return record[source.columns[key].removeprefix("COALESCE(").split(",")[0]]
 
     def as_id(key):
         text = as_text(mapped(key))
         return None if text in config.null_ids else text
 
     features = [*config.features.item, *config.features.context, *config.features.user]
-    values = {key: as_text(record.get(source.columns.get(key, key))) for key in features}
+    values = {k: as_text(mapped(k) if k in source.columns else record.get(k)) for k in features}
     domain = source.domain or as_text(mapped("domain"))
     position = as_text(mapped("position"))
     return Row(
@@ -130,6 +133,8 @@ def usable_rows(records, config, as_of, ledger):
                 ledger.note(row, "no time")
             elif row.time > as_of:
                 ledger.note(row, "after as-of")
+            elif source.where and record["bot"]:  # Each `where` spells "no bot" in its own way.
+                ledger.note(row, "filtered")
             elif row.item_id is None:
                 ledger.note(row, "no item")
             elif row.role == "events" and row.user_id is None:

@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from ctxunits.jobs.config import load_config, parse_config
-from tests.reference.awkward import awkward_case
+from tests.reference.awkward import TIME_FORMATS, awkward_case
 from tests.reference.examples import World, dealt_sizes, expect
 from tests.reference.rows import read_records
 
@@ -41,11 +43,22 @@ def test_awkward_logs_meet_every_fate_and_the_ledger_balances(seed):
     fates = Counter()
     for (_, fate), rows in ledger.items():
         fates[fate] += rows
+    del fates["user differs"]  # Such rows are also counted as kept.
     assert 2 * fates["read"] == fates.total()
     assert fates.keys() >= {
         *("kept", "duplicate", "no time", "no item", "no user", "past span", "nothing shown"),
-        *("orphan action", "outside window", "ambiguous"),
+        *("orphan action", "outside window", "ambiguous", "filtered"),
     }
+
+
+def test_the_seeds_of_a_range_build_deal_every_way_of_writing(tmp_path):
+    paths = [awkward_case(seed).write(tmp_path / str(seed), seed) for seed in range(8)]
+    sources = [source for path in paths for source in load_config(path).sources.values()]
+    assert {source.time_format for source in sources} == {None, *TIME_FORMATS}
+    assert any("COALESCE" in source.columns.get("item_id", "") for source in sources)
+    assert any(b'27\\"' in file.read_bytes() for file in tmp_path.rglob("*.csv"))
+    assert any(pa.binary() in pq.read_schema(file).types for file in tmp_path.rglob("*.parquet"))
+    assert any(tmp_path.glob("*/shown/uncommitted.*"))
 
 
 @pytest.mark.parametrize("seed", range(2))
