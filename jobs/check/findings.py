@@ -12,6 +12,7 @@ from ctxunits.jobs.check.leaks import lone_auc
 from ctxunits.jobs.check.sample import SourceSample, build_sample, newest_days, read_source
 from ctxunits.pipelines.sources import verify_columns
 from ctxunits.pipelines.sources.values import is_blank
+from ctxunits.pipelines.stages.nesting import conform, table_schema
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import ACTION, FEATURE, KEPT, MASKED, MISPLACED, READ, Reason
 
@@ -64,7 +65,7 @@ def check(config: Config, sample_rows: int = 300_000) -> Findings:
     ledger: dict[str, dict[str, int]] = {name: {} for name in config.sources}
     for name, entry, rows in made.ledger.group_by("source", "entry").agg(pl.sum("rows")).rows():
         ledger[name][entry] = rows
-    units = pl.DataFrame(made.units).with_row_index("unit")
+    units = pl.DataFrame(conform(made.units, table_schema(config))).with_row_index("unit")
     targets = units.filter("target")
     shown, candidates = _flat(targets, "items"), _flat(targets, "candidates")
     seen = shown.select("unit", "item_id", shown=True)

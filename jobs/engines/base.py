@@ -16,7 +16,7 @@ Task = Callable[[int, Iterable[Rows]], Result]
 Stage = Callable[[Iterable[Rows]], Iterable[Rows]]
 """Takes a bucket's rows in pieces, and gives them back in pieces."""
 
-_BUCKET_BYTES = 192 * 2**20
+BUCKET_BYTES = 192 * 2**20
 """A task's memory peaks at a few times its bucket's."""
 _WORTH_A_TASK = 8 * 2**20
 
@@ -63,5 +63,5 @@ def choose_buckets(size: int, engine: Engine) -> int:
 
     It is a power of two, so the buckets of one run never straddle the files of another.
     """
-    wanted = max(1, size / _BUCKET_BYTES, min(engine.slots, size // _WORTH_A_TASK))
+    wanted = max(1, size / BUCKET_BYTES, min(engine.slots, size // _WORTH_A_TASK))
     return 1 << math.ceil(math.log2(wanted))

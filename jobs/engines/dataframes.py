@@ -21,6 +21,7 @@ from ctxunits.jobs.engines.user_shuffles import shuffle_to_users
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import ForgottenUsers
 from ctxunits.pipelines.lake.table_copies import lookup_of
+from ctxunits.pipelines.lake.units_table import file_shares
 from ctxunits.pipelines.planning.exports import add_export
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.scan import Scan
@@ -30,7 +31,7 @@ from ctxunits.pipelines.stages.context_units import make_context_units
 from ctxunits.pipelines.stages.coverage import find_coverage
 from ctxunits.pipelines.stages.days import milliseconds
 from ctxunits.pipelines.stages.ledger import Origins
-from ctxunits.pipelines.stages.nesting import logged_features, table_schema
+from ctxunits.pipelines.stages.nesting import conform, logged_features, table_schema
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.tables import LABEL, ROWS, feature_fields
@@ -84,7 +85,8 @@ def context_units(
     def work(batches: Batches) -> Iterator[pa.RecordBatch]:
         for _, pieces in buckets_in(batches):
             made = make_context_units(pieces, origins, coverage, None, lookups, forgotten)
-            yield from made.units.to_batches()
+            for share in file_shares(made.units):
+                yield from conform(share, table_schema(config)).to_batches()
 
     rows = shuffle_to_users(
         Shuffled(reduce(DataFrame.union, blocks.values())), config, facts, buckets, forgotten

@@ -20,7 +20,7 @@ from ctxunits.pipelines.planning.planner import plan_mending
 from ctxunits.pipelines.quality.day import DayMetrics, summarize
 from ctxunits.pipelines.quality.metrics import METRICS, measure
 from ctxunits.pipelines.quality.verdict import EMPTY, Verdict
-from ctxunits.pipelines.stages.nesting import table_schema
+from ctxunits.pipelines.stages.nesting import memory_schema
 from ctxunits.schemas.config import Config
 
 _OF_LOGS = ("logged", "uncovered", "table_age")
@@ -62,7 +62,7 @@ def measured_again(work: Workspace, record: DayRecord, files: Sequence[UnitsFile
 
 
 def _measure(lake: Lake, config: Config, file: UnitsFile) -> tuple[pa.Table, str, int]:
-    units = read_units(lake, [file], table_schema(config))
+    units = read_units(lake, [file], memory_schema(config))
     counts, _ = lake.write_parquet(f"counts/{file.day}", count_items(units, config))
     return measure(units, config), counts, units.nbytes
 

@@ -145,7 +145,7 @@ class _Packer:
                 into,
                 kind="base",
                 start=day_start(days[0], self._zone),
-                ranges=choose_ranges(self._memory(days) / len(days)),
+                ranges=choose_ranges(self._layer_memory(days)),
                 stamps={str(day): stamp for day, stamp in self._stamps(cuts).items()},
             )
         sources = self._sources(days, held)
@@ -165,7 +165,7 @@ class _Packer:
             cut = chain[:-UNSETTLED_LAYERS].last_day
             chain = Chain.of(base, cut, self._zone) + chain[-UNSETTLED_LAYERS:]
         written = self._days(chain.last_day + timedelta(1), days[-1])
-        ranges, into, whole = choose_ranges(self._memory(days) / len(days), chain), {}, chain
+        ranges, into, whole = choose_ranges(self._layer_memory(days), chain), {}, chain
         for day, stamp in self._stamps(written).items():
             into[day] = replace(
                 self._manifest(day),
@@ -236,6 +236,11 @@ class _Packer:
     def _days(self, first: date, last: date) -> list[date]:
         """The days in that range that have units."""
         return [day for day in self._with_units if first <= day <= last]
+
+    def _layer_memory(self, days: list[date]) -> float:
+        """The bytes of an average day's blocks. Like its files, they repeat a table's vectors."""
+        files = (file for day in days for file in self._records.committed[day].units)
+        return max(self._memory(days), sum(file.size for file in files)) / len(days)
 
     def _memory(self, days: Iterable[date]) -> int:
         return sum(self._records.committed[day].memory for day in days)

@@ -29,7 +29,7 @@ class Bucket:
     ledger: pl.DataFrame
     counts: list[tuple[Day, Part]]
     rejected: list[tuple[Day, Part]]
-    units: dict[date, UnitsFile] = field(default_factory=dict)
+    units: dict[date, list[UnitsFile]] = field(default_factory=dict)
     memory: dict[date, int] = field(default_factory=dict)
     changed: set[date] = field(default_factory=set)
     """The days on which these units differ from those in the table."""
@@ -52,7 +52,7 @@ def record_days(
     dated, records = ledger.select(LEDGER.names).to_arrow().cast(LEDGER), {}
     for day in days:
         near, old = index.files_near(day), earlier.get(day)
-        files = tuple(bucket.units[day] for bucket in buckets if day in bucket.units)
+        files = tuple(file for bucket in buckets for file in bucket.units.get(day, ()))
         measured = tables.with_ages(summarize(day, index.as_of, metrics, dated))
         measured.metrics.update(index.log_metrics(day))
         is_same = (

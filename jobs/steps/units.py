@@ -13,13 +13,20 @@ from ctxunits.jobs.engines.user_shuffles import shuffle_to_users
 from ctxunits.jobs.steps.parts import Day, MemoryBudget, Part, by_day
 from ctxunits.jobs.steps.read_logs import Logs
 from ctxunits.jobs.steps.record import Bucket, record_days
+from ctxunits.jobs.steps.sizing import joined_size
 from ctxunits.jobs.steps.table_versions import Tables
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import count_items
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import DayRecord, Records, TableCopy
 from ctxunits.pipelines.lake.table_copies import lookup_of
-from ctxunits.pipelines.lake.units_table import UnitsFile, read_units, write_units
+from ctxunits.pipelines.lake.units_table import (
+    UnitsFile,
+    file_shares,
+    memory_of,
+    read_units,
+    write_units,
+)
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.quality.metrics import measure
 from ctxunits.pipelines.stages.context_units import make_context_units
@@ -54,10 +61,10 @@ def make_units(
     }
     made: list[Bucket] = []
     if rows is not None:
-        buckets, forgotten = (
-            work.buckets or choose_buckets(rows.size, work.engine),
-            work.contents.forgotten.user_hashes,
-        )
+        count = sum(sum((facts.rows or {}).values()) for facts in index.logs_near(days))
+        joined = joined_size(work.lake, config, tables.snapshots[max(days)], count)
+        buckets = work.buckets or choose_buckets(rows.size + joined, work.engine)
+        forgotten = work.contents.forgotten.user_hashes
         task = _UnitsTask(
             work.lake,
             index.origins,
@@ -72,7 +79,7 @@ def make_units(
         made = rows.reduce(buckets, task)
     for bucket in made:
         work.in_memory.update(bucket.in_memory)
-        work.written.update(file.path for file in bucket.units.values())
+        work.written.update(file.path for files in bucket.units.values() for file in files)
     return record_days(work, index, tables, days, made, comparable)
 
 
@@ -109,10 +116,10 @@ class _UnitsTask:
         hashes = hash_range(bucket, self.buckets)
         for day, units in by_day(made.units):
             assert day is not None
-            file = result.units[day] = write_units(self.lake, day, units)
-            result.memory[day] = units.nbytes
+            shares = {write_units(self.lake, day, share): share for share in file_shares(units)}
+            result.units[day], result.memory[day] = list(shares), memory_of(units, made.units)
             if is_held:
-                result.in_memory[file.path] = units
+                result.in_memory.update((file.path, share) for file, share in shares.items())
             present = self.present.get(day)
             if not present or not same_units(
                 units, read_units(self.lake, present, units.schema, hashes)

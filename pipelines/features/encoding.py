@@ -7,6 +7,8 @@
 | ids         | list of text   | list of hashes, and of weights if it has them | empty        |
 | text        | text           | list of its tokens' hashes                    | empty        |
 | vector      | list of floats | `width` float32                               | all NaN      |
+
+Vectors that rows share stay a dictionary.
 """
 
 from collections.abc import Mapping
@@ -19,6 +21,7 @@ from numpy.typing import NDArray
 from ctxunits.pipelines.features.text import hash_tokens
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.nesting import lengths_of, whole
+from ctxunits.pipelines.stages.vectors import SHARED, distinct_lists
 from ctxunits.schemas.config.features import Declared
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import Feature, Kind
@@ -62,6 +65,12 @@ def _encode(name: str, values: pa.Array, feature: Declared) -> pa.Array:
             # An item's title repeats in every list that shows it.
             distinct = pc.dictionary_encode(values.cast(pa.large_string()), null_encoding="encode")
             return hash_tokens(distinct.dictionary, feature.max_length).take(distinct.indices)
+        case "vector" if values.type == SHARED:
+            lists = distinct_lists(values)
+            with_missing = pa.concat_arrays([lists, pa.nulls(1, lists.type)])
+            codes = values.indices.fill_null(len(lists))
+            vectors = _encode_vectors(name, with_missing, feature.width or 1)
+            return pa.DictionaryArray.from_arrays(codes, vectors)
         case "vector":
             return _encode_vectors(name, values, feature.width or 1)
 

@@ -6,7 +6,7 @@ Its log follows the records, so that any Delta reader sees the same units.
 import json
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from itertools import pairwise
@@ -21,7 +21,13 @@ from deltalake.transaction import AddAction
 from ctxunits.pipelines.lake.files import Lake, row_groups_within
 from ctxunits.pipelines.lake.names import DELTA_LOG
 from ctxunits.pipelines.stages.grouping import Ints, run_starts
-from ctxunits.pipelines.stages.nesting import conform
+from ctxunits.pipelines.stages.nesting import (
+    conform,
+    lengths_of,
+    shared_arrays,
+    shared_in,
+    stored_schema,
+)
 from ctxunits.schemas.errors import CtxunitsError, DamagedFile, InputError
 from ctxunits.schemas.tables import AGAIN, FORMAT_VERSION, MADE, MASKED
 
@@ -37,6 +43,8 @@ _FOR_TARGETS = (
 _VARIED = ("user_hash", "request_id", "item_id")
 _ROW_GROUP_UNITS = 8_192
 """At most, unless the hashes cluster. A group has a fixed cost of about a thousand units."""
+_VECTOR_BYTES = 2**25
+"""The most bytes of shared vectors that are copied to their rows at once, which is in one file."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +60,19 @@ class UnitsFile:
         return self.hashes[0] <= hashes[1] and hashes[0] <= self.hashes[1]
 
 
+def file_shares(units: pa.Table) -> list[pa.Table]:
+    """Cuts units into the shares that are written together. With no shared vectors that is one."""
+    sizes = np.zeros(len(units), np.int64)
+    for vectors, ends in shared_arrays(units):
+        sizes += np.append(0, 4 * lengths_of(vectors).cumsum())[ends]
+    starts = np.flatnonzero(run_starts(sizes // _VECTOR_BYTES)).tolist()
+    return [units.slice(start, stop - start) for start, stop in pairwise([*starts, len(units)])]
+
+
 def write_units(lake: Lake, day: date, units: pa.Table) -> UnitsFile:
     """Writes some of one day's units, which are in order of `user_hash`."""
-    stored, keys = units.drop_columns("day"), units["user_hash"].to_numpy()
+    stored = conform(units, stored_schema(units.schema)).drop_columns("day")
+    keys = units["user_hash"].to_numpy()
     leaves = dict(_leaves(stored.schema))
     times = [path for path, kind in leaves.items() if kind == pa.int64() and path != "user_hash"]
     # A file has too few repeats of these to pay for a dictionary.
@@ -98,15 +116,38 @@ def read_units(
 
     `as_history` leaves out what only a target uses: its candidates, masks and delays.
     """
-    tables, left_out = [], _FOR_TARGETS if as_history else ()
+    tables, allowed = [], _VECTOR_BYTES
+    apart = 0  # The bytes of the dictionaries that have been read since they were last made one.
     for file in (file for file in files if file.overlaps(hashes)):
-        with lake.open_parquet(file.path) as parquet:
-            wanted = [leaf.path for leaf in parquet.schema if not leaf.path.startswith(left_out)]
-            groups = row_groups_within(parquet, "user_hash", hashes)
-            units = parquet.read_row_groups(groups, wanted, use_threads=False)
-        units = units.add_column(0, "day", pa.repeat(pa.scalar(file.day), len(units)))
-        tables.append(conform(within(units, hashes), schema))
+        for units in _read_file(lake, file, schema, hashes, _FOR_TARGETS if as_history else ()):
+            tables.append(units)
+            apart += _shared_bytes(units)
+            if apart > allowed:
+                tables = [pa.concat_tables(tables).combine_chunks()]
+                apart, allowed = 0, max(allowed, _shared_bytes(tables[0]), tables[0].nbytes // 2)
     return pa.concat_tables(tables) if tables else schema.empty_table()
+
+
+def _read_file(
+    lake: Lake, file: UnitsFile, schema: pa.Schema, hashes: tuple[int, int], unread: tuple[str, ...]
+) -> Iterator[pa.Table]:
+    """Yields the units at once, or a row group at a time if their vectors are to be shared."""
+    with lake.open_parquet(file.path) as parquet:
+        wanted = [leaf.path for leaf in parquet.schema if not leaf.path.startswith(unread)]
+        groups = row_groups_within(parquet, "user_hash", hashes)
+        for some in [[group] for group in groups] if shared_in(schema) else [groups]:
+            units = parquet.read_row_groups(some, wanted, use_threads=False)
+            units = units.add_column(0, "day", pa.repeat(pa.scalar(file.day), len(units)))
+            yield conform(within(units, hashes), schema)
+
+
+def _shared_bytes(units: pa.Table) -> int:
+    return sum(vectors.dictionary.nbytes for vectors, _ in shared_arrays(units))
+
+
+def memory_of(part: pa.Table, units: pa.Table) -> int:
+    """Returns the bytes that a slice of the units takes, with its share of their shared vectors."""
+    return int(part.nbytes) - _shared_bytes(part) * (len(units) - len(part)) // len(units)
 
 
 def within(units: pa.Table, hashes: tuple[int, int]) -> pa.Table:

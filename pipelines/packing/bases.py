@@ -15,6 +15,7 @@ from ctxunits.pipelines.shards.join import join
 from ctxunits.pipelines.shards.manifest import Hashes, share_of
 from ctxunits.pipelines.shards.reader import decode_part, fetch
 from ctxunits.pipelines.shards.runs import Array
+from ctxunits.pipelines.shards.shared_vectors import unshared_size
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.pipelines.stages.timelines import example_rules
@@ -34,7 +35,7 @@ def make_base(
     units = UnitArrays(timelines, example_rules(config))
     kept = units.tails(start, activity_window(config))
     size = timelines.items.nbytes * units.rows[kept].sum() / len(timelines.items)
-    size += timelines.units.nbytes * len(kept) / len(timelines.units)
+    size += unshared_size(timelines.units) * len(kept) / len(timelines.units)
     count = max(ranges, power_of_two(size / share_of(hashes) / _RANGE_BYTES))
     return _blocks(timelines, config, kept, ranges_within(hashes, count))
 

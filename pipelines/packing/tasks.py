@@ -18,7 +18,7 @@ from ctxunits.pipelines.shards.blocks import BLOCK_BYTES, NewBlock, standalone_b
 from ctxunits.pipelines.shards.manifest import Hashes, Manifest, ShardEntry
 from ctxunits.pipelines.shards.verify import verify_shard
 from ctxunits.pipelines.shards.writer import write_blocks
-from ctxunits.pipelines.stages.nesting import table_schema
+from ctxunits.pipelines.stages.nesting import memory_schema
 from ctxunits.pipelines.stages.timelines import make_timelines
 from ctxunits.schemas.config import Config
 
@@ -55,7 +55,7 @@ class Sources:
             if file.path in self.in_memory
         )
         stored = [file for file in files if file.path not in self.in_memory]
-        schema = table_schema(self.config)
+        schema = memory_schema(self.config)
         of_days = read_units(lake, (f for f in stored if f.day in self.days), schema, hashes)
         others = (file for file in stored if file.day not in self.days)
         earlier = read_units(lake, others, schema, hashes, as_history=True)

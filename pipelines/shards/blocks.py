@@ -12,6 +12,7 @@ from ctxunits.pipelines.shards.history import UnitArrays
 from ctxunits.pipelines.shards.index import ExampleIndex, HistorySizes, index_block
 from ctxunits.pipelines.shards.manifest import ALL_HASHES, DayCounts, Hashes
 from ctxunits.pipelines.shards.runs import Array, offsets_of, rows_of
+from ctxunits.pipelines.shards.shared_vectors import trimmed, unshared_size
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 
 BLOCK_BYTES = 24 << 20
@@ -139,7 +140,7 @@ class _Cutter:
     def even_cuts(self, units: Array, most_bytes: int) -> Array:
         """The places among these units that part them into even shares of at most that size."""
         row_bytes = self._timelines.items.nbytes / len(self._timelines.items)
-        unit_bytes = self._timelines.units.nbytes / len(self._timelines.units)
+        unit_bytes = unshared_size(self._timelines.units) / len(self._timelines.units)
         sizes = np.cumsum(self.units.rows[units] * row_bytes + unit_bytes)
         bounds = np.linspace(0, sizes[-1], int(sizes[-1] // most_bytes) + 2)[1:-1]
         return np.searchsorted(sizes, bounds)
@@ -153,9 +154,11 @@ class _Cutter:
         units, items, offsets = self._timelines.units, self._timelines.items, self._row_offsets
         start, stop = kept[0], kept[-1] + 1
         if stop - start == len(kept):
-            return Timelines(units[start:stop], items[offsets[start] : offsets[stop]])
+            return Timelines(
+                trimmed(units[start:stop]), trimmed(items[offsets[start] : offsets[stop]])
+            )
         rows = rows_of(offsets[kept], self.units.rows[kept])
-        return Timelines(_take(units, kept), _take(items, rows))
+        return Timelines(trimmed(_take(units, kept)), trimmed(_take(items, rows)))
 
 
 def _needed_units(units: UnitArrays, targets: Array) -> Array:

@@ -11,6 +11,7 @@ from numba import njit
 
 from ctxunits.pipelines.shards.columns import NEVER, Stack, plain
 from ctxunits.pipelines.shards.runs import Array, Runs, first_at_least, offsets_of, rows_of
+from ctxunits.pipelines.shards.shared_vectors import is_shared, joined_vectors
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.schemas.features import MISSING_ID
 
@@ -146,9 +147,16 @@ def _item_runs(parts: Sequence[Timelines], order: Array) -> Runs:
 
 
 def _concat(tables: list[pa.Table]) -> pa.Table:
-    """Each block chooses which columns to code, so they are decoded first."""
-    decoded = (pa.table([*map(plain, table.columns)], table.column_names) for table in tables)
-    return pa.concat_tables(decoded, promote_options="permissive").combine_chunks()
+    """Each block chooses which columns to code, so all but vectors are decoded first."""
+    in_all = set.intersection(*(set(table.column_names) for table in tables))
+    shared = sorted({f.name for t in tables for f in t.schema if is_shared(f.type)} & in_all)
+    others = (table.drop_columns(shared) for table in tables)
+    decoded = (pa.table([*map(plain, table.columns)], table.column_names) for table in others)
+    whole = pa.concat_tables(decoded, promote_options="permissive").combine_chunks()
+    for name in shared:
+        chunks = [chunk for table in tables for chunk in table[name].chunks]
+        whole = whole.append_column(name, joined_vectors(chunks))
+    return whole
 
 
 @njit(cache=True, nogil=True)

@@ -13,6 +13,7 @@ from ctxunits.pipelines.shards.derived import stored_schema
 from ctxunits.pipelines.shards.index import INDEX, REQUESTS, request_filter
 from ctxunits.pipelines.shards.manifest import BlockEntry, DayCounts, ShardEntry, Span
 from ctxunits.pipelines.shards.outline import encode_outlines
+from ctxunits.pipelines.shards.shared_vectors import unshared_size
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.schemas.features import FeatureSchema
@@ -93,7 +94,7 @@ class _Shard:
             self._days[day] = self._days.get(day, DayCounts()) + counts
         self._domains.update(units["domain"].unique().to_pylist())
         self._newest.append(pc.max(units["known"]).as_py())
-        self._memory += units.nbytes + block.timelines.items.nbytes
+        self._memory += unshared_size(units) + block.timelines.items.nbytes
 
     def write(self, store: ShardStore) -> ShardEntry:
         """Writes the tar. Its outline joins the last block's sample, so every sample is a block."""

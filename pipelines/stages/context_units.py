@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from ctxunits.pipelines.stages.labels import (
 from ctxunits.pipelines.stages.ledger import Ledger, Origins, list_rejected
 from ctxunits.pipelines.stages.lookups import Lookup, join_tables
 from ctxunits.pipelines.stages.matching import match_actions
-from ctxunits.pipelines.stages.nesting import nest
+from ctxunits.pipelines.stages.nesting import memory_schema, nest
 from ctxunits.pipelines.stages.rows import Rows, stack
 from ctxunits.pipelines.stages.screening import (
     drop_forgotten,
@@ -30,6 +31,7 @@ from ctxunits.pipelines.stages.screening import (
     limit_users,
 )
 from ctxunits.pipelines.stages.units import Units, form_units
+from ctxunits.pipelines.stages.vectors import shared_columns, with_bytes
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN
 from ctxunits.schemas.tables import KEPT, MISPLACED, OTHER_USER, READ
@@ -38,7 +40,7 @@ from ctxunits.schemas.tables import KEPT, MISPLACED, OTHER_USER, READ
 @dataclass(frozen=True)
 class ContextUnits:
     units: pa.Table
-    """In the schema of the units table, by day and then by `user_hash`."""
+    """In `memory_schema`, by day and then by `user_hash`."""
     ledger: pl.DataFrame
 
 
@@ -87,9 +89,8 @@ def make_context_units(
     ledger.count(MISPLACED, acted.filter("misplaced"))
     ledger.count(OTHER_USER, acted.filter("other_user"))
 
-    units = _arrange(units, config, days)
-    units = join_tables(units, lookups, config)
-    return ContextUnits(nest(units, config), ledger.entries)
+    units = _join_sharing_vectors(_arrange(units, config, days), lookups, config)
+    return ContextUnits(nest(units, config, memory_schema(config)), ledger.entries)
 
 
 def assemble_units(
@@ -140,3 +141,16 @@ def _arrange(units: Units, config: Config, days: Collection[date] | None) -> Uni
     origin = ("source", "file", "user_hash")
     items, candidates = (f.drop(origin, strict=False) for f in (units.items, units.candidates))
     return Units(described, items, candidates).take(order)
+
+
+def _join_sharing_vectors(units: Units, lookups: Sequence[Lookup], config: Config) -> Units:
+    """Joins the tables with their vectors as bytes, which a join does not copy to each row."""
+    if not (columns := shared_columns(config)):
+        return join_tables(units, lookups, config)
+
+    def read(lookup: Lookup, key: str, ids: pl.Series) -> pl.DataFrame:
+        return with_bytes(lookup.read(key, ids), columns)
+
+    frames = (with_bytes(rows, columns) for rows in (units.units, units.items, units.candidates))
+    sharing = [replace(lookup, read=partial(read, lookup)) for lookup in lookups]
+    return join_tables(Units(*frames), sharing, config)

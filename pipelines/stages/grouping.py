@@ -8,6 +8,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from ctxunits.pipelines.stages.vectors import as_lists
+
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
@@ -93,7 +95,9 @@ def as_text(rows: pl.DataFrame, columns: Sequence[str]) -> list[pl.Expr]:
     keys = []
     for name in (name for name in columns if name in rows.columns):
         column = pl.col(name)
-        if isinstance(rows.schema[name], pl.List):
+        if rows.schema[name] == pl.Binary:
+            column = column.map_batches(as_lists, pl.List(pl.Float32))
+        if rows.schema[name] in (pl.List, pl.Binary):
             column = column.cast(pl.List(pl.String)).list.join(",")
         keys += [column.is_null(), column.cast(pl.String)]
     return keys
