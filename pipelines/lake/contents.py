@@ -102,6 +102,8 @@ def check_file(lake: Lake, file: str | ShardEntry) -> Damage:
     def read(_: str) -> None:
         if isinstance(file, ShardEntry):
             read_spans(lake.store, file, file.spans)
+        elif path in names.DOCUMENTS:
+            lake.read_json(path, dict)
         else:
             lake.check_parquet(path)
 

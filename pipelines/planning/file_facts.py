@@ -62,6 +62,12 @@ class FileFacts(BaseModel):
             self.upcoming is None or as_of < self.upcoming
         )
 
+    def begins_after(self, time: int, timezone: str) -> bool:
+        """Whether its first kept row comes after a time, and it has no row of an earlier day."""
+        first = min((self.rows or {}), default=date.min)
+        is_later = bool(self.traffic) and hour_start(self.traffic[0].hour, timezone) > time
+        return is_later and not self.is_undated and first >= day_of(time, timezone)
+
     def without_days(self, strays: Collection[date], timezone: str) -> Self:
         """Returns the facts of the file as if it had no rows on these days."""
         traffic = tuple(

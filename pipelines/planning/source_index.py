@@ -180,7 +180,11 @@ class SourceIndex:
         """Returns all that the day's units would be built from now."""
         zone, early = self.config.timezone, self.config.matching.early_action
         closes = day_end(day, zone) + label_reach(self.config)
-        near = [facts for facts in self.files_near(day) if not self._is_timeless(facts.source)]
+        near = [
+            facts
+            for facts in self.files_near(day)
+            if not self._is_timeless(facts.source) and not facts.begins_after(closes + early, zone)
+        ]
         files = {
             # The as-of time matters only where it cuts the file short before the day closes.
             facts.key: f"{facts.version} {facts.upcoming}"

@@ -46,7 +46,7 @@ def test_a_day_built_twice_has_no_row_twice(shop):
 def test_a_log_that_is_saved_again_is_read_but_not_published_again(shop):
     shop.trade(1, 2).build()
     result = shop.trade(2).build()
-    assert (list(result.built), result.published) == (days(1, 2), [])
+    assert (list(result.built), result.published) == ([march(2)], [])
 
 
 def test_late_days_then_all_days(shop):
