@@ -13,6 +13,7 @@ from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import count_items
 from ctxunits.pipelines.lake.contents import Contents
 from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.item_counts import ByItem, paths_of, write_by_item
 from ctxunits.pipelines.lake.records import DayRecord, Inputs, read_ledger
 from ctxunits.pipelines.lake.units_table import UnitsFile, read_units
 from ctxunits.pipelines.planning.observe import observe_lake
@@ -54,16 +55,17 @@ def measured_again(work: Workspace, record: DayRecord, files: Sequence[UnitsFile
     measured.metrics.update({k: v for k, v in record.metrics.metrics.items() if k in _OF_LOGS})
     changes = {
         "units": tuple(files),
-        "counts": tuple(path for _, path, _ in results),
+        "counts": tuple(paths_of(part for _, part, _ in results)),
+        "count_rows": sum(part.rows for _, part, _ in results),
         "memory": sum(size for _, _, size in results),
         "measured": measured.to_json(),
     }
     return record.model_copy(update=changes)
 
 
-def _measure(lake: Lake, config: Config, file: UnitsFile) -> tuple[pa.Table, str, int]:
+def _measure(lake: Lake, config: Config, file: UnitsFile) -> tuple[pa.Table, ByItem, int]:
     units = read_units(lake, [file], memory_schema(config))
-    counts, _ = lake.write_parquet(f"counts/{file.day}", count_items(units, config))
+    counts = write_by_item(lake, file.day, count_items(units, config))
     return measure(units, config), counts, units.nbytes
 
 

@@ -9,9 +9,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ctxunits.jobs.engines.base import choose_buckets
+from ctxunits.jobs.steps.statistics import item_statistics
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import counts_reach
-from ctxunits.pipelines.lake.records import Records
+from ctxunits.pipelines.lake.records import DayRecord, Records
 from ctxunits.pipelines.lake.units_table import most_readers
 from ctxunits.pipelines.packing.reuse import (
     MOST_LAYERS,
@@ -26,7 +27,6 @@ from ctxunits.pipelines.packing.tasks import (
     Sources,
     StandaloneTask,
     Written,
-    release_counts,
 )
 from ctxunits.pipelines.planning.fingerprints import fingerprint, shape
 from ctxunits.pipelines.planning.provenance import history_start, provenance
@@ -155,7 +155,9 @@ class _Packer:
         tasks = max(buckets // _MOST_AT_ONCE, min(buckets, max(readers, work.engine.slots)))
         shares = (share.tolist() for share in np.array_split(range(buckets), tasks))
         ranges = [[hash_range(bucket, buckets) for bucket in share] for share in shares]
-        return self._finish(into, self._run(StandaloneTask(sources, into), ranges))
+        with item_statistics(work, sources, self._counted(days)) as statistics:
+            results = self._run(StandaloneTask(sources, statistics, into), ranges)
+        return self._finish(into, results)
 
     def _layers(self, days: list[date], chain: Chain) -> dict[date, _NewSet]:
         """Writes a layer for each day after the chain. Those not among `days` are history only."""
@@ -178,8 +180,10 @@ class _Packer:
             whole += Chain.of(into[day], day, self._zone)
         size = 2 * self._memory(written) + chain.memory // _OUTLINE_SHARE
         buckets = self._work.buckets or min(choose_buckets(size, self._work.engine), ranges)
-        task = LayersTask(self._sources(days, written), chain, into)
-        results = self._run(task, [hash_range(bucket, buckets) for bucket in range(buckets)])
+        sources = self._sources(days, written)
+        with item_statistics(self._work, sources, self._counted(days)) as statistics:
+            task = LayersTask(sources, statistics, chain, into)
+            results = self._run(task, [hash_range(bucket, buckets) for bucket in range(buckets)])
         packed = {}
         for day, layer in into.items():
             # A fault in one layer spoils the histories of all the later ones.
@@ -197,10 +201,7 @@ class _Packer:
         return self._finish(into, self._run(FoldTask(self._config, chain, into), ranges))
 
     def _run(self, task: Callable[[Item], list[Written]], items: Sequence[Item]) -> list[Written]:
-        try:
-            return [one for some in self._work.engine.map(task, items) for one in some]
-        finally:
-            release_counts()
+        return [one for some in self._work.engine.map(task, items) for one in some]
 
     def _finish(
         self, into: Manifest, results: list[Written], faults: Sequence[str] = ()
@@ -222,11 +223,13 @@ class _Packer:
         return Manifest(new_set_name(), schema, example_rules(config), made_under, ())
 
     def _sources(self, days: list[date], read: list[date]) -> Sources:
+        files = [file for day in read for file in self._records.committed[day].units]
+        return Sources(self._config, days, files, self._work.in_memory)
+
+    def _counted(self, days: list[date]) -> list[DayRecord]:
+        """The days whose units count in the item statistics of these."""
         first = day_of(day_start(days[0], self._zone) - counts_reach(self._config), self._zone)
-        committed = self._records.committed
-        counts = (path for day in self._days(first, days[-1]) for path in committed[day].counts)
-        files = [file for day in read for file in committed[day].units]
-        return Sources(self._config, days, files, self._work.in_memory, tuple(counts))
+        return [self._records.committed[day] for day in self._days(first, days[-1])]
 
     def _stamps(self, days: Iterable[date]) -> dict[date, str]:
         """A fingerprint of all that each day's stored units, with their features, are made from."""

@@ -1,25 +1,20 @@
-"""Item counts and rejected rows, from each task's part of a day to the day's few files."""
+"""What tasks hand on in memory, and their rejected rows on the way to each day's few files."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
-from functools import partial
 from typing import TypeAlias
 
 import polars as pl
 import pyarrow as pa
 
 from ctxunits.jobs.steps.workspace import Workspace
-from ctxunits.pipelines.features import counts_schema
 from ctxunits.pipelines.lake.files import Lake
 
 Day = date | None
 Part: TypeAlias = pa.Table | str
 """Rows in memory, or the path of the file that holds them."""
-
-_FEW_FILES = 2
-_COUNTS_AT_ONCE = 64
 
 
 @dataclass
@@ -35,11 +30,11 @@ class MemoryBudget:
         self.free -= rows.nbytes * fits
         return fits
 
-    def keep(self, folder: str, rows: pa.Table) -> list[tuple[Day, Part]]:
+    def keep_rejected(self, rows: pa.Table) -> list[tuple[Day, Part]]:
         """A part for each `day` of the rows."""
         is_held = self.holds(rows)
         return [
-            (day, part if is_held else _write(self.lake, folder, day, part))
+            (day, part if is_held else _write(self.lake, day, part))
             for day, part in by_day(rows.sort_by("day"))
         ]
 
@@ -57,32 +52,8 @@ def store_rejected(work: Workspace, parts: Iterable[tuple[Day, Part]]) -> dict[D
     days = _grouped(parts)
     for day, own in days.items():
         if held := [part for part in own if not isinstance(part, str)]:
-            own.append(_write(work.lake, "rejected", day, pa.concat_tables(held)))
+            own.append(_write(work.lake, day, pa.concat_tables(held)))
     return {day: _paths(own) for day, own in days.items()}
-
-
-def store_counts(work: Workspace, parts: Iterable[tuple[Day, Part]]) -> dict[Day, list[str]]:
-    """Every bucket counts the same popular items, and every process that packs reads all counts."""
-    days = _grouped(parts)
-    files = {day: _paths(own) for day, own in days.items()}
-    if all(len(own) == len(files[day]) <= _FEW_FILES for day, own in days.items()):
-        return files
-    task = partial(_sum_counts, work.lake, counts_schema(work.config.action_names))
-    sums = work.engine.map(task, list(days.items()))
-    work.lake.remove(path for paths in files.values() for path in paths)
-    return {day: [path] for day, path in zip(days, sums, strict=True)}
-
-
-def _sum_counts(lake: Lake, schema: pa.Schema, of_day: tuple[Day, list[Part]]) -> str:
-    (day, parts), sums = of_day, pl.DataFrame(schema.empty_table())
-    for start in range(0, len(parts), _COUNTS_AT_ONCE):
-        more = (
-            lake.read_parquet([part], schema) if isinstance(part, str) else part
-            for part in parts[start : start + _COUNTS_AT_ONCE]
-        )
-        sums = pl.concat([sums, pl.DataFrame(pa.concat_tables(more))], rechunk=True)
-        sums = sums.group_by("day", "item", "period").sum()
-    return _write(lake, "counts", day, sums.to_arrow().cast(schema))
 
 
 def _grouped(parts: Iterable[tuple[Day, Part]]) -> dict[Day, list[Part]]:
@@ -96,5 +67,5 @@ def _paths(parts: Iterable[Part]) -> list[str]:
     return [part for part in parts if isinstance(part, str)]
 
 
-def _write(lake: Lake, folder: str, day: Day, rows: pa.Table) -> str:
-    return lake.write_parquet(f"{folder}/{day or 'undated'}", rows)[0]
+def _write(lake: Lake, day: Day, rows: pa.Table) -> str:
+    return lake.write_parquet(f"rejected/{day or 'undated'}", rows)[0]

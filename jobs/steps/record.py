@@ -9,9 +9,11 @@ from datetime import date
 import polars as pl
 import pyarrow as pa
 
-from ctxunits.jobs.steps.parts import Day, Part, store_counts, store_rejected
+from ctxunits.jobs.steps.parts import Day, Part, store_rejected
+from ctxunits.jobs.steps.statistics import store_counts
 from ctxunits.jobs.steps.table_versions import Tables
 from ctxunits.jobs.steps.workspace import Workspace
+from ctxunits.pipelines.lake.item_counts import ByItem, paths_of
 from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.pipelines.lake.units_table import UnitsFile
 from ctxunits.pipelines.planning.source_index import SourceIndex
@@ -27,7 +29,7 @@ class Bucket:
 
     metrics: pa.Table
     ledger: pl.DataFrame
-    counts: list[tuple[Day, Part]]
+    counts: list[tuple[date, ByItem]]
     rejected: list[tuple[Day, Part]]
     units: dict[date, list[UnitsFile]] = field(default_factory=dict)
     memory: dict[date, int] = field(default_factory=dict)
@@ -68,7 +70,8 @@ def record_days(
             version=old.version if old and is_same else uuid.uuid4().hex,
             memory=sum(bucket.memory.get(day, 0) for bucket in buckets),
             units=old.units if old and is_same else files,
-            counts=tuple(counts.get(day, ())),
+            counts=tuple(paths_of(counts.get(day, ()))),
+            count_rows=sum(part.rows for part in counts.get(day, ())),
             rejected=(*rejected.get(day, ()), *rejected.get(None, ()), *of_tables),
             snapshots=tables.snapshots[day],
             undated=_undated(ledger, [facts.path for facts in near]),

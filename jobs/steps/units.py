@@ -14,6 +14,7 @@ from ctxunits.jobs.steps.parts import Day, MemoryBudget, Part, by_day
 from ctxunits.jobs.steps.read_logs import Logs
 from ctxunits.jobs.steps.record import Bucket, record_days
 from ctxunits.jobs.steps.sizing import joined_size
+from ctxunits.jobs.steps.statistics import keep_counts
 from ctxunits.jobs.steps.table_versions import Tables
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import count_items
@@ -105,13 +106,13 @@ class _UnitsTask:
 
         def keep(rows: pl.DataFrame) -> None:
             wanted = rows.filter(pl.col("day").is_in(days).fill_null(True))
-            rejected.extend(budget.keep("rejected", wanted.to_arrow().cast(_DATED)))
+            rejected.extend(budget.keep_rejected(wanted.to_arrow().cast(_DATED)))
 
         made = make_context_units(
             pieces, self.origins, self.coverage, days, self._lookups(), self.forgotten, keep
         )
         is_held = budget.holds(made.units)
-        counts = budget.keep("counts", count_items(made.units, config))
+        counts = keep_counts(budget, count_items(made.units, config))
         result = Bucket(measure(made.units, config), made.ledger, counts, rejected)
         hashes = hash_range(bucket, self.buckets)
         for day, units in by_day(made.units):

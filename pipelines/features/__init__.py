@@ -2,6 +2,7 @@
 
 from ctxunits.pipelines.features.item_statistics import (
     ItemCounts,
+    Tallies,
     count_items,
     counts_reach,
     counts_schema,
@@ -10,6 +11,7 @@ from ctxunits.pipelines.features.timelines import featurize
 
 __all__ = [
     "ItemCounts",
+    "Tallies",
     "count_items",
     "counts_reach",
     "counts_schema",

@@ -6,7 +6,7 @@ any share of the units may be counted anywhere, and the tables laid end to end.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import polars as pl
@@ -74,6 +74,13 @@ def count_items(units: pa.Table, config: Config) -> pa.Table:
     return counts.collect().to_arrow().cast(schema)
 
 
+class Tallies(Protocol):
+    """Anything that can give the item statistics of some targets."""
+
+    def look_up(self, items: Ints, times: Ints, lengths: Ints) -> NDArray[np.float32]:
+        """A tally for each item's hash. The items come in lists, each with a time and a length."""
+
+
 @dataclass(frozen=True)
 class ItemCounts:
     """Running sums of the counts, by item and then period, to be looked up for any time."""
@@ -82,8 +89,9 @@ class ItemCounts:
     """The start of every period with a count, sorted."""
     items: Ints
     """Each item's hash, sorted."""
+    shift: int
     directory: Ints
-    """Where the items of each of a power of two of equal ranges of hashes begin."""
+    """Where the items begin for each value of `hash >> shift`, from that of the first item on."""
     offsets: Ints
     """Each item's rows."""
     rows: NDArray[np.uint32]
@@ -101,18 +109,16 @@ class ItemCounts:
         by_period = _stable_order(period_numbers, np.arange(len(counts)), len(periods))
         order = _stable_order(item_numbers, by_period, len(items))
         offsets, rows = _accumulate(order, item_numbers, period_numbers, tallies, len(items))
-        bits = (2 * len(items) + 1).bit_length()
-        ranges = np.bincount((items >> (64 - bits)) + 2 ** (bits - 1), minlength=2**bits)
-        directory = np.concatenate([[0], np.cumsum(ranges)])
+        least, most = (int(items[0]), int(items[-1])) if len(items) else (0, 0)
+        shift = min(63, max(0, (most - least).bit_length() - (2 * len(items) + 1).bit_length()))
+        directory = np.concatenate([[0], np.bincount((items >> shift) - (least >> shift)).cumsum()])
         statistics = config.features.derived.item_statistics or ItemStatistics()
-        return cls(periods, items, directory, offsets, rows, statistics, config.timezone)
+        return cls(periods, items, shift, directory, offsets, rows, statistics, config.timezone)
 
     def look_up(self, items: Ints, times: Ints, lengths: Ints) -> NDArray[np.float32]:
-        """A tally for each item's hash. The items come in lists, each with a time and a length."""
         own = period_starts(times, self.statistics.period, self.timezone)
         spans = np.searchsorted(self.periods, np.stack([own - self.statistics.window, own], axis=1))
-        shift = 65 - (len(self.directory) - 1).bit_length()
-        numbers = _find_items(self.items, self.directory, shift, items)
+        numbers = _find_items(self.items, self.directory, self.shift, items)
         tallies: NDArray[np.float32] = _sum_spans(
             self.offsets, self.rows, len(self.periods), numbers, spans, lengths
         )
@@ -165,7 +171,9 @@ def _find_items(items: Ints, directory: Ints, shift: int, wanted: Ints) -> Ints:
     """The place of each wanted hash among the items, or -1."""
     numbers = np.full(len(wanted), -1)
     for row, item in enumerate(wanted):
-        slot = (item >> shift) + len(directory) // 2
+        if len(items) == 0 or not items[0] <= item <= items[-1]:
+            continue
+        slot = (item >> shift) - (items[0] >> shift)
         for place in range(directory[slot], directory[slot + 1]):
             if items[place] == item:
                 numbers[row] = place

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from ctxunits.pipelines.features.activity import count_activity
 from ctxunits.pipelines.features.clock import hour_and_weekday
 from ctxunits.pipelines.features.encoding import encode_features, fixed_lists
-from ctxunits.pipelines.features.item_statistics import ItemCounts
+from ctxunits.pipelines.features.item_statistics import Tallies
 from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.history import NO_DAY
@@ -16,7 +16,7 @@ from ctxunits.schemas.config import Config
 from ctxunits.schemas.derived import ACTIVITY, HOUR_OF_DAY, ITEM_STATISTICS, WEEKDAY
 
 
-def featurize(timelines: Timelines, config: Config, counts: ItemCounts | None) -> Timelines:
+def featurize(timelines: Timelines, config: Config, counts: Tallies | None) -> Timelines:
     """Encodes the logged features, and adds the derived ones that shards store.
 
     Each user's timeline must be whole for `timeline_reach` before its first target. With no
@@ -35,7 +35,7 @@ def encode_timelines(timelines: Timelines, config: Config) -> Timelines:
 def add_derived(
     timelines: Timelines,
     config: Config,
-    counts: ItemCounts | None,
+    counts: Tallies | None,
     activity: NDArray[np.float32] | None = None,
 ) -> Timelines:
     """Adds the derived features. Timelines that lack their earlier units need `activity` given."""
@@ -55,7 +55,7 @@ def add_derived(
 
 
 def _item_statistics(
-    timelines: Timelines, counts: ItemCounts | None, actions: int
+    timelines: Timelines, counts: Tallies | None, actions: int
 ) -> NDArray[np.float32]:
     """A tally for each row of a target. Only candidates' tallies are read, so the rest are 0."""
     units, items = timelines.units, timelines.items

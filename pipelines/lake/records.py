@@ -90,6 +90,8 @@ class DayRecord(BaseModel):
     """The bytes that the units take in memory, from which buckets are sized."""
     units: tuple[UnitsFile, ...] = ()
     counts: tuple[str, ...] = ()
+    count_rows: int = 0
+    """How many rows those files have. Format 1 does not say."""
     rejected: tuple[str, ...] = ()
     snapshots: tuple[TableCopy, ...] = ()
     undated: dict[str, dict[str, int]] = {}

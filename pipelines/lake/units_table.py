@@ -132,13 +132,20 @@ def _read_file(
     lake: Lake, file: UnitsFile, schema: pa.Schema, hashes: tuple[int, int], unread: tuple[str, ...]
 ) -> Iterator[pa.Table]:
     """Yields the units at once, or a row group at a time if their vectors are to be shared."""
+    columns = {_column_of(path) for path, _ in _leaves(schema)}
     with lake.open_parquet(file.path) as parquet:
-        wanted = [leaf.path for leaf in parquet.schema if not leaf.path.startswith(unread)]
+        paths = (leaf.path for leaf in parquet.schema if not leaf.path.startswith(unread))
+        wanted = [path for path in paths if _column_of(path) in columns]
         groups = row_groups_within(parquet, "user_hash", hashes)
         for some in [[group] for group in groups] if shared_in(schema) else [groups]:
             units = parquet.read_row_groups(some, wanted, use_threads=False)
             units = units.add_column(0, "day", pa.repeat(pa.scalar(file.day), len(units)))
             yield conform(within(units, hashes), schema)
+
+
+def _column_of(leaf: str) -> tuple[str, ...]:
+    """The column of a Parquet path, with its member if it is a list of records."""
+    return tuple(leaf.split(".")[:4:3])
 
 
 def _shared_bytes(units: pa.Table) -> int:

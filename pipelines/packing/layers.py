@@ -6,7 +6,7 @@ from datetime import date
 import numpy as np
 import pyarrow as pa
 
-from ctxunits.pipelines.features import ItemCounts
+from ctxunits.pipelines.features import Tallies
 from ctxunits.pipelines.features.activity import count_activity
 from ctxunits.pipelines.features.timelines import add_derived, encode_timelines
 from ctxunits.pipelines.packing.ranges import activity_window, make_outliner, ranges_within
@@ -33,7 +33,7 @@ def make_layers(
     chain: Chain,
     units: Mapping[date, pa.Table],
     served: Collection[date],
-    counts: ItemCounts,
+    counts: Tallies,
     hashes: Hashes,
     ranges: int,
 ) -> Iterator[tuple[date, Iterator[NewBlock]]]:

@@ -1,6 +1,5 @@
 """The tasks that write shards. Each reads its own range of users, so nothing is shuffled."""
 
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -8,23 +7,20 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from ctxunits.pipelines.features import ItemCounts, counts_schema, featurize
+from ctxunits.pipelines.features import featurize
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.units_table import UnitsFile, read_units, within
 from ctxunits.pipelines.packing.bases import fold_chain, make_base
 from ctxunits.pipelines.packing.layers import make_layers
 from ctxunits.pipelines.packing.reuse import Chain
+from ctxunits.pipelines.packing.statistics import AllCounts, Answers
 from ctxunits.pipelines.shards.blocks import BLOCK_BYTES, NewBlock, standalone_blocks
 from ctxunits.pipelines.shards.manifest import Hashes, Manifest, ShardEntry
 from ctxunits.pipelines.shards.verify import verify_shard
 from ctxunits.pipelines.shards.writer import write_blocks
-from ctxunits.pipelines.stages.nesting import memory_schema
+from ctxunits.pipelines.stages.nesting import conform, memory_schema
 from ctxunits.pipelines.stages.timelines import make_timelines
 from ctxunits.schemas.config import Config
-
-_counts: dict[tuple[str, ...], ItemCounts] = {}
-"""The item statistics of the days being packed. A process reads them once for all its tasks."""
-_counts_lock = threading.Lock()
 
 
 class Written(NamedTuple):
@@ -37,43 +33,30 @@ class Written(NamedTuple):
 
 @dataclass(frozen=True)
 class Sources:
-    """The files of units and of item counts from which some days are packed."""
+    """The files of units from which some days are packed."""
 
     config: Config
     days: Sequence[date]
     """Those whose targets are wanted."""
     files: Sequence[UnitsFile]
     in_memory: Mapping[str, pa.Table]
-    counts: tuple[str, ...]
 
-    def units(self, lake: Lake, hashes: Hashes, day: date | None = None) -> pa.Table:
-        """The units of a range of users, on one day or on all."""
+    def units(
+        self, lake: Lake, hashes: Hashes, day: date | None = None, schema: pa.Schema | None = None
+    ) -> pa.Table:
+        """The units of a range of users, on one day or on all, with these columns or with all."""
+        schema = schema or memory_schema(self.config)
         files = [f for f in self.files if f.overlaps(hashes) and day in (None, f.day)]
         at_hand = (
-            within(self.in_memory[file.path], hashes)
+            conform(within(self.in_memory[file.path], hashes), schema)
             for file in files
             if file.path in self.in_memory
         )
         stored = [file for file in files if file.path not in self.in_memory]
-        schema = memory_schema(self.config)
         of_days = read_units(lake, (f for f in stored if f.day in self.days), schema, hashes)
         others = (file for file in stored if file.day not in self.days)
         earlier = read_units(lake, others, schema, hashes, as_history=True)
         return pa.concat_tables([earlier, of_days, *at_hand])
-
-    def item_counts(self, lake: Lake) -> ItemCounts:
-        with _counts_lock:
-            if self.counts not in _counts:
-                rows = lake.read_parquet(self.counts, counts_schema(self.config.action_names))
-                _counts.clear()
-                _counts[self.counts] = ItemCounts.of(rows, self.config)
-            return _counts[self.counts]
-
-
-def release_counts() -> None:
-    """Frees the item statistics that this process holds."""
-    with _counts_lock:
-        _counts.clear()
 
 
 @dataclass(frozen=True)
@@ -81,6 +64,7 @@ class StandaloneTask:
     """Packs some buckets of users into a set that stands alone, which may be a base."""
 
     sources: Sources
+    statistics: AllCounts | Answers
     into: Manifest
 
     def __call__(self, buckets: Sequence[Hashes]) -> list[Written]:
@@ -92,7 +76,7 @@ class StandaloneTask:
             timelines = make_timelines(within(units, hashes), self.sources.days, config, since)
             if not len(timelines.units):
                 continue
-            timelines = featurize(timelines, config, self.sources.item_counts(lake))
+            timelines = featurize(timelines, config, self.statistics.of_users(lake, hashes))
             if into.kind == "base":
                 blocks = make_base(timelines, config, into.start, hashes, into.ranges)
             else:
@@ -106,6 +90,7 @@ class LayersTask:
     """Packs a bucket of users into the layers of the days that follow a chain."""
 
     sources: Sources
+    statistics: AllCounts | Answers
     chain: Chain
     into: Mapping[date, Manifest]
 
@@ -117,7 +102,7 @@ class LayersTask:
             self.chain,
             {day: sources.units(lake, hashes, day) for day in self.into},
             sources.days,
-            sources.item_counts(lake),
+            self.statistics.of_users(lake, hashes),
             hashes,
             max(layer.ranges for layer in self.into.values()),
         )
