@@ -37,7 +37,7 @@ class Units(Generic[Array]):
 
 @dataclass(frozen=True)
 class Items(Generic[Array]):
-    """A candidate has no position, feedback or outcome feature here, whatever happened to it."""
+    """The units' items. A candidate has no position, feedback or outcome feature here."""
 
     positions: Array  # int16 [I]
     feedback: Array  # int16 [I]: bit a is set if action a was known at the example's time
@@ -73,7 +73,7 @@ class Batch(Generic[Array]):
         return len(cast(Any, self.example_ids))
 
     def map(self, convert: Callable[[Array], Other]) -> "Batch[Other]":
-        """The same batch with every array converted: `batch.map(lambda array: array.cuda())`."""
+        """Returns the batch with every array converted: `batch.map(lambda array: array.cuda())`."""
         return cast("Batch[Other]", _map_arrays(self, convert))
 
 

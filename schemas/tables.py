@@ -105,7 +105,7 @@ _LOGGED_TYPES = {
 
 
 def feature_fields(features: Iterable[Feature]) -> list[pa.Field]:
-    """The columns that hold these features as logged."""
+    """Returns the columns that hold these features as logged."""
     fields = []
     for feature in features:
         fields.append(pa.field(FEATURE + feature.name, _LOGGED_TYPES[feature.kind]))
@@ -117,7 +117,7 @@ def feature_fields(features: Iterable[Feature]) -> list[pa.Field]:
 def units_schema(
     features: Sequence[Feature], actions: Sequence[str], followed: Sequence[str] = ()
 ) -> pa.Schema:
-    """The Delta table, a row per unit, for these logged features and actions.
+    """Returns the Delta table, a row per unit, for these logged features and actions.
 
     `user_hash` orders its files; for a unit with no user it is the hash of the request id. `known`
     is when the unit may enter a history. `target` is false for an event and for a unit of a domain

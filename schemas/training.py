@@ -9,7 +9,7 @@ Kernels = Literal["auto", "triton", "torch"]
 
 
 class OptionError(ConfigError, ValueError):
-    """Also a ValueError, so that loading a config adds the file's name to the message."""
+    """A training option is wrong. As a ValueError, it gets the file's name when a config loads."""
 
 
 @dataclass(frozen=True)

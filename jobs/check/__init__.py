@@ -1,6 +1,6 @@
 """Tries a config's mapping on a sample of users, and writes nothing."""
 
 from ctxunits.jobs.check.findings import Findings, check
-from ctxunits.jobs.check.text import describe
+from ctxunits.jobs.check.terminal import describe
 
 __all__ = ["Findings", "check", "describe"]

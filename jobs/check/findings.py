@@ -60,12 +60,12 @@ def check(config: Config, sample_rows: int = 300_000) -> Findings:
     verify_columns(config)
     days = newest_days(config)
     sources = {name: read_source(config, name, days) for name in config.sources}
-    made, one_in = build_sample(config, sources, days, sample_rows)
+    sample, one_in = build_sample(config, sources, days, sample_rows)
 
     ledger: dict[str, dict[str, int]] = {name: {} for name in config.sources}
-    for name, entry, rows in made.ledger.group_by("source", "entry").agg(pl.sum("rows")).rows():
+    for name, entry, rows in sample.ledger.group_by("source", "entry").agg(pl.sum("rows")).rows():
         ledger[name][entry] = rows
-    units = pl.DataFrame(conform(made.units, table_schema(config))).with_row_index("unit")
+    units = pl.DataFrame(conform(sample.units, table_schema(config))).with_row_index("unit")
     targets = units.filter("target")
     shown, candidates = _flat(targets, "items"), _flat(targets, "candidates")
     seen = shown.select("unit", "item_id", shown=True)
@@ -90,7 +90,7 @@ def check(config: Config, sample_rows: int = 300_000) -> Findings:
 
 
 def _flat(units: pl.DataFrame, lists: str) -> pl.DataFrame:
-    """A row for each item or candidate, with its unit's features."""
+    """Returns a row for each item or candidate, with its unit's features."""
     rows = units.select("unit", pl.selectors.starts_with(FEATURE), lists)
     return rows.explode(lists, empty_as_null=False, keep_nulls=False).unnest(lists)
 
@@ -100,7 +100,7 @@ def _is_empty(column: str, frames: tuple[pl.DataFrame, ...]) -> bool:
 
 
 def _telling_unit(targets: pl.DataFrame, config: Config) -> dict[str, Any] | None:
-    """The earliest with the main action, if any has it."""
+    """Returns the unit to show: the earliest with the main action, if any has it."""
     main = pl.element().struct.field(ACTION + config.action_names[0]).is_not_null()
     ordered = targets.sort(~pl.col("items").list.eval(main).list.any(), "time", "request_id")
     return ordered.row(0, named=True) if len(ordered) else None

@@ -7,7 +7,7 @@ _LEAST_OF_A_CLASS = 20
 
 
 def lone_auc(feature: pl.Series, label: pl.Series, fold: pl.Series) -> float | None:
-    """The AUC of the label's rate by value, learnt on one fold and scored on the other.
+    """Returns the AUC of the label's rate by value, learnt on one fold and scored on the other.
 
     Scoring apart keeps a feature with many values from seeming to know the label by heart. None
     where either class is too rare to tell.

@@ -46,7 +46,7 @@ class SourceSample:
 
 
 def newest_days(config: Config) -> list[date] | None:
-    """The last few days of the exposures, or None if that would leave nothing out."""
+    """Returns the last few days of the exposures, or None if that would leave nothing out."""
     files = [file for name in config.sources_of("exposures") for file in find_files(config, name)]
     if not files:
         name = next(iter(config.sources_of("exposures")))
@@ -90,7 +90,7 @@ def _dated(config: Config, name: str, file: SourceFile, rows: pl.DataFrame) -> p
 def build_sample(
     config: Config, samples: dict[str, SourceSample], days: list[date] | None, size: int
 ) -> tuple[ContextUnits, int]:
-    """The units of one user in every N, by the stages that `build` runs; and that N."""
+    """Returns the units of one user in every N, by the stages that `build` runs; and that N."""
     no_rejected = pl.DataFrame(schema=pl.Schema(REJECTED))
     start = day_start(days[0], config.timezone) if days else 0
     # An undated log of actions also holds those of the days that were not read.
@@ -108,17 +108,17 @@ def build_sample(
     buckets = sorted((unpack([share]) for _, share in shares), key=len) or [rows]
     buckets = [bucket for bucket in buckets if len(bucket.listed)] or buckets
     origins = Origins(config, [""], [None])
-    made = make_context_units(
+    units = make_context_units(
         [buckets[len(buckets) // 2]],
         origins,
         _coverage(config, samples),
         lookups=_lookups(config, samples, rows),
     )
-    return made, one_in
+    return units, one_in
 
 
 def _coverage(config: Config, samples: dict[str, SourceSample]) -> Coverage:
-    """How far the logs reach. A sample cannot tell a gap from the part that was not read."""
+    """Returns how far the logs reach, with no gaps: a sample cannot tell one from unread rows."""
     facts = (
         FileFacts(source=name, path="", version="", mapping="", path_day=None, newest_kept=newest)
         for name in config.sources_of("actions")

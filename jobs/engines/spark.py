@@ -196,7 +196,7 @@ def scan_frame(table: DataFrame, scan: Scan) -> DataFrame:
 
 
 def mapped_columns(table: DataFrame, reader: SourceReader) -> DataFrame:
-    names = reader.raw_columns(table.columns)
+    names = reader.layout.columns_among(table.columns)
     if reader.layout.source.is_anonymous:
         table = table.withColumn(ROW_NUMBER, monotonically_increasing_id())
         names.append(ROW_NUMBER)

@@ -33,7 +33,7 @@ class DraftFeature:
 
 @dataclass
 class DraftSource:
-    """`keys` and `columns` hold the guesses, as they are to be written."""
+    """A source as it was guessed. `keys` and `columns` hold what is to be written."""
 
     name: str
     role: Role
@@ -84,7 +84,7 @@ def draft_sources(files: list[SourceFile]) -> list[DraftSource]:
 
 
 def draft_features(sources: list[DraftSource]) -> list[DraftFeature]:
-    """Each feature once. A table knows its scope for certain, so it has the first say."""
+    """Returns each feature once. A table knows its scope for certain, so it has the first say."""
     features: dict[str, DraftFeature] = {}
     for source in reversed(sources):
         for feature in source.features:
@@ -98,7 +98,7 @@ def draft_features(sources: list[DraftSource]) -> list[DraftFeature]:
 
 
 def _pattern_of(path: str) -> str:
-    """A path with what varies among the files of one log left open."""
+    """Returns a path with what varies among the files of one log left open."""
     folder, _, name = re.sub(r"\d{4}-\d\d-\d\d", "{day}", path).rpartition("/")
     stem, dot, suffixes = name.partition(".")
     stem = "*" if re.match(r"part[-_]|[\da-f_-]+$", stem) else re.sub(r"\d+", "*", stem)
@@ -112,7 +112,7 @@ def _name_of(pattern: str) -> str:
 
 
 def _kinds_of(name: str, records: list[Record]) -> Iterator[tuple[str, str | None, list[Record]]]:
-    """One source for each kind of event in a file that has several; else one for the file."""
+    """Yields a name, a `where` and the rows for each kind of event in a file, or for all of it."""
     for column in dict.fromkeys(key for record in records for key in record):
         kinds = defaultdict(list)
         for record in records if fold(column) in _KIND_COLUMNS else ():
@@ -145,10 +145,10 @@ def _role_of(name: str, columns: dict[str, Field]) -> Role:
 def _draft(name: str, path: str, where: str | None, fields: dict[str, Field]) -> DraftSource:
     found = guesses.guess_columns(fields)
     if "id" in fields:
-        owner = "user_id" if re.search("user|customer|member", name) else "item_id"
+        table_key = "user_id" if re.search("user|customer|member", name) else "item_id"
         is_list = "item_id" in found and (found["item_id"].holder or found["item_id"].is_list)
         if is_list or not found.keys() & {"request_id", "user_id", "item_id"}:
-            found.setdefault("request_id" if is_list else owner, fields["id"])
+            found.setdefault("request_id" if is_list else table_key, fields["id"])
     source = DraftSource(name, _role_of(name, found), path)
     stamp = guesses.last_name(found["time"]) if "time" in found else ""
     if source.role in ("items", "users") and not _VERSIONED.search(stamp):
@@ -170,7 +170,7 @@ def _draft(name: str, path: str, where: str | None, fields: dict[str, Field]) ->
 
 
 def _lists_beside(item: Field | None, fields: dict[str, Field]) -> list[str]:
-    """What to explode for a row per item: the item's list, and any of the same lengths."""
+    """Returns what to explode for a row per item: the item's list, and any of like lengths."""
     if item is None or item.holder or not item.is_list:
         return [item.holder] if item and item.holder else []
     lengths = {row: len(entries) for row, entries in item.by_row.items()}

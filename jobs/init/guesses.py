@@ -60,7 +60,7 @@ def last_name(field: Field) -> str:
 
 
 def guess_columns(fields: dict[str, Field]) -> dict[str, Field]:
-    """The field that seems to hold each canonical column."""
+    """Returns the field that seems to hold each canonical column."""
     columns: dict[str, Field] = {}
     for key, patterns in _NAMES.items():
         free = [field for field in fields.values() if field not in columns.values()]
@@ -83,7 +83,7 @@ def guess_action(name: str) -> str | None:
 
 
 def guess_label(field: Field) -> str | None:
-    """The action that a column beside an exposure seems to record."""
+    """Returns the action that a column beside an exposure seems to record."""
     name = last_name(field)
     action = "click" if name in ("label", "y", "target") else guess_action(name)
     return action if action and is_flag(field) else None
@@ -94,7 +94,7 @@ def is_flag(field: Field) -> bool:
 
 
 def guess_kind(field: Field, exploded: bool = False) -> str:
-    """As it is written under `features`. The entries of an `exploded` list stand alone."""
+    """Returns the field's kind, as `features` spells it. An `exploded` list has its entries'."""
     name = last_name(field)
     if field.is_list and not exploded:
         is_vector = field.is_fractional and field.width
@@ -111,7 +111,7 @@ def is_static(name: str) -> bool:
 
 
 def doubt_about(field: Field) -> str | None:
-    """Why a field should not be a feature until someone has looked at it."""
+    """Returns why a field should not be a feature until someone has looked at it."""
     name = last_name(field)
     if _OUTCOMES.search(name):
         return "may result from showing the item, or reveal its position"
@@ -123,7 +123,7 @@ def doubt_about(field: Field) -> str | None:
 
 
 def guess_time_format(field: Field) -> str | None:
-    """None if none is needed, and "" if one is but the values do not tell which."""
+    """Returns the field's `time_format`: None if it needs none, "" if its values do not tell."""
     try:
         Clock("UTC").read(field.text)
     except AmbiguousError:

@@ -66,7 +66,7 @@ def sample_records(file: SourceFile) -> list[Record]:
 
 
 def decimal_of(fields: Iterable[Field]) -> str | None:
-    """The decimal mark that the fields of numbers show, if they agree on one."""
+    """Returns the decimal mark that the fields of numbers show, if they agree on one."""
     marks = {
         numerals.mark_shown_by(one.text)
         for one in fields
@@ -77,7 +77,7 @@ def decimal_of(fields: Iterable[Field]) -> str | None:
 
 
 def fields_of(records: list[Record]) -> dict[str, Field]:
-    """The fields that have a value in some record, in the order in which they first appear."""
+    """Returns the fields that have a value in some record, in order of first appearance."""
     fields: dict[str, Field] = {}
 
     def visit(row: int, name: str, value: Any, **place: Any) -> None:

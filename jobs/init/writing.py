@@ -59,7 +59,7 @@ def init(
 
 
 class _Logs:
-    """What a template may ask about the logs. `name` is a glob for files inside a given folder."""
+    """Answers what a template asks of the logs. `name` is a glob for files in a given folder."""
 
     def __init__(self, given: list[str], out: Path) -> None:
         self._folder = out.absolute().parent
@@ -84,7 +84,7 @@ class _Logs:
         ]
 
     def path(self, name: str | None = None) -> str | list[str]:
-        """The value for a source's `path`."""
+        """Returns the value for a source's `path`."""
         paths = [self.relative(pattern) for pattern in self._patterns(name) if list_files(pattern)]
         if not paths:
             raise InputError(f"{', '.join(self._given)}: this preset needs a file {name} there")
@@ -103,7 +103,7 @@ class _Logs:
         ]
 
     def _fields(self, name: str | None = None, **equal: str) -> dict[str, Field]:
-        """The fields in the first rows of a few files, among those rows with these values."""
+        """Returns the fields in the first rows of a few files, among rows with these values."""
         files = self.files(name)
         records = (r for file in sorted({*files[:3], *files[-3:]}) for r in self._sample(file))
         return fields_of([r for r in records if all(r.get(k) == v for k, v in equal.items())])
@@ -130,7 +130,7 @@ def _likely_newest(files: list[SourceFile]) -> set[SourceFile]:
 
 
 def _as_yaml(value: Any) -> str:
-    """On one line, quoted where YAML needs it, so that a name from a log stays a name."""
+    """Spells a value on one line of YAML, quoted so that a name from a log stays a name."""
     if isinstance(value, str) and re.search(r"[^\S ]|[\x00-\x1f\x7f-\x9f]", value):
         return json.dumps(value)
     flow = yaml.safe_dump(

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from ctxunits.pipelines.simulator.rows import CLICK_WINDOW_MS, log_rows
+from ctxunits.pipelines.simulator.loggers import CLICK_WINDOW_MS, log_rows
 from ctxunits.pipelines.simulator.shop import SEGMENTS, Shop
 from ctxunits.pipelines.simulator.simulation import Simulation
 from ctxunits.schemas.config.base import DAY, MINUTE
@@ -67,7 +67,7 @@ def simulate(folder: str | Path, simulation: Simulation | None = None) -> Simula
 
 
 def read_truth(folder: str | Path, day: date) -> pa.Table:
-    """A day's logged exposures, each with its `probability` of a click and whether it `clicked`."""
+    """Reads a day's exposures, each with its `probability` of a click and whether it `clicked`."""
     return pq.read_table(_path(Path(folder), "truth", day))
 
 

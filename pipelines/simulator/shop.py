@@ -117,7 +117,7 @@ class Shop:
     def _retrieve(
         self, is_search: NDArray[np.bool_], queries: NDArray[np.intp], rng: np.random.Generator
     ) -> NDArray[np.intp]:
-        """Pools [R, P] of distinct items: random strides that never go round the catalogue."""
+        """Draws pools [R, P] of distinct items, by strides that never go round the catalogue."""
         items, pool = self.simulation.items, self.simulation.pool
         per_category = items // len(CATEGORIES)
         starts = np.where(
@@ -138,7 +138,7 @@ def _directions(rng: np.random.Generator, count: int) -> NDArray[np.float64]:
 
 
 def _rival_appeal(appeal: NDArray[np.float64], shown: NDArray[np.bool_]) -> NDArray[Any]:
-    """A soft maximum of the appeal of the other items in each list; 0 for an item on its own."""
+    """Returns a soft maximum of the appeal of the other items in each list; 0 for a lone item."""
     weights = np.exp(appeal) * shown
     rivals = shown.sum(axis=1, keepdims=True) - 1
     mean = (weights.sum(axis=1, keepdims=True) - weights) / np.maximum(rivals, 1)

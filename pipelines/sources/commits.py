@@ -19,7 +19,7 @@ _BATCH = re.compile(r".*/(\d+)(\.compact)?")
 def uncommitted(
     filesystem: Any, files: list[str], base: str, below: Collection[str] | None
 ) -> set[str]:
-    """Those of the files that a Spark stream wrote and did not commit.
+    """Returns those of the files that a Spark stream wrote and did not commit.
 
     Raises ValueError for a file inside a table. `below` is all that lies under `base`, if that
     has been listed.
@@ -60,7 +60,7 @@ def _folders_above(name: str) -> Iterator[str]:
 
 
 def _committed(filesystem: Any, log: str) -> set[str]:
-    """The files in a stream's log: its last compacted batch, and the batches after that."""
+    """Returns the files in a stream's log: its last compacted batch, and the batches after that."""
     batches = sorted(
         filter(None, map(_BATCH.fullmatch, filesystem.find(log))), key=lambda found: int(found[1])
     )

@@ -44,7 +44,7 @@ class Entries:
             raise InputError(f"{self.layout.place}.{key}: in {self.file}, {cause}") from error
 
     def absent(self, thorough: bool = False) -> dict[str, Path]:
-        """For each key that reads a field which the batch lacks, that field.
+        """Returns the field that the batch lacks, for each key that reads such a field.
 
         Unless `thorough`, a JSON field passes if its name occurs anywhere, at whatever depth, and
         so does a COALESCE that falls back on a constant.
@@ -83,7 +83,7 @@ class Entries:
         return InputError(f"{self.layout.place}.{key}: {self.file} has no column {name}{hint}")
 
     def require_columns(self, absent: dict[str, Path]) -> None:
-        """In a file with fixed columns, only those of features may be lacking."""
+        """Raises if a file with fixed columns lacks one that is not a feature's."""
         for key, path in () if self.batch.sparse else absent.items():
             entry = self.layout.entries.get(key)
             # A field inside a column may be lacking from one batch, as in JSON text.
@@ -91,7 +91,7 @@ class Entries:
                 raise self.no_column(key, path)
 
     def list_of(self, key: str) -> Path:
-        """The innermost exploded list that a key reads from, or () if it reads from none."""
+        """Returns the innermost exploded list that a key reads from, or () if there is none."""
         return max(map(self.fields.list_of, self.layout.paths_of(key)), key=len, default=())
 
     def raw(self, key: str, blank_is_false: bool = True) -> pl.Series:
@@ -109,7 +109,7 @@ class Entries:
         reason: Reason = Reason.UNREADABLE,
         listed: bool = False,
     ) -> pl.Series:
-        """A key's converted values, which are lists if it is `listed`.
+        """Returns a key's converted values, which are lists if it is `listed`.
 
         A row whose value is there but unreadable, or past a limit, gets a fault.
         """
@@ -165,7 +165,7 @@ class Entries:
 
 
 def _sizes(column: pl.Series, limits: Limits) -> Iterator[tuple[str, pl.Series]]:
-    """Each limit that a column may be past, with every row's size by its measure."""
+    """Yields each limit that a column may be past, with every row's size by its measure."""
     if values.is_list(column):
         lists = values.to_list(column)
         yield "list_length", lists.list.len()

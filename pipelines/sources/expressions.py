@@ -27,7 +27,7 @@ _NO_NUMBER = -(2**63)
 
 
 class NotSqlError(ValueError):
-    """The text does not parse, so it can only be a column's name."""
+    """The text does not parse as SQL, so it can only be a column's name."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Expression:
         return cls(((path, "any"),), needed=(path,))
 
     def lacking(self, has: Callable[[Path], bool], constants: bool) -> list[Path]:
-        """The absent fields that it cannot do without. A COALESCE needs only one argument.
+        """Returns the absent fields that it cannot do without. A COALESCE needs only one argument.
 
         With `constants`, an argument that reads no field will do.
         """
@@ -56,7 +56,7 @@ class Expression:
         return [path for path in paths if not has(path)]
 
     def evaluate(self, columns: list[pl.Series], rows: int) -> pl.Series:
-        """From the fields' columns, each `as_used`."""
+        """Computes the value of each row from the fields' columns, each `as_used`."""
         if self.sql is None:
             return columns[0]
         if self.choices and not self.needed:
@@ -75,7 +75,7 @@ class Expression:
 
 
 def _comparable(columns: list[pl.Series]) -> list[pl.Series]:
-    """Times of several types become text. Polars would take an epoch number for microseconds."""
+    """Casts times to text if numbers are among them, which Polars would take for microseconds."""
     kinds = {column.dtype for column in columns if column.dtype != pl.Null}
     if len(kinds) < 2 or not any(kind.is_numeric() for kind in kinds):
         return columns

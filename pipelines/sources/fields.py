@@ -34,7 +34,7 @@ class Fault:
 
 
 class Fields:
-    """Exploding and filtering move no values. They only note where each row's values are."""
+    """The values of each field. Exploding and filtering only note where a row's values are."""
 
     def __init__(self, frame: pl.DataFrame, layout: Layout) -> None:
         self.height = frame.height
@@ -56,18 +56,18 @@ class Fields:
         return (column := self._columns.get(path)) is not None and column.count() > 0
 
     def get(self, path: Path) -> pl.Series | None:
-        """A value for each row, or None if the batch has no such field."""
+        """Returns a value for each row, or None if the batch has no such field."""
         column = self._columns.get(path)
         if column is None or self._is_raw:
             return column
         return column.rechunk().gather(pl.Series(self._origins[self.list_of(path)]))
 
     def row_numbers(self) -> pl.Series | None:
-        """The number of the raw row that each row came from, if the batch is numbered."""
+        """Returns the number of the raw row that each row came from, if the batch is numbered."""
         return self._frame[ROW_NUMBER][self._origins[()]] if ROW_NUMBER in self.names else None
 
     def once_per_entry(self, paths: Iterable[Path], read: Callable[[], pl.Series]) -> pl.Series:
-        """What `read` gives from these fields. Rows that share their values are read as one.
+        """Returns what `read` gives from these fields, reading rows that share values as one.
 
         Else a list of 500 items would have its query trimmed, and copied, 500 times.
         """
@@ -101,12 +101,12 @@ class Fields:
         self.faults.append(Fault(rows.fill_null(False), reason, detail, start))
 
     def list_of(self, path: Path) -> Path:
-        """The innermost exploded list that holds this field, or () if none does."""
+        """Returns the innermost exploded list that holds this field, or () if none does."""
         holders = (other for other in self._layout.exploded if path[: len(other)] == other)
         return max(holders, key=len, default=())
 
     def order_within(self, holder: Path) -> pl.Series:
-        """Each row's place, from 1, among those from the same entry of a list, or raw row."""
+        """Returns each row's place, from 1, among those of the same list entry or raw row."""
         origin = self._origins.get(holder, self._origins[()])
         # The row that stands for an empty list takes no place.
         empty = [f.rows.to_numpy() for f in self.faults if f.reason == Reason.NOTHING_SHOWN]

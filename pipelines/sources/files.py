@@ -54,7 +54,7 @@ def suffix_of(path: str) -> str:
 
 
 def day_of(source: Source, path: str) -> date | None:
-    """The day that `{day}` stands for in a file's path."""
+    """Returns the day that `{day}` stands for in a file's path."""
     for pattern in source.path:
         parts, found = (text.split("://")[-1].strip("/").split("/") for text in (pattern, path))
         for index, part in enumerate(parts):
@@ -74,7 +74,7 @@ def day_of(source: Source, path: str) -> date | None:
 
 
 def partitions_of(path: str) -> dict[str, str | None]:
-    """The columns that Hive-style folders, such as `surface=feed/`, give a file's rows."""
+    """Returns the columns that Hive-style folders, such as `surface=feed/`, give a file's rows."""
     folders = (part.split("=", 1) for part in path.split("/")[:-1] if "=" in part)
     return {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
@@ -97,7 +97,7 @@ def cannot_read(path: str, error: BaseException) -> InputError:
 
 @contextmanager
 def open_file(path: str) -> Iterator[pa.NativeFile]:
-    """A file's bytes, decompressed. A failure while it is open is an error that names it."""
+    """Opens a file, decompressed. A failure while it is open is an error that names it."""
     codec = _CODECS.get(PurePosixPath(path.lower()).suffix)
     try:
         filesystem, name = fsspec.url_to_fs(path, use_listings_cache=False)

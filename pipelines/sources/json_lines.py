@@ -25,7 +25,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 def parse_block(block: bytes, layout: Layout) -> tuple[pl.DataFrame, list[tuple[Reason, str]]]:
-    """A row for each line that is JSON, and the reason and text of each other line."""
+    """Returns a row for each line that is JSON, and the reason and text of each other line."""
     block, nesting = _with_plain_fractions(block, layout), layout.limits.nesting
     # The parser needs a column to count rows by, even where no wanted field is present.
     schema = layout.json_schema(block) or {_ROW: pl.String()}
@@ -51,7 +51,7 @@ def parse_block(block: bytes, layout: Layout) -> tuple[pl.DataFrame, list[tuple[
 def decode_text(
     text: pl.Series, type_of: Callable[[bytes], pl.DataType], layout: Layout
 ) -> tuple[pl.Series, pl.Series]:
-    """The JSON values in a text column, and which rows hold something else."""
+    """Returns the JSON values in a text column, and which rows hold something else."""
     text = text.str.strip_chars().replace("", None).fill_null("null")
     lines = '{"":' + text.str.replace_all(r"[\r\n]", " ") + "}"
     lines, deep, garbled = _screen(lines, layout.limits.nesting)
@@ -86,10 +86,7 @@ def _parse(block: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame:
 
 
 def _with_large_numbers_quoted(block: bytes) -> bytes:
-    """Polars would spell 1.23e18 as 1230000000000000000, which passes for an exact id.
-
-    It refuses an integer past 128 bits.
-    """
+    """Quotes what Polars would spell as an exact id (1.23e18) or refuse (past 128 bits)."""
     text = pl.Series([block]).cast(pl.String)
     # Searching for these two takes half as long as for the whole pattern.
     hints = r"[0-9][eE]\+?[0-9]", r"[0-9]{16}(?:\.|[0-9]{23})"
@@ -109,7 +106,7 @@ def _joined(lines: pl.Series) -> bytes:
 
 
 def _screen(lines: pl.Series, nesting: int) -> tuple[pl.Series, pl.Series, pl.Series]:
-    """The lines with non-finite numbers mended, which are too deep, and which are no JSON."""
+    """Returns the lines with NaN and infinity mended, which are too deep, and which are no JSON."""
     deep = _are_too_deep(lines, nesting)
     shallow = lines.set(deep, "{}")
     garbled = shallow.str.json_path_match("$").is_null()
@@ -135,6 +132,6 @@ def _are_too_deep(lines: pl.Series, nesting: int) -> pl.Series:
 
 
 def _may_be_too_deep(block: bytes, nesting: int) -> bool:
-    """A quick look, since the parser recurses and would overflow its stack."""
+    """Whether brackets nest deeply enough that the parser, which recurses, might overflow."""
     brackets = np.frombuffer(block.translate(_STEPS, _NOT_BRACKETS), np.int8)
     return len(brackets) > 0 and int(np.ptp(np.cumsum(brackets, dtype=np.int32))) >= nesting

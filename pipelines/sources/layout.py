@@ -25,12 +25,12 @@ _USES: dict[str, Use] = {
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """A name without what people vary in a header: `User ID ` and `user_id` fold alike."""
+    """Strips what people vary in a header from a name: `User ID ` and `user_id` fold alike."""
     return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def find_name(name: str, available: Iterable[str]) -> str | None:
-    """The available name that is this one, or else the only one that folds like it."""
+    """Returns the available name that is this one, or else the only one that folds like it."""
     available = list(available)
     if name in available:
         return name
@@ -133,12 +133,12 @@ class Layout:
         return {".".join(prefix): prefix for prefix in sorted(prefixes, key=lambda p: (len(p), p))}
 
     def columns_among(self, available: Iterable[str]) -> list[str]:
-        """Those of a file's top-level columns that the source reads."""
+        """Returns those of a file's top-level columns that the source reads."""
         wanted = {fold(name) for name in self._names}
         return [name for name in available if fold(name) in wanted]
 
     def json_schema(self, block: bytes) -> dict[str, pl.DataType]:
-        """The fields to take from a block of JSON Lines, with every leaf as text.
+        """Returns the fields to take from a block of JSON Lines, with every leaf as text.
 
         Inferring types would fail on fields of mixed type, and lose those that first appear late.
         """
@@ -149,7 +149,7 @@ class Layout:
         }
 
     def json_type(self, path: Path, block: bytes, decoding: bool = False) -> pl.DataType:
-        """The type of one field. Text that holds JSON is read as text, then again `decoding`."""
+        """Returns a field's type. Text that holds JSON is read as text, then again `decoding`."""
         if path in self.delimiters or (".".join(path) in self.source.json_text and not decoding):
             return pl.String()
         if pairs := self.pairs.get(path):

@@ -22,7 +22,7 @@ _NOT_LOGS = (".md", ".yaml", ".yml", ".crc", ".tmp", ".inprogress", ".part")
 
 
 def find_files(config: Config, name: str, days: Collection[date] | None = None) -> list[SourceFile]:
-    """A source's files, sorted. Under a path with `{day}`, only those of `days` are given.
+    """Returns a source's files, sorted. Under a path with `{day}`, only those of `days`.
 
     A table's earlier versions stay in force, so its files of earlier days are given too. A path
     with `{day}` may match nothing; any other that does is an error.
@@ -42,7 +42,7 @@ def find_files(config: Config, name: str, days: Collection[date] | None = None) 
 
 
 def missing_sources(config: Config, day: date) -> list[str]:
-    """The paths, with the day filled in, under which a day's logs have not yet arrived."""
+    """Returns the paths, with the day filled in, under which a day's logs have not yet arrived."""
     patterns = (
         (name, pattern if source.is_table else pattern.replace("{day}", day.isoformat()))
         for name, source in config.sources.items()
@@ -102,7 +102,7 @@ def list_files(pattern: str) -> dict[str, Listed]:
 
 
 def _split(filesystem: Any, path: str) -> tuple[str, str]:
-    """The fixed start of a path, and its glob. A folder such as `logs [old]` is no glob."""
+    """Splits a path into its fixed start and its glob. A folder such as `logs [old]` is no glob."""
     parts = path.split("/")
     fixed = len(parts)
     while _WILDCARD.search(base := "/".join(parts[:fixed])) and not filesystem.exists(base):

@@ -15,7 +15,7 @@ _FLAGS = {"TRUE": "true", "True": "true", "FALSE": "false", "False": "false"}
 
 
 def read_features(entries: Entries, absent: Collection[str]) -> dict[str, pl.Series]:
-    """A column for each feature that the batch has. The keys in `absent` are those it lacks."""
+    """Returns a column for each feature that the batch has. It lacks the keys in `absent`."""
     columns = {}
     convert = partial(_convert, entries)
     for name, feature in entries.layout.features.items():
@@ -68,7 +68,7 @@ def _convert(entries: Entries, kind: Kind, raw: pl.Series) -> pl.Series:
 
 
 def _to_ids(lists: pl.Series, to_id: values.Convert) -> pl.Series:
-    """Lists of text. One with an entry that has lost digits is null."""
+    """Returns lists of text. One with an entry that has lost digits is null."""
     ids = values.each_entry(lists, to_id)
     if not values.entries_of(ids).has_nulls():
         return ids
@@ -77,7 +77,7 @@ def _to_ids(lists: pl.Series, to_id: values.Convert) -> pl.Series:
 
 
 def _to_floats(lists: pl.Series, to_number: values.Convert) -> pl.Series:
-    """Lists of float32. One with an entry that is no number is null."""
+    """Returns lists of float32. One with an entry that is no number is null."""
     assert isinstance(lists.dtype, pl.List)
     if lists.dtype.inner.is_numeric():
         return lists.cast(pl.List(pl.Float32))

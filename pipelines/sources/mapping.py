@@ -49,9 +49,8 @@ def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
     _require_keys(config, entries, columns)
     columns |= _position(entries, order)
     for action in source.labels:
-        columns[LABEL + action] = entries.read(f"labels.{action}", numerals.to_flag).fill_null(
-            False
-        )
+        flags = entries.read(f"labels.{action}", numerals.to_flag)
+        columns[LABEL + action] = flags.fill_null(False)
     columns |= read_features(entries, absent)
 
     rows, rejected = _set_aside(pl.DataFrame(columns).rechunk(), fields.faults)
@@ -66,7 +65,7 @@ def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
 
 
 def _time_of_day(config: Config, source: Source) -> int:
-    """When a row that is dated only by day counts. At the day's start, the day would foresee it."""
+    """Returns the time of day at which a row with only a date counts, so that none is foreseen."""
     if source.is_table:
         return DAY
     if source.role == "actions" and not source.unmatched_domain:
@@ -77,7 +76,7 @@ def _time_of_day(config: Config, source: Source) -> int:
 
 
 def _list_order(entries: Entries) -> pl.Series | None:
-    """Each item's place in its list, taken before `where` leaves gaps."""
+    """Returns each item's place in its list, taken before `where` leaves gaps."""
     source, items = entries.layout.source, entries.list_of("columns.item_id")
     if source.role != "exposures" or source.shuffled or not items:
         return None
@@ -155,7 +154,7 @@ def _times(entries: Entries, clock: Clock) -> Columns:
 
 
 def _versions(entries: Entries, clock: Clock) -> Columns:
-    """When each version of an item or user was stamped, and when it became available."""
+    """Returns when each version of an item or user was stamped, and when it became available."""
     source = entries.layout.source
     keys = (key for key in ("time", "available_time") if key in source.columns)
     times: Columns = {
@@ -221,7 +220,7 @@ def _to_whole(entries: Entries, raw: pl.Series) -> pl.Series:
 
 
 def _set_aside(rows: pl.DataFrame, faults: list[Fault]) -> tuple[pl.DataFrame, list[pl.DataFrame]]:
-    """The sound rows, and the others, each under the first of its faults."""
+    """Returns the sound rows, and the others, each under the first of its faults."""
     if not faults:
         return rows, []
     sound, rejected = pl.repeat(True, rows.height, eager=True), []

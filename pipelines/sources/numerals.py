@@ -18,7 +18,7 @@ _GROUPED = r"^[+-]?[1-9]\d{0,2}(%s\d{2,3})*%s\d{3}(%s\d*)?$"
 
 
 def to_number(values: pl.Series, decimal: Decimal = None) -> pl.Series:
-    """Int64 where the column holds only whole numbers, so that they stay exact, else Float64."""
+    """Returns Int64 if all the values are whole, so that they stay exact, and else Float64."""
     if values.dtype.is_nested():
         raise TypeError(f"it holds {values.dtype}, where one number is needed")
     if isinstance(values.dtype, pl.Duration):
@@ -45,7 +45,7 @@ def to_number(values: pl.Series, decimal: Decimal = None) -> pl.Series:
 
 
 def _of_plain(text: pl.Series, decimal: Decimal) -> pl.Series | None:
-    """The numbers, if none needs respelling."""
+    """Returns the numbers, if none needs respelling."""
     dtypes = (pl.Int64,) if decimal in (",", "either") else (pl.Int64, pl.Float64)
     casts = (text.cast(dtype, strict=False) for dtype in dtypes)
     return next((found for found in casts if found.null_count() == text.null_count()), None)
@@ -61,7 +61,7 @@ def _has_grouping_dots(text: pl.Series) -> bool:
 
 
 def _respell(text: pl.Series, decimal: Decimal) -> pl.Series:
-    """Numbers as spreadsheets show them, such as `€1.234,50` or `(3)`, in plain digits."""
+    """Rewrites numbers as spreadsheets show them, such as `€1.234,50` or `(3)`, in plain digits."""
     text = text.str.normalize("NFKC").str.to_lowercase()
     text = text.str.replace_all(r"[\s'\u2019\p{Sc}]", "").replace(_WORDS)
     text = text.str.replace("−", "-").str.replace(r"^\((.+)\)$|^(.+)-$", "-${1}${2}")
@@ -88,7 +88,7 @@ def _respell(text: pl.Series, decimal: Decimal) -> pl.Series:
 
 
 def mark_shown_by(text: pl.Series) -> Decimal:
-    """The one decimal mark under which all of these are numbers, if there is only one."""
+    """Returns the one decimal mark under which all of these are numbers, if there is only one."""
     digits = text.str.replace_all(r"[^\d.,]", "")
     by_dot, by_comma = (
         digits.str.contains(rf"^\d*({mark}\d*)?$|{_GROUPED % (other, other, mark)}").all()
@@ -98,7 +98,7 @@ def mark_shown_by(text: pl.Series) -> Decimal:
 
 
 def to_flag(values: pl.Series) -> pl.Series:
-    """True for `true`, `yes` and numbers above zero, in any case."""
+    """Returns true for `true`, `yes` and numbers above zero, in any case."""
     if values.dtype == pl.Boolean:
         return values
     if not is_text(values):

@@ -1,6 +1,6 @@
 """The reader of one source, which both engines and serving share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import polars as pl
@@ -25,7 +25,7 @@ class SourceReader:
         self.layout = Layout.of(config, name)
 
     def read(self, file: SourceFile, batch_values: int = BATCH_VALUES) -> Iterator[Mapped]:
-        """A file's rows, a batch at a time."""
+        """Yields a file's rows, a batch at a time."""
         rows = 0
         for batch in parse_file(file, self.layout, batch_values):
             if self.layout.source.is_anonymous:
@@ -34,10 +34,6 @@ class SourceReader:
             yield self.map(batch, file.path)
 
     def map(self, batch: pl.DataFrame | RawBatch, file: str) -> Mapped:
-        """The rows in raw columns from one file, whose path gives their partitions and day."""
+        """Maps raw columns from one file, whose path gives their partitions and day."""
         raw = RawBatch(batch) if isinstance(batch, pl.DataFrame) else batch
         return map_batch(self.config, self.name, Entries(self.layout, raw, file))
-
-    def raw_columns(self, available: Iterable[str]) -> list[str]:
-        """Those of a table's top-level columns that `map` needs."""
-        return self.layout.columns_among(available)

@@ -29,7 +29,7 @@ _WITH_FALLBACK: dict[Use, Use] = {"flag": "flag or null", "bit": "equal"}
 
 
 def analyse(text: str, use: Use) -> Expression:
-    """The fields with their uses, and the SQL with `_0`, `_1`, ... in their places."""
+    """Returns the fields with their uses, and the SQL with `_0`, `_1`, ... in their places."""
     if text.startswith("@"):
         raise NotSqlError("it is not SQL")  # The dialect would read it as an absolute value.
     try:
@@ -84,7 +84,7 @@ def analyse(text: str, use: Use) -> Expression:
 
 
 def _arguments(node: exp.Expr) -> list[exp.Expr]:
-    """The values that a COALESCE chooses from, with those of any COALESCE inside it."""
+    """Returns the values that a COALESCE chooses from, with those of any COALESCE inside it."""
     if not isinstance(node, exp.Coalesce):
         return [node]
     return [inner for one in (node.this, *node.expressions) for inner in _arguments(one.unnest())]

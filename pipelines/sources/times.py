@@ -56,7 +56,7 @@ class Clock:
     """Whether times such as 1900-01-01 and 9999-12-31 count, as a table's "always" and "never"."""
 
     def read(self, values: pl.Series, strict: bool = True) -> pl.Series:
-        """Null where a value is no time. If `strict`, one that a key would settle is an error."""
+        """Returns the times, or null for none. If `strict`, an ambiguous one is an error."""
         if isinstance(values.dtype, pl.Datetime | pl.Date):
             times = self._of_stamps(values)
         elif self.format:
@@ -75,7 +75,7 @@ class Clock:
         return within(times, 0, _YEAR_9999)
 
     def read_or_zero(self, values: pl.Series) -> pl.Series:
-        """Like `read`, for a column in which 0, 0001-01-01 or the like is no time. Those give 0."""
+        """Reads like `read`, but gives 0 for 0, 0001-01-01 and the like, which mean no time."""
         zero = to_text(values, typeless=True) == "0"
         times = replace(self, any_year=True).read(null_where(values, zero))
         return times.set((zero | (times < 0) | (times == _YEAR_9999)).fill_null(False), 0)
@@ -169,7 +169,7 @@ class Clock:
         return stamps.dt.epoch("ms") if _HAS_ZONE.search(form) else self._of_stamps(stamps)
 
     def _of_any_text(self, text: pl.Series, strict: bool) -> pl.Series:
-        """Each value is read by the form that fits it, so one file may mix them."""
+        """Reads each value by the form that fits it, so one file may mix them."""
         first = str((text.drop_nulls() if text.has_nulls() else text).first())
         # Most logs hold one form throughout, and then one pass is enough.
         for form in (form for shape, form in _USUAL.items() if re.fullmatch(shape, first)):

@@ -55,13 +55,13 @@ def null_where(values: pl.Series, condition: pl.Series) -> pl.Series:
 
 
 def lie_within(numbers: pl.Series, least: int, most: int) -> bool:
-    """Whether all do that are not null. It is quicker than comparing each."""
+    """Whether all the numbers lie within these bounds, judged quickly by their two ends."""
     ends = (numbers.min(), numbers.max())
     return all(isinstance(end, int | float) and least <= end <= most for end in ends)
 
 
 def within(numbers: pl.Series, least: int, most: int = 2**63 - 1) -> pl.Series:
-    """The whole numbers, with null for those outside these bounds."""
+    """Returns the whole numbers, with null for those outside these bounds."""
     if lie_within(numbers, least, most):
         return numbers
     return null_where(numbers, ~numbers.is_between(least, most))
@@ -83,12 +83,12 @@ def each_run(values: pl.Series, convert: Convert, fewest: int = 2000) -> pl.Seri
 
 
 def letters_of(text: pl.Series) -> bytes:
-    """All of a column's bytes. Searching them is many times quicker than searching each value."""
+    """Returns all of a column's bytes, which are far quicker to search than each value."""
     return bytes(text.to_arrow().buffers()[2] or b"")
 
 
 def to_text(values: pl.Series, typeless: bool = False, dots_group: bool = False) -> pl.Series:
-    """Trimmed text, as an id is: `7`, `7.0` and `" 7"` all give `"7"`, and blank is null.
+    """Returns trimmed text, as an id is: `7`, `7.0` and `" 7"` give `"7"`, and blank is null.
 
     A float too large to hold every whole number has lost digits, so it is null. In a `typeless`
     file, such as CSV, text that is spelt as a float is taken for one. Where dots may group
@@ -128,7 +128,7 @@ def to_text(values: pl.Series, typeless: bool = False, dots_group: bool = False)
 
 
 def _of_bytes(binary: pl.Series) -> pl.Series:
-    """Each value as the text that it spells, or else in hexadecimal. No other row has a say."""
+    """Returns each value as the text that it spells, or else in hexadecimal."""
     try:
         text = binary.cast(pl.String)
     except pl.exceptions.PolarsError:
@@ -143,13 +143,13 @@ def _of_bytes(binary: pl.Series) -> pl.Series:
 
 
 def to_hex(binary: pl.Series) -> pl.Series:
-    """Bytes in lower-case hexadecimal. Sixteen of them get a UUID's hyphens."""
+    """Spells bytes in lower-case hexadecimal. Sixteen of them get a UUID's hyphens."""
     digits = binary.bin.encode("hex")
     return digits.str.replace("^(.{8})(.{4})(.{4})(.{4})(.{12})$", "$1-$2-$3-$4-$5")
 
 
 def to_list(values: pl.Series) -> pl.Series:
-    """A list, from a list, from text such as `[1, "a"]` or `['a' 'b']`, or from a single value."""
+    """Makes lists of lists, of text such as `[1, "a"]` or `['a' 'b']`, or of single values."""
     if isinstance(values.dtype, pl.Array):
         return values.arr.to_list()
     if is_list(values):
@@ -190,7 +190,7 @@ def entries_of(lists: pl.Series) -> pl.Series:
 
 
 def each_entry(lists: pl.Series, convert: Convert) -> pl.Series:
-    """The lists with all their entries converted at once."""
+    """Returns the lists with all their entries converted at once."""
     lengths = lists.list.len().fill_null(0).to_numpy()
     entries = convert(entries_of(lists))
     offsets = pl.Series(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])).to_arrow()

@@ -51,7 +51,7 @@ def verify_columns(config: Config) -> None:
 
 
 def _lacking(config: Config, name: str, layout: Layout) -> Generator[set[str], None, None]:
-    """After each batch, the keys whose fields no batch has had. At the end, only implied may be."""
+    """Yields the keys that no batch has had so far, and at the end raises for a mapped one."""
     lacking: dict[str, Path] | None = None
     first = None
     for entries in _glances(config, name, layout):
@@ -66,7 +66,7 @@ def _lacking(config: Config, name: str, layout: Layout) -> Generator[set[str], N
 
 
 def _glances(config: Config, name: str, layout: Layout) -> Iterator[Entries]:
-    """Batches from the newest file back. Fixed columns show in a file's first batch.
+    """Yields batches from the newest file back. Of a file with fixed columns, only the first.
 
     One broken file must stop only its own day, so it is an error here only if all are broken.
     """

@@ -19,7 +19,7 @@ def is_named_in(form: str) -> bool:
 
 
 def split_off(text: pl.Series, form: str) -> tuple[pl.Series, str, pl.Series]:
-    """The times and their format without `%Z`, and the zone that each time names."""
+    """Returns the times and their format without `%Z`, and the zone that each time names."""
     before, directive, after = form.partition("%Z")
     if not directive:
         return text, form, pl.repeat(_IN_FORMAT.findall(form)[-1], len(text), eager=True)
@@ -30,7 +30,7 @@ def split_off(text: pl.Series, form: str) -> tuple[pl.Series, str, pl.Series]:
 
 
 def offset_of(name: str) -> int | None:
-    """The milliseconds by which a zone such as Z, UTC or GMT+8 is ahead, if its name tells."""
+    """Returns the milliseconds by which a zone such as Z or GMT+8 is ahead, if its name tells."""
     found = re.fullmatch(r"(?i)(?:Z|UTC?|GMT)?(?:([+-])(\d\d?)(?::?(\d\d))?)?", name)
     if found is None:
         return None
@@ -44,7 +44,7 @@ def is_place(name: str) -> bool:
 
 
 def under_abbreviation(stamps: pl.Series, name: str, zone: str) -> pl.Series:
-    """The times at which the clocks of `zone` showed these stamps with a name such as PST."""
+    """Returns when the clocks of `zone` showed these stamps under a name such as PST."""
     times = pl.Series(dtype=pl.Int64).clear(len(stamps))
     for ambiguous in ("earliest", "latest"):
         local = stamps.dt.replace_time_zone(zone, ambiguous=ambiguous, non_existent="null")

@@ -23,7 +23,7 @@ _LONGEST = 36_500 * DAY
 
 
 def blank_is_empty(written: object) -> object:
-    """YAML gives null for a block that is empty, or whose lines are all comments."""
+    """Turns null into an empty block, since YAML gives null for one with no keys."""
     return {} if written is None else written
 
 
@@ -38,7 +38,7 @@ class Section(BaseModel):
 
 
 def parse_duration(written: object) -> int:
-    """Milliseconds, from text such as `30m` or `1d12h`. Only 0 may go without a unit."""
+    """Returns the milliseconds in text such as `30m` or `1d12h`. Only 0 may go without a unit."""
     text = str(written).strip()
     if text == "0":
         return 0
@@ -51,7 +51,7 @@ def parse_duration(written: object) -> int:
 
 
 def format_duration(length: int) -> str:
-    """Milliseconds as a whole number of the largest unit that fits, up to days."""
+    """Spells milliseconds as a whole number of the largest unit that fits, up to days."""
     unit = next(unit for unit in ("d", "h", "m", "s", "ms") if length % _UNITS[unit] == 0)
     return f"{length // _UNITS[unit]}{unit}"
 

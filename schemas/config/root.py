@@ -70,7 +70,7 @@ class Config(Section):
         return tuple(name for name in self.actions if name in followed)
 
     def features_of(self, role: Role) -> dict[str, Declared]:
-        """The declared features that a source of this role may carry."""
+        """Returns the declared features that a source of this role may carry."""
         return {
             name: feature
             for scope in ROLE_SCOPES[role]

@@ -21,8 +21,12 @@ from ctxunits.pipelines.sources.formats.base import (
     first_rows,
     require_distinct,
 )
-from ctxunits.pipelines.sources.formats.csv_escapes import open_delimited
-from ctxunits.pipelines.sources.formats.csv_headers import Header, dialect_of, find_header
+from ctxunits.pipelines.sources.formats.csv_dialect import (
+    Header,
+    dialect_of,
+    find_header,
+    open_delimited,
+)
 from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.pipelines.sources.numerals import Decimal
 from ctxunits.schemas.config.rules import Limits
@@ -61,7 +65,7 @@ def _read_unmapped(file: SourceFile, escape: str | None) -> Iterator[RawBatch]:
 
 
 def _like_names(cells: list[str]) -> list[str]:
-    """The cells that could name a column. None could in a row that was split at the wrong mark."""
+    """Returns the cells that could name a column: none, if the row was split at a wrong mark."""
     is_unsplit = len(re.findall(r"[;\t|]", "".join(cells))) > 1
     return [] if is_unsplit else [cell for cell in cells if re.match(r"\D", cell)]
 
@@ -114,7 +118,7 @@ def _read_rows(
 
 
 def _may_be_misquoted(frame: pl.DataFrame, uneven: list[str], letters: bytes, options: Csv) -> bool:
-    """Whether a value spans lines, or looks as one does whose quotes have backslashes."""
+    """Whether a value spans lines, or seems to have backslashes before its quotes."""
     if b"\n" in letters or b"\r" in letters:
         return True
     if options.escape or b"\\" not in letters:
@@ -129,7 +133,7 @@ def _may_be_misquoted(frame: pl.DataFrame, uneven: list[str], letters: bytes, op
 def _mend(
     lines: list[str], options: Csv, header: Header
 ) -> tuple[list[list[bytes | None]], list[tuple[Reason, str]]]:
-    """Of rows with too few or too many fields: those that are sound after all, and the others.
+    """Returns the rows with too few or too many fields that are sound after all, and the others.
 
     A row is sound if it only ends in spare separators, or has a space before an opening quote.
     """
@@ -147,7 +151,7 @@ def _mend(
 
 
 def _as_text(frame: pl.DataFrame, header: Header, wanted: list[str]) -> pl.DataFrame:
-    """The wanted columns of the rows that are not blank."""
+    """Returns the wanted columns of the rows that are not blank."""
     if frame[:, 0].has_nulls():
         frame = frame.filter(pl.any_horizontal(pl.all().is_not_null()))
     try:
@@ -158,7 +162,7 @@ def _as_text(frame: pl.DataFrame, header: Header, wanted: list[str]) -> pl.DataF
 
 
 def _unquoted(text: pl.Series, quote: str) -> pl.Series:
-    """Arrow takes a quote after a space, as in `a, "b"`, for part of the value."""
+    """Strips quotes that follow a space, as in `a, "b"`, which Arrow leaves in the value."""
     if not (padded := text.str.starts_with(f" {quote}")).any():
         return text
     inner = text.str.strip_chars().str.slice(1).str.strip_suffix(quote)
@@ -174,7 +178,7 @@ def _parse(
     line_length: int,
     on_uneven_row: Callable[[Any], str],
 ) -> Iterator[tuple[pl.DataFrame, bytes]]:
-    """Each batch, with all the bytes of its values, which are quicker to search than they are."""
+    """Yields each batch with the bytes of all its values, which are quick to search."""
     reading = pa.csv.ReadOptions(
         use_threads=False,
         block_size=line_length,
@@ -207,7 +211,7 @@ def _parse(
 
 
 def _check_quotes(path: str, options: Csv, header: Header, line_length: int) -> None:
-    """A stray quote swallows the rows up to the next quote, and Arrow's parser does not mind."""
+    """Raises if a stray quote swallows the rows up to the next, which Arrow lets pass."""
     csv.field_size_limit(max(csv.field_size_limit(), line_length))
     like_rows, unlike_rows, place = 0, 0, ""
     with open_delimited(path, options) as stream:

@@ -49,7 +49,7 @@ def _records(path: str) -> Iterator[Record]:
 
 
 def _blocks(path: str, size: int, line_length: int) -> Iterator[tuple[bytes, list[str]]]:
-    """Runs of whole lines, each with the starts of any lines that were too long to keep."""
+    """Yields runs of whole lines, each with the starts of any lines too long to keep."""
     size = min(size, line_length)
     with open_file(path) as stream:
         rest, skipping = stream.read(3).removeprefix(codecs.BOM_UTF8), False

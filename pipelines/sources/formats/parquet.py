@@ -62,7 +62,7 @@ def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:
 
 
 def _read_by_polars(path: str, columns: list[str], rows: int, total: int) -> Iterator[pl.DataFrame]:
-    """As much of the file as Polars accepts. Arrow, which is more lenient, judges the rest.
+    """Yields as much of the file as Polars accepts. Arrow, more lenient, judges the rest.
 
     Polars decodes twice as fast, and a slice at a time it holds less.
     """
@@ -73,7 +73,7 @@ def _read_by_polars(path: str, columns: list[str], rows: int, total: int) -> Ite
 
 
 def _values_in(parquet: pq.ParquetFile, columns: list[str]) -> int:
-    """How many values these columns hold. A long text counts as several."""
+    """Counts the values that these columns hold. A long text counts as several."""
     prefixes = tuple(f"{name}." for name in columns)
     read = [at for at, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(prefixes)]
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
@@ -82,14 +82,14 @@ def _values_in(parquet: pq.ParquetFile, columns: list[str]) -> int:
 
 
 def _is_flat(schema: pa.Schema) -> bool:
-    """Whether Polars' own reader gives what Arrow's does. It must know even the unread columns."""
+    """Whether all columns, even unread ones, have types that Polars reads as Arrow does."""
     return len(set(schema.names)) == len(schema) and all(
         pa.types.is_primitive(field.type) or field.type in _TEXTS for field in schema
     )
 
 
 def _to_frame(batch: pa.RecordBatch | pa.Table, whole: pa.Schema) -> pl.DataFrame:
-    """With a UUID as its usual text, so that it joins with the same id in a text file."""
+    """Converts a batch, with each UUID as its usual text so that it joins with text files."""
     schema = pa.schema(map(whole.field, batch.schema.names))
     frame = pl.DataFrame(batch if schema == batch.schema else batch.cast(schema))
     uuids = [to_hex(frame[field.name]) for field in batch.schema if field.type == pa.uuid()]
@@ -97,7 +97,7 @@ def _to_frame(batch: pa.RecordBatch | pa.Table, whole: pa.Schema) -> pl.DataFram
 
 
 def _schema_for_polars(parquet: pq.ParquetFile) -> pa.Schema:
-    """The file's schema, without the types that Polars lacks and zones such as +05:30."""
+    """Returns the file's schema, without the types that Polars lacks and zones such as +05:30."""
     physical = (leaf.physical_type for leaf in parquet.schema)
 
     def of_leaf(kind: pa.DataType) -> pa.DataType:
@@ -111,7 +111,7 @@ def _schema_for_polars(parquet: pq.ParquetFile) -> pa.Schema:
 
 
 def _with_leaves(field: pa.Field, convert: Callable[[pa.DataType], pa.DataType]) -> pa.Field:
-    """The field with the type of each leaf converted, in the order in which Parquet stores them."""
+    """Returns the field with each leaf's type converted, in the order that Parquet stores them."""
     kind = field.type.storage_type if isinstance(field.type, pa.BaseExtensionType) else field.type
     inner = [_with_leaves(kind.field(at), convert) for at in range(kind.num_fields)]
     if pa.types.is_struct(kind):

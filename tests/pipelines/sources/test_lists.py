@@ -173,7 +173,7 @@ def test_a_scanned_batch_maps_like_its_file(write):
     path = write("logs/surface=home%20feed/0.parquet", [{**ROW, "unused": 1}])
     source = {"columns": {**COLUMNS, "domain": "surface"}}
     reader = pickle.loads(pickle.dumps(SourceReader(config_of(path.parents[1], **source), "log")))
-    columns = reader.raw_columns(pl.read_parquet_schema(path))
+    columns = reader.layout.columns_among(pl.read_parquet_schema(path))
     rows = reader.map(pl.read_parquet(path, columns=columns), str(path)).rows
     assert columns == list(ROW)
     assert rows["domain"].to_list() == ["home feed"]

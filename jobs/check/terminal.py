@@ -95,7 +95,7 @@ def _clock(times: pl.Expr, zone: str) -> pl.Expr:
 
 
 def _table(rows: pl.DataFrame, zone: str, width: int = 110) -> Iterator[str]:
-    """Columns side by side, going on below where a line is full."""
+    """Yields the lines of a table, whose columns go on below where a line is full."""
     times = pl.selectors.by_name("time", "outcome_time", "available_time", require_all=False)
     bands: list[list[str]] = []
     for column in rows.with_columns(_clock(times.as_expr(), zone)) if len(rows) else ():

@@ -19,7 +19,7 @@ TIME = pa.timestamp("ms", "UTC")
 def log_rows(
     shop: Shop, requests: Requests, first_id: int, rng: np.random.Generator
 ) -> dict[str, pa.Table]:
-    """Each log's rows, and under `truth` the click probability of each logged exposure.
+    """Returns each log's rows, and under `truth` the click probability of each logged exposure.
 
     The same numbers are drawn whatever the shares of faults, so changing one share leaves the
     rest of the logs as they were.
