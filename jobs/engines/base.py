@@ -29,7 +29,7 @@ class Dataset(Protocol):
         """The bytes that the rows would take in memory."""
 
     def heads(self) -> "Dataset":
-        """A small copy, with the actions and with who had which request when."""
+        """A small copy that says only who had, or acted on, which request when."""
 
     def regroup(
         self, key: Key, buckets: int, stage: Stage, requests: Ints | None = None

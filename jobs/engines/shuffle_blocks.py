@@ -18,7 +18,7 @@ import polars as pl
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.runs import rows_of
 from ctxunits.pipelines.stages.grouping import Ints, Mask, ints, offsets_of, run_starts, take
-from ctxunits.pipelines.stages.logins import OWN_REQUEST_COLUMNS
+from ctxunits.pipelines.stages.logins import HEAD_COLUMNS, request_heads
 from ctxunits.pipelines.stages.rows import WORTH_RUNS, Key, Rows, bucket_of, keys_of, size_of, stack
 
 _KEY, _LENGTH = "run key", "run length"
@@ -65,13 +65,15 @@ class _Runs:
             yield bucket, type(self)(self.part, self.shared[shared], self.own[own])
 
     def heads(self) -> Self:
-        """Only the columns that say whose request each run is, and one row where they repeat."""
-        shared = self.shared.select(
-            pl.selectors.by_name(*OWN_REQUEST_COLUMNS, _KEY, require_all=False)
+        """Returns a row for each request of a run, with only what `request_heads` keeps."""
+        wanted = pl.selectors.by_name(*HEAD_COLUMNS, _KEY, _LENGTH, require_all=False)
+        shared, own = self.shared, self.own.select(wanted)
+        if own.width:
+            shared = type(self)(self.part, shared.select(wanted), own).expand()
+        heads = request_heads(shared).with_columns(
+            **{_KEY: "user_hash", _LENGTH: pl.lit(1, pl.Int64)}
         )
-        own = self.own.select(pl.selectors.by_name(*OWN_REQUEST_COLUMNS, require_all=False))
-        lengths = self.shared[_LENGTH] if own.width else self.shared[_LENGTH].clip(upper_bound=1)
-        return type(self)(self.part, shared.with_columns(lengths), own)
+        return type(self)(self.part, heads, pl.DataFrame())
 
     def divide(self, requests: Ints) -> tuple["_Runs", "_Runs"]:
         """The runs with a row of one of these requests, by their sorted keys; and the others."""
@@ -111,9 +113,11 @@ class ShuffleBlock:
         return sum(size_of(runs.shared) + size_of(runs.own) for runs in self.runs)
 
     def heads(self) -> Self:
-        """The actions, and just enough of the listed rows to tell who had which request when."""
-        listed = [runs.heads() for runs in self.runs if runs.part == "listed"]
-        return type(self)(self.key, listed + [r for r in self.runs if r.part == "actions"])
+        """Returns just enough of the lists and actions to tell who had which request when."""
+        wanted = (runs for runs in self.runs if runs.part in ("listed", "actions"))
+        return type(self)(
+            self.key, [heads for runs in wanted if len((heads := runs.heads()).shared)]
+        )
 
     def divide(self, requests: Ints) -> tuple[Self, Self]:
         """A block with the listed rows and actions of these requests, and one with the rest."""

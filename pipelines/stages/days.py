@@ -45,6 +45,8 @@ def days_of(times: pl.Series, timezone: str) -> pl.Series:
     if times.null_count() == len(times):
         return times.cast(pl.Date).alias("day")
     first, last = (day_of(cast(int, bound), timezone) for bound in (times.min(), times.max()))
+    if first == last and not times.has_nulls():
+        return pl.Series("day", [first]).new_from_index(0, len(times))
     # A search among midnights is several times quicker than converting each time to the zone.
     midnights = [day_start(day, timezone) for day in days_between(first, last + timedelta(1))]
     found = pl.Series("day", _days(ints(times), ints(np.array(midnights)), (first - _EPOCH).days))

@@ -8,9 +8,7 @@ import polars as pl
 from ctxunits.pipelines.stages.days import NEAR_MISS, total_window
 from ctxunits.pipelines.stages.grouping import (
     Ints,
-    Mask,
     group_ids,
-    hashes,
     ints,
     offsets_of,
     order_by,
@@ -20,8 +18,8 @@ from ctxunits.pipelines.stages.search import Matches, Tier, any_between, search
 from ctxunits.pipelines.stages.spool import Spool, partitions, spooled
 from ctxunits.schemas.config import Config
 
-OWN_REQUEST_COLUMNS = ("user_hash", "request_id", "time", "candidate")
-"""Those of the listed rows that `with_foreign` reads."""
+HEAD_COLUMNS = ("user_hash", "user_id", "request_id", "time", "candidate")
+"""Those that `request_heads` reads."""
 
 
 def may_have_logins(config: Config) -> bool:
@@ -30,48 +28,64 @@ def may_have_logins(config: Config) -> bool:
     return any({"user_id", "request_id"} <= source.columns.keys() for source in sources)
 
 
-def with_foreign(listed: Spool, actions: Spool, config: Config) -> Iterator[pl.DataFrame]:
-    """Yields the actions, with whether each is `foreign`: as `_lacks_own_request` says."""
-    named = (frame.select(OWN_REQUEST_COLUMNS).drop_nulls() for frame in listed)
-    shown = listed.like(frame.filter(~pl.col("candidate")) for frame in named)
-    for own, alike in partitions(("user_hash", "request_id"), shown, actions):
-        for frame in alike:
-            lacks = np.ones(len(frame), np.bool_)
-            for some in own if len(frame) else ():
-                lacks &= _lacks_own_request(some, frame, config)
-            yield frame.with_columns(foreign=lacks)
+def request_heads(rows: pl.DataFrame) -> pl.DataFrame:
+    """Returns the `user_hash`, the key of the request and the `time` of the rows that have all.
 
-
-def _lacks_own_request(shown: pl.DataFrame, actions: pl.DataFrame, config: Config) -> Mask:
-    """For each action, whether it names a user who was shown nothing under its request id.
-
-    It looks only as far ahead as clocks may differ, so no later request changes a history.
+    Candidate rows are left out, since they show nothing.
     """
-    both = pl.concat(part.select("user_hash", "request_id") for part in (shown, actions))
-    groups = group_ids(ints(both["user_hash"]), hashes(both["request_id"]))
-    of_shown, times, now = groups[: len(shown)], ints(shown["time"]), ints(actions["time"])
-    back = NEAR_MISS + max(total_window(config, action) for action in config.actions)
-    has_own = any_between(
-        ints(times[order_by(of_shown, times)]),
-        offsets_of(of_shown, groups.max(initial=-1) + 1),
-        ints(groups[len(shown) :]),
-        ints(now - back),
-        ints(now + config.matching.early_action),
+    is_whole = pl.all_horizontal(pl.col("user_id", "request_id", "time").is_not_null())
+    rows = rows.select(pl.selectors.by_name(*HEAD_COLUMNS, require_all=False))
+    rows = rows.filter(is_whole & ~pl.col("candidate") if "candidate" in rows else is_whole)
+    return rows.select("user_hash", "time", request_id=keys_of(rows, "request"))
+
+
+def with_foreign(listed: Spool, actions: Spool, config: Config) -> Iterator[pl.DataFrame]:
+    """Yields the actions, each with whether it is `foreign`: its user had no request of its id."""
+    keyed = (
+        frame.with_columns(request_id=keys_of(frame, "request"), id_as_logged="request_id")
+        for frame in actions
     )
-    has_ids = actions["user_id"].is_not_null() & actions["request_id"].is_not_null()
-    lacks: Mask = has_ids.to_numpy() & ~has_own
-    return lacks
+    for frame in _judged(listed.like(map(request_heads, listed)), actions.like(keyed), config):
+        has_ids = pl.col("user_id").is_not_null() & pl.col("id_as_logged").is_not_null()
+        named = frame.with_columns(request_id="id_as_logged", foreign=pl.col("foreign") & has_ids)
+        yield named.drop("id_as_logged")
 
 
-def foreign_requests(config: Config, most: int, _: int, pieces: Iterable[Rows]) -> Ints | None:
-    """By user: the keys of the requests of such actions, or None if there are more than `most`."""
+def foreign_requests(config: Config, most: int, _: int, heads: Iterable[Rows]) -> Ints | None:
+    """By user: returns the keys of such actions' requests, or None for more than `most`."""
     keys = np.empty(0, np.int64)
-    with spooled(pieces) as rows:
-        for actions in with_foreign(rows["listed"], rows["actions"], config):
-            keys = np.union1d(keys, keys_of(actions.filter("foreign"), "request"))
+    with spooled(heads) as rows:
+        for actions in _judged(rows["listed"], rows["actions"], config):
+            keys = np.union1d(keys, ints(actions.filter("foreign")["request_id"]))
             if len(keys) > most:
                 return None
     return keys
+
+
+def _judged(shown: Spool, actions: Spool, config: Config) -> Iterator[pl.DataFrame]:
+    """Yields the actions with `foreign`. In both spools, `request_id` is the request's key.
+
+    It looks only as far ahead as clocks may differ, so no later request changes a history.
+    """
+    back = NEAR_MISS + max(total_window(config, action) for action in config.actions)
+    for own, alike in partitions(("user_hash", "request_id"), shown, actions):
+        for frame in alike:
+            has_own, now = np.zeros(len(frame), np.bool_), ints(frame["time"])
+            for some in (some for some in own if len(some) and len(frame)):
+                keys = (
+                    np.concatenate([ints(some[k]), ints(frame[k])])
+                    for k in ("user_hash", "request_id")
+                )
+                groups = group_ids(*keys)
+                of_shown, times = groups[: len(some)], ints(some["time"])
+                has_own |= any_between(
+                    ints(times[order_by(of_shown, times)]),
+                    offsets_of(of_shown, groups.max() + 1),
+                    ints(groups[len(some) :]),
+                    ints(now - back),
+                    ints(now + config.matching.early_action),
+                )
+            yield frame.with_columns(foreign=~has_own)
 
 
 def login_searches(
