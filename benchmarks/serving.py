@@ -25,10 +25,10 @@ from ctxunits.jobs.build import build
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.serving.export import describe
 from ctxunits.jobs.serving.scorer import Scorer
-from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.model.export import export_bundle
 from ctxunits.model.loader import ShardLoader
 from ctxunits.model.networks.unicon import SIZES, UniCon
+from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.pipelines.simulator import Simulation, simulate
 from ctxunits.pipelines.stages.timelines import example_rules
 from ctxunits.schemas.config import Config

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctxunits.jobs.serving.encoder import Encoded
 from ctxunits.jobs.serving.models import Model, Where, load_model
 from ctxunits.jobs.serving.outputs import output_file, write_scores
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.model.training.evaluation import MAX_TOKENS
 from ctxunits.pipelines.features.encoding import fixed_lists
+from ctxunits.pipelines.online.encoder import Encoded
 from ctxunits.pipelines.shards.chains import Block
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.snapshot import Days, Snapshot
@@ -106,7 +106,7 @@ def _with_scores(ids: pa.Table, click: NDArray[Any], exposure: NDArray[Any]) -> 
 
 
 def _read_lines(file: Path, longest: int) -> Iterator[Line]:
-    """Each line that is not blank, with its number."""
+    """Yields each line that is not blank, with its number."""
     try:
         with io.BufferedReader(pa.input_stream(file)) as stream:
             for number, line in enumerate(iter(lambda: stream.readline(longest + 1), b""), 1):
@@ -119,7 +119,7 @@ def _read_lines(file: Path, longest: int) -> Iterator[Line]:
 
 
 def _parts(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    """As many lines as may wait in memory while one pass over the lake fetches their timelines."""
+    """Groups as many lines as may wait in memory while one pass fetches their timelines."""
     part: list[Line] = []
     size = 0
     for number, line in lines:

@@ -13,7 +13,7 @@ from ctxunits.schemas.errors import InputError
 
 
 def output_file(out: str | os.PathLike[str]) -> Path:
-    """The path of a file that can be written. Its folder is made, before any long work is done."""
+    """Returns the path, with its folder made, once sure before long work that it is writable."""
     out = Path(out)
     if out.is_dir():
         raise InputError(f"{out}: it is a folder; name the file to write")
@@ -28,7 +28,7 @@ def output_file(out: str | os.PathLike[str]) -> Path:
 
 
 def write_scores(tables: Iterable[pa.Table], out: Path) -> int:
-    """Returns the rows written. The file appears whole or not at all."""
+    """Writes the tables as one Parquet file, whole or not at all, and returns its rows."""
     rows = 0
     try:
         with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ctxunits.jobs.serving.encoder import Encoder
-from ctxunits.jobs.serving.lake import LakeView
 from ctxunits.jobs.serving.models import Where, load_model
-from ctxunits.jobs.serving.parsing import LogRows
 from ctxunits.jobs.serving.requests import Request
-from ctxunits.jobs.serving.timeline import Timeline
+from ctxunits.pipelines.online.encoder import Encoder
+from ctxunits.pipelines.online.lake_view import LakeView
+from ctxunits.pipelines.online.raw_rows import LogRows
+from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.schemas.errors import ConfigError
 
 
@@ -24,13 +24,13 @@ class Scores(NamedTuple):
     exposure: NDArray[np.float32]
 
     def click_at(self, positions: ArrayLike) -> NDArray[np.float32]:
-        """At one position, or at one for each candidate. Those past P share the last column."""
+        """Returns `click` at one position, or at one each. Those past P share the last column."""
         columns = np.clip(positions, 0, self.click.shape[1] - 1)
         return np.asarray(self.click[np.arange(len(self.click)), columns])
 
 
 class Scorer:
-    """Several threads may call one at once.
+    """Gives the probabilities of a request's candidates. Several threads may call one at once.
 
     Args:
         model: A bundle that `export` wrote, or a run's folder, which is then scored uncompiled.
@@ -60,12 +60,12 @@ class Scorer:
     def score(
         self, request: Request | Mapping[str, Any], timeline: Timeline | None = None
     ) -> Scores:
-        """The user's `timeline` is by default the lake's. Raises `InputError` for a bad request."""
+        """Scores a request, or raises `InputError`. The `timeline` is by default the lake's."""
         encoded = self.encoder.encode(request, timeline)
         click, exposure = self.model.probabilities(encoded.batch)
         item_ids = encoded.candidates.rows["item_id"].to_list()
         return Scores(item_ids, click[encoded.places], exposure[encoded.places])
 
     def extend(self, timeline: Timeline, history: Mapping[str, LogRows]) -> Timeline:
-        """A new timeline with these rows too. Extending it as rows arrive spares each request."""
+        """Returns a new timeline with these rows too, which may come in any order, and twice."""
         return self.encoder.extend(timeline, history)

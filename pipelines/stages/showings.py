@@ -77,14 +77,11 @@ def _told(rows: pl.DataFrame, config: Config) -> list[pl.Expr]:
     """What each row says of its labels, each known from the row's own time."""
     sources, told = list(config.sources.values()), []
     for action in config.actions:
-        known = [pl.col(ACTION + action)] * (ACTION + action in rows.columns)
         if LABEL + action in rows.columns:
             closes = outcome_time(rows, total_window(config, action))
-            known.append(pl.when(pl.col(LABEL + action)).then(closes))
+            told.append(pl.when(pl.col(LABEL + action)).then(closes).alias(ACTION + action))
             stating = [place for place, source in enumerate(sources) if action in source.labels]
             told.append(pl.col("source").is_in(stating).alias(STATED + action))
-        if known:
-            told.append(pl.min_horizontal(known).alias(ACTION + action))
     timed = [place for place, source in enumerate(sources) if "label_time" in source.columns]
     if timed and "outcome_time" in rows.columns:
         acted = pl.any_horizontal(False, pl.selectors.starts_with(LABEL))

@@ -12,9 +12,9 @@ from ctxunits.jobs.clean import clean
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.forget import forget
 from ctxunits.jobs.init import init
-from ctxunits.jobs.serving.lake import LakeView
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Records
+from ctxunits.pipelines.online.lake_view import LakeView
 from ctxunits.schemas.errors import ConfigError
 from tests.jobs.shop import Shop, at, march
 
@@ -209,8 +209,8 @@ def test_live_requests_take_the_newest_export_and_replays_their_days(shop):
     def served(day):
         time = int(at(day, 10).timestamp() * 1000)
         (table,) = view.tables(time)
-        joined = table.join({"item_id": pl.Series(["tea"]).to_arrow()}, time)
-        return joined["feature_stock"][0].as_py(), joined["feature_brand"][0].as_py()
+        joined = table.join({"item_id": pl.Series(["tea"])}, pl.Series([time]).to_numpy())
+        return joined["feature_stock"][0], joined["feature_brand"][0]
 
     assert shop.of_tea() == [None, 1]
     assert [served(day) for day in (1, 2, 3)] == [(None, "b"), (1, "b"), (2, "b")]

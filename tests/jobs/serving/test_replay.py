@@ -11,8 +11,8 @@ from ctxunits.jobs.build import build
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.init import init
 from ctxunits.jobs.serving.scorer import Scorer
-from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.jobs.train import train
+from ctxunits.pipelines.online.user_timeline import Timeline
 from tests.jobs.serving.evaluated import evaluated_scores, gap
 
 pytestmark = pytest.mark.slow

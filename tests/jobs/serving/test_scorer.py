@@ -8,10 +8,11 @@ import polars as pl
 import pytest
 
 from ctxunits.jobs.build import build
-from ctxunits.jobs.serving.lake import LakeView
-from ctxunits.jobs.serving.requests import MAX_ROWS, Request
+from ctxunits.jobs.serving.requests import Request
 from ctxunits.jobs.serving.scorer import Scorer
-from ctxunits.jobs.serving.timeline import Timeline
+from ctxunits.pipelines.online.lake_view import LakeView
+from ctxunits.pipelines.online.request_reader import MAX_ROWS
+from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.schemas.errors import ConfigError, InputError
 
 
@@ -131,7 +132,9 @@ def test_a_lake_on_s3_gives_the_same_scores_and_is_refreshed(shop, scorer, s3):
 
 def test_the_timelines_used_last_stay_in_memory(shop, monkeypatch):
     lake = LakeView(shop.morning_lake, shop.config)
-    monkeypatch.setattr("ctxunits.jobs.serving.lake.CACHE_BYTES", 25_000)  # room for two empty ones
+    monkeypatch.setattr(
+        "ctxunits.pipelines.online.lake_view.CACHE_BYTES", 25_000
+    )  # room for two empty ones
     first, second = lake.timeline("a"), lake.timeline("b")
     assert lake.timeline("a") is first
     lake.timeline("c")

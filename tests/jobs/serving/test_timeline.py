@@ -1,12 +1,17 @@
+import random
+from itertools import permutations
+
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from polars.testing import assert_frame_equal
 
 from ctxunits.jobs.build import build
-from ctxunits.jobs.config import load_config
-from ctxunits.jobs.serving.encoder import Encoder
-from ctxunits.jobs.serving.lake import LakeView
-from ctxunits.jobs.serving.timeline import Timeline
+from ctxunits.jobs.config import load_config, parse_config
+from ctxunits.pipelines.online.encoder import Encoder
+from ctxunits.pipelines.online.lake_view import LakeView
+from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.pipelines.stages.timelines import example_rules
 from ctxunits.schemas.errors import InputError
 from tests.jobs.shop import Shop, at
@@ -52,6 +57,13 @@ def test_an_earlier_timeline_and_newer_rows_give_the_later_one(seed, tmp_path):
         newer = {name: [r for r in rows if r["ts"] >= earlier.until] for name, rows in own.items()}
         assert_same_history(encoder.extend(earlier.timeline(user), newer), later.timeline(user))
         assert_same_history(encoder.extend(Timeline(config, user), own), later.timeline(user))
+        rows = [(name, row) for name, rows in newer.items() for row in rows] * 2
+        random.Random(seed).shuffle(rows)
+        timeline = earlier.timeline(user)
+        for part in (rows[start::4] for start in range(4)):
+            by_source = {name: [row for own, row in part if own == name] for name in LOGS}
+            timeline = encoder.extend(timeline, by_source)
+        assert_same_history(timeline, later.timeline(user))
     assert sum(len(later.timeline(u)) - len(earlier.timeline(u)) for u in USERS) > 0
 
 
@@ -77,6 +89,46 @@ def test_a_click_after_a_login_and_a_second_showing_reaches_the_history(tmp_path
     assert clicked.to_pylist() == [at(1, 10, 42).timestamp() * 1000]
     with pytest.raises(InputError, match="a row is of the user customer"):
         encoder.extend(timeline, {"clicks": [click | {"req": "other"}]})
+
+
+def kept_elsewhere(config, timeline):
+    pq.write_table(timeline.units, file := pa.BufferOutputStream())
+    return Timeline(config, timeline.user_id, pq.read_table(pa.BufferReader(file.getvalue())))
+
+
+@pytest.mark.parametrize("unmatched", [None, "clicked"])
+@pytest.mark.parametrize("keep", [lambda _, timeline: timeline, kept_elsewhere])
+def test_a_list_its_click_and_the_order_after_it_may_come_in_any_order(keep, unmatched):
+    ids = {"request_id": "req", "user_id": "uid", "item_id": "sku", "time": "ts"}
+    acted = {"role": "actions", "path": "log", "columns": ids, "unmatched_domain": unmatched}
+    sources = {"shown": {"role": "exposures", "path": "log", "columns": ids}}
+    sources |= {name: acted | {"action": name} for name in ("click", "buy")}
+    actions = {"click": {"window": "10m"}, "buy": {"window": "1h", "after": "click"}}
+    config = parse_config({"sources": sources, "actions": actions}, "pipeline.yaml")
+    encoder = Encoder(config, config.features.to_schema([*actions]), example_rules(config), None)
+    row, times = {"req": "r", "uid": "ann", "sku": "tea"}, {"shown": 0, "click": 5, "buy": 50}
+    for names in permutations(times):
+        timeline = Timeline(config, "ann")
+        for name in (*names, names[0]):
+            rows = {name: [row | {"ts": str(at(1, 10, times[name]))}]}
+            timeline = keep(config, encoder.extend(timeline, rows))
+        items = timeline.before(2**62).items
+        for name in actions:
+            assert items[f"action.{name}"].to_pylist() == [at(1, 10, times[name]).timestamp() * 1e3]
+
+
+def test_rows_past_those_that_a_timeline_keeps_stay_in_its_units(tmp_path, monkeypatch):
+    monkeypatch.setattr("ctxunits.pipelines.online.user_timeline.KEPT_ROWS", 2)
+    config = Shop(tmp_path).config
+    encoder = Encoder(config, config.features.to_schema(["click"]), example_rules(config), None)
+    ids = {"req": "r", "uid": "ann"}
+    shown = [ids | {"sku": n % 4, "pos": 4 - n % 4, "ts": str(at(1, 10, n))} for n in range(6)]
+    rows = [("clicks", shown[0]), *(("shown", row) for row in shown), ("clicks", shown[1])]
+    empty = timeline = Timeline(config, "ann")
+    for name, row in rows:
+        timeline = encoder.extend(timeline, {name: [row]})
+    at_once = encoder.extend(empty, {"shown": shown, "clicks": shown[:2]})
+    assert timeline.units["items"].to_pylist() == at_once.units["items"].to_pylist()
 
 
 def test_a_timeline_can_be_kept_elsewhere_as_its_table(scorer):

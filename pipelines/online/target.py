@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from datetime import date
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ctxunits.jobs.serving.requests import Candidates
-from ctxunits.jobs.serving.tables import Table, columns_of
 from ctxunits.pipelines.features.timelines import encode_timelines
+from ctxunits.pipelines.online.request_reader import Candidates
 from ctxunits.pipelines.shards.timelines import Timelines
+from ctxunits.pipelines.stages.lookups import IndexedTable
 from ctxunits.pipelines.stages.rows import Rows
 from ctxunits.pipelines.stages.timelines import dotted
 from ctxunits.pipelines.stages.units import feature_columns, form_units
@@ -23,26 +24,36 @@ _DAY = pa.array([ANY_DAY])
 _TEXT = pa.large_string()
 
 
-def as_timeline(candidates: Candidates, tables: Sequence[Table], config: Config) -> Timelines:
-    """One unit, joined and encoded. Its candidates stand as if shown, which the gather hides."""
+def as_timeline(
+    candidates: Candidates, tables: Sequence[IndexedTable], config: Config
+) -> Timelines:
+    """Returns one unit, joined and encoded. Its candidates stand as shown, but are hidden."""
     context = feature_columns(config, candidates.rows, "context", "user")
     lead, rows = _settle(candidates, context, config)
-    ids = pa.array([candidates.user_id, candidates.request_id, candidates.domain], _TEXT)
-    numbers = pa.array([candidates.time, len(rows)], pa.int64())
-    unit = {"user_id": ids[:1], "request_id": ids[1:2], "domain": ids[2:], "day": _DAY}
-    unit |= {"time": numbers[:1], "known": numbers[:1], "rows": numbers[1:]}
-    unit |= columns_of(lead, context)
-    items = columns_of(rows, ["item_id", "time", *feature_columns(config, rows, "item")])
+    user = {"user_id": pl.Series([candidates.user_id], dtype=pl.String)}
+    user |= {name: lead[name] for name in context}
+    items = {
+        name: rows[name] for name in ("item_id", "time", *feature_columns(config, rows, "item"))
+    }
     for table in tables:
-        columns = unit if table.key == "user_id" else items
-        columns |= table.join(columns, candidates.time)
-    return encode_timelines(Timelines(dotted(pa.table(unit)), dotted(pa.table(items))), config)
+        columns = user if table.key == "user_id" else items
+        columns |= table.join(columns, np.full(len(columns[table.key]), candidates.time))
+    ids = pa.array([candidates.request_id, candidates.domain], _TEXT)
+    numbers = pa.array([candidates.time, len(rows)], pa.int64())
+    unit = {"request_id": ids[:1], "domain": ids[1:], "day": _DAY}
+    unit |= {"time": numbers[:1], "known": numbers[:1], "rows": numbers[1:]}
+    return encode_timelines(Timelines(_to_table(user, unit), _to_table(items, {})), config)
+
+
+def _to_table(columns: dict[str, pl.Series], more: dict[str, pa.Array]) -> pa.Table:
+    """Converts column by column, since converting a whole frame waits for Polars' threads."""
+    return dotted(pa.table({name: column.to_arrow() for name, column in columns.items()} | more))
 
 
 def _settle(
     candidates: Candidates, context: list[str], config: Config
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The row that gives the unit its context, and the one that counts of each item."""
+    """Returns the row that gives the unit its context, and the one that counts of each item."""
     rows = candidates.rows
     items = rows["item_id"].n_unique()
     if items == len(rows) and all(rows[name].n_unique() == 1 for name in ("time", *context)):

@@ -11,25 +11,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctxunits.jobs.serving.tables import Table
-from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Records, TableCopy
 from ctxunits.pipelines.lake.table_copies import read_copy
 from ctxunits.pipelines.lake.units_table import read_units
+from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.pipelines.planning.exports import read_kept_tables
 from ctxunits.pipelines.planning.file_facts import read_inventory
 from ctxunits.pipelines.planning.fingerprints import meaning
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import day_end, day_of, day_start, timeline_reach
+from ctxunits.pipelines.stages.lookups import IndexedTable
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.errors import InputError
 
 CACHE_BYTES = 2**29
-"""Of timelines' units. Those that have served a request take about as much again, encoded."""
+"""The most bytes of units kept in memory. Encoded for a request, they take as much again."""
 _TIMELINE_BYTES = 10_000  # Arrow's and Python's objects around even an empty one
 _SILENCE = 2 * DAY  # A log that stops this long before the lake's last day is taken to have ended.
 
@@ -72,8 +72,8 @@ class LakeView:
     def counts(self, time: int | None = None) -> ItemCounts:
         return self._counts(self._day(time))
 
-    def tables(self, time: int | None = None) -> list[Table]:
-        """The item and user tables: as a built day took them, or the newest after the last."""
+    def tables(self, time: int | None = None) -> list[IndexedTable]:
+        """Returns the tables as a built day took them, or after the last day the newest."""
         day = self._day(time)
         record = self._records[min(built for built in self._records if built >= day)]
         snapshots = self._newest if time is None or time > self._built_until else record.snapshots
@@ -85,11 +85,11 @@ class LakeView:
     def timelines(
         self, user_ids: Iterable[str | int], time: int | None = None
     ) -> dict[str, Timeline]:
-        """One pass over the units table serves them all. The most recently used stay in memory."""
+        """Returns these users' timelines, read in one pass. The last used stay in memory."""
         day, wanted = self._day(time), set(map(str, user_ids))
         with self._lock:
-            held = (user for user in wanted if (user, day) in self._timelines)
-            found = {user: self._timelines[user, day] for user in held}
+            cached = (user for user in wanted if (user, day) in self._timelines)
+            found = {user: self._timelines[user, day] for user in cached}
         if missing := sorted(wanted - found.keys()):
             found |= self._read_timelines(missing, day)
         with self._lock:
@@ -103,7 +103,7 @@ class LakeView:
         return found
 
     def _ends_of_logs(self) -> list[int]:
-        """The newest row of each log in use. A few clicks past midnight make no whole day."""
+        """Returns the newest time in each log in use: a few clicks past midnight make no day."""
         newest: dict[str, int] = {}
         for facts in read_inventory(self._lake).values():
             source = self._config.sources.get(facts.source)
@@ -113,7 +113,7 @@ class LakeView:
         return [time for time in newest.values() if time >= in_use]
 
     def _day(self, time: int | None) -> date:
-        """The last day that a request needs."""
+        """Returns the last day that a request needs."""
         return self._last if time is None else min(self._last, day_of(time, self._config.timezone))
 
     def _days(self, last: date, reach: int) -> list[date]:
@@ -127,9 +127,9 @@ class LakeView:
         schema = counts_schema(self._config.action_names)
         return ItemCounts.of(self._lake.read_parquet(paths, schema), self._config)
 
-    def _read_table(self, snapshot: TableCopy) -> Table:
+    def _read_table(self, snapshot: TableCopy) -> IndexedTable:
         rows = read_copy(self._lake, snapshot, self._config.sources[snapshot.source].table_key)
-        return Table(self._config, snapshot.source, rows, snapshot.static)
+        return IndexedTable(self._config, snapshot.source, rows, snapshot.static)
 
     def _read_timelines(self, user_ids: list[str], last: date) -> dict[str, Timeline]:
         config, ids = self._config, pa.array(user_ids, pa.string())
@@ -141,9 +141,9 @@ class LakeView:
             units = read_units(self._lake, [file], schema, bounds)
             parts.append(units.filter(pc.is_in(units["user_id"], ids)))
         units = pa.concat_tables(parts).combine_chunks()
-        owners = pc.index_in(units["user_id"], ids).to_numpy()
-        order = np.argsort(owners, kind="stable")
-        rows = np.split(order, np.searchsorted(owners[order], np.arange(1, len(ids))))
+        users = pc.index_in(units["user_id"], ids).to_numpy()
+        order = np.argsort(users, kind="stable")
+        rows = np.split(order, np.searchsorted(users[order], np.arange(1, len(ids))))
         pairs = zip(user_ids, rows, strict=True)
         return {user: Timeline(config, user, units.take(own)) for user, own in pairs}
 

@@ -1,8 +1,9 @@
 """A request's rows as raw columns: dicts are read as the lines of a JSON log would be."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 from pydantic_core import PydanticSerializationError, to_json
@@ -16,37 +17,61 @@ LogRows = Sequence[Mapping[str, Any]] | pl.DataFrame
 """Rows in a log's own fields."""
 
 _SHAPE = bytes.maketrans(b"123456789[}", b"000000000{,")
+_DOT = re.compile(rb"\.\d{3}(?<!:\d\d\.\d{3})")  # A time's milliseconds are in no doubt.
+_GROUP_OF_THREE = re.compile(_DOT.pattern + rb"(?!\d)")
 _LARGE_FLOATS = (b"0e00,", b"0e000,", 16 * b"0" + b".")
 
 
-def parse_rows(rows: LogRows, layout: Layout, where: str, most: int) -> pl.DataFrame:
-    """The columns that the layout reads. A value's type may vary from row to row."""
+class RawRows(NamedTuple):
+    frame: pl.DataFrame
+    needs_mark: bool
+    """Whether the source states no decimal mark, and some text is like 2.500, which may be 2500."""
+
+
+def parse_rows(rows: LogRows, layout: Layout, where: str, most: int) -> RawRows:
+    """Returns the columns that the layout reads. A value's type may vary from row to row."""
     if not isinstance(rows, pl.DataFrame | list | tuple):
         raise InputError(f"{where}: it must be a list of rows, or a Polars DataFrame")
     if len(rows) > most:
         raise InputError(f"{where}: {len(rows):,} rows are over the limit of {most:,}")
+    is_unmarked = layout.source.csv.decimal is None
     if isinstance(rows, pl.DataFrame):
-        return rows
+        return RawRows(rows, is_unmarked and any(map(_may_group, rows)))
     if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
         raise InputError(f"{where}: each row must be an object of the log's fields")
     array = _to_json(rows, where)
     if len(array) > layout.limits.line_length:
         raise InputError(f"{where}: its {len(array):,} bytes are over limits.line_length")
+    needs_mark = is_unmarked and bool(_GROUP_OF_THREE.search(_strings_in(array)))
     if layout.source.csv.decimal != "," and _is_simple(array, len(rows)):
         # The reader of JSON arrays stays on this thread. That of lines waits for several others.
         schema = layout.json_schema(array)
         if schema and not any(kind.is_nested() for kind in schema.values()):
             with suppress(pl.exceptions.PolarsError):
-                return pl.read_json(array, schema=schema)
+                return RawRows(pl.read_json(array, schema=schema), needs_mark)
     lines = b"\n".join([_to_json(row, where) for row in rows])
     frame, bad = parse_block(lines, layout)
     if bad:
         raise InputError(f"{where}: {bad[0][0]}: {bad[0][1]}")
-    return frame
+    return RawRows(frame, needs_mark)
+
+
+def _strings_in(array: bytes) -> bytes:
+    """Returns the text in JSON without its numbers, whose mark is always a dot."""
+    return b" ".join(array.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[1::2])
+
+
+def _may_group(column: pl.Series) -> bool:
+    if isinstance(column.dtype, pl.Struct):
+        return any(map(_may_group, column.struct.unnest()))
+    if column.dtype.is_nested():
+        return _may_group(column.explode())
+    # The values' bytes run together, so the digits of the next may follow.
+    return values.is_text(column) and bool(_DOT.search(values.letters_of(column.cast(pl.String))))
 
 
 def with_shared(rows: pl.DataFrame, shared: pl.DataFrame, where: str) -> pl.DataFrame:
-    """Each row, with the values of the one `shared` row where it has none of its own."""
+    """Returns each row, with the values of the one `shared` row where it has none of its own."""
     columns = rows.to_dict()
     for column in shared:
         own, common = columns.get(column.name), column.new_from_index(0, len(rows))
@@ -85,7 +110,7 @@ def _to_json(value: object, where: str) -> bytes:
 
 
 def _without_bytes(value: Any) -> Any:
-    """The value, with each binary id in it as the text that a build gives that id."""
+    """Returns the value, with each binary id in it as the text that a build gives that id."""
     if isinstance(value, bytes | bytearray):
         return values.to_text(pl.Series([bytes(value)])).item()
     if isinstance(value, Mapping):
@@ -94,7 +119,7 @@ def _without_bytes(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """For NumPy's numbers and arrays, and for mappings that are no dicts."""
+    """Turns NumPy's numbers and arrays, and mappings that are no dicts, into Python's own."""
     if isinstance(value, Mapping):
         return dict(value)
     if not hasattr(value, "tolist"):

@@ -9,17 +9,17 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctxunits.jobs.serving.lake import LakeView
-from ctxunits.jobs.serving.parsing import LogRows
-from ctxunits.jobs.serving.requests import Candidates, Request, RequestReader
-from ctxunits.jobs.serving.tables import Table
-from ctxunits.jobs.serving.target import as_timeline
-from ctxunits.jobs.serving.timeline import Timeline
 from ctxunits.pipelines.features.timelines import add_derived
+from ctxunits.pipelines.online.lake_view import LakeView
+from ctxunits.pipelines.online.raw_rows import LogRows
+from ctxunits.pipelines.online.request_reader import Candidates, RequestReader, checked
+from ctxunits.pipelines.online.target import as_timeline
+from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.stages.days import day_of
+from ctxunits.pipelines.stages.lookups import IndexedTable
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
@@ -31,7 +31,7 @@ class Target(NamedTuple):
 
     candidates: Candidates
     recent: dict[str, pl.DataFrame]
-    tables: Sequence[Table]
+    tables: Sequence[IndexedTable]
 
 
 class Encoded(NamedTuple):
@@ -49,21 +49,19 @@ class Encoder:
         self.config, self.lake, self._reader = config, lake, RequestReader(config)
         self._schema, self._rules = schema, rules
 
-    def encode(
-        self, request: Request | Mapping[str, Any], timeline: Timeline | None = None
-    ) -> Encoded:
-        """The user's `timeline` is by default the lake's."""
+    def encode(self, request: Mapping[str, Any], timeline: Timeline | None = None) -> Encoded:
+        """Returns the request's batch. The user's `timeline` is by default the lake's."""
         target = self.read(request)
         return self.gather(target, self.fetch([target])[0] if timeline is None else timeline)
 
-    def read(self, request: Request | Mapping[str, Any]) -> Target:
-        request = Request.of(request)
+    def read(self, request: Mapping[str, Any]) -> Target:
+        request = checked(request)
         candidates = self._reader.candidates(request)
-        recent = self._reader.history(request.history)
-        return Target(candidates, recent, self._tables(request.tables, candidates.time))
+        recent = self._reader.history(request["history"])
+        return Target(candidates, recent, self._tables(request["tables"], candidates.time))
 
     def fetch(self, targets: Sequence[Target]) -> list[Timeline | None]:
-        """Each one's timeline in the lake."""
+        """Returns the lake's timeline of each one's user, in one pass for each day."""
         asked = [target.candidates for target in targets]
         days = [day_of(one.time, self.config.timezone) for one in asked]
         found: dict[tuple[str | None, date], Timeline] = {}
@@ -82,7 +80,8 @@ class Encoder:
                 f"request: its user is {user_id}, and the timeline's {timeline.user_id}"
             )
         if recent and user_id is not None:
-            timeline = (timeline or Timeline(self.config, user_id)).extended(recent, tables)
+            timeline = Timeline(self.config, user_id) if timeline is None else timeline
+            timeline = timeline.extended(recent, tables)
         timelines = as_timeline(candidates, tables, self.config)
         if timeline:
             timelines = _joined(timeline.before(time), timelines)
@@ -95,12 +94,13 @@ class Encoder:
         return Encoded(batch, candidates, order[scored.searchsorted(asked, sorter=order)])
 
     def extend(self, timeline: Timeline, history: Mapping[str, LogRows]) -> Timeline:
-        """The timeline with these rows, by source, as under a request's `history`."""
-        return timeline.extended(self._reader.history(history), self._tables({}, None))
+        """Returns the timeline with these rows, by source, as under a request's `history`."""
+        rows = self._reader.history(history)
+        return timeline.extended(rows, self._tables({}, None)) if rows else timeline
 
-    def _tables(self, given: Mapping[str, LogRows], time: int | None) -> Sequence[Table]:
+    def _tables(self, given: Mapping[str, LogRows], time: int | None) -> Sequence[IndexedTable]:
         sent = [
-            Table(self.config, name, rows, self.config.sources[name].static or ())
+            IndexedTable(self.config, name, rows, self.config.sources[name].static or ())
             for name, rows in self._reader.tables(given).items()
         ]
         stored = [] if self.lake is None else self.lake.tables(time)

@@ -7,7 +7,7 @@ import pytest
 
 from ctxunits.jobs.build import build
 from ctxunits.jobs.config import parse_config
-from ctxunits.jobs.serving.encoder import Encoder
+from ctxunits.pipelines.online.encoder import Encoder
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import InputError
 
@@ -79,5 +79,5 @@ def test_a_request_that_its_source_of_requests_cannot_read_is_refused(built):
 
 @pytest.mark.slow
 def test_encoding_needs_no_torch():
-    code = "import sys; sys.modules['torch'] = None; import ctxunits.jobs.serving.encoder"
+    code = "import sys; sys.modules['torch'] = None; import ctxunits.pipelines.online.encoder"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,8 @@
+"""From a request's rows to a batch, through the same joins and order of stages as a build.
+
+request_reader   raw fields -> canonical rows, by the sources' own mapping
+lake_view        timelines, tables and item statistics, from the lake
+user_timeline    a user's stored units and newer rows -> the history
+target           the candidates -> the unit that follows it
+encoder          those -> a packed batch, by the pipeline's features and gather
+"""

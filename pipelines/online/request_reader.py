@@ -1,0 +1,192 @@
+"""Takes a raw request through the sources' own mapping to canonical rows."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import polars as pl
+
+from ctxunits.pipelines.online.raw_rows import LogRows, RawRows, parse_rows, with_shared
+from ctxunits.pipelines.sources import SourceReader
+from ctxunits.pipelines.sources.batches import RawBatch
+from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.sources import DEFAULT_DOMAIN, ROLE_COLUMNS, Role
+from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import FEATURE
+
+MAX_ROWS = 100_000
+"""The most rows of one source under a request's `history` or `tables`."""
+
+_PLACE = "request"
+_LISTS: tuple[Role, ...] = ("candidates", "exposures")
+_BEHAVIOUR: tuple[Role, ...] = (*_LISTS, "requests", "actions", "events")
+_TABLES: tuple[Role, ...] = ("items", "users")
+_KEYS = ("fields", "candidates", "source", "history", "tables")
+
+
+def checked(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the request with defaults for the keys that it lacks. Refuses any other shape."""
+    if not isinstance(request, Mapping):
+        raise InputError(f"{_PLACE}: it must be an object with the keys {', '.join(_KEYS)}")
+    if unknown := [key for key in request if key not in _KEYS]:
+        raise InputError(f"{_PLACE}.{unknown[0]}: unknown key; the keys are {', '.join(_KEYS)}")
+    given = {key: value for key, value in request.items() if value is not None}
+    if not isinstance(given.get("fields", {}), Mapping):
+        raise InputError(f"{_PLACE}.fields: it must be an object of names and values")
+    if not isinstance(given.get("source", ""), str):
+        raise InputError(f"{_PLACE}.source: it must be the name of a source")
+    return {"fields": {}, "history": {}, "tables": {}} | given
+
+
+class Candidates(NamedTuple):
+    """What a request's candidates have in common, and a canonical row for each, in its order."""
+
+    request_id: str | None
+    user_id: str | None
+    domain: str
+    time: int
+    rows: pl.DataFrame
+
+
+class RequestReader:
+    """Reads a request's rows, and refuses one that a build would set aside: none would see it."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._logged = {name: SourceReader(config, name) for name in config.sources}
+        self._asked = {
+            name: SourceReader(_before_showing(config, name), name)
+            for name in config.sources_of(*_LISTS, "requests")
+        }
+
+    def candidates(self, request: Mapping[str, Any]) -> Candidates:
+        fields, most = request["fields"], self._config.limits.list_length
+        reader = self._asked[self._source_of(request.get("source"))]
+        parse = partial(_parse_candidates, fields, request.get("candidates"))
+        rows = self._complete(_read(reader, parse, _PLACE), fields)
+        if len(rows) > most:
+            raise InputError(f"{_PLACE}: its {len(rows):,} candidates are over limits.list_length")
+        if "time" not in rows.columns or rows["time"].has_nulls():
+            raise InputError(f"{_PLACE}.fields: it has no time")
+        request_id, user_id, domain = (_one(rows, k) for k in ("request_id", "user_id", "domain"))
+        time = cast(int, rows["time"].min())
+        return Candidates(request_id, user_id, domain or DEFAULT_DOMAIN, time, rows)
+
+    def history(self, rows: Mapping[str, LogRows]) -> dict[str, pl.DataFrame]:
+        return self._by_source(rows, "history", _BEHAVIOUR)
+
+    def tables(self, rows: Mapping[str, LogRows]) -> dict[str, pl.DataFrame]:
+        return self._by_source(rows, "tables", _TABLES)
+
+    def _by_source(
+        self, rows: Mapping[str, LogRows], key: str, roles: tuple[Role, ...]
+    ) -> dict[str, pl.DataFrame]:
+        if not isinstance(rows, Mapping):
+            raise InputError(f"{_PLACE}.{key}: it must be an object of sources and their rows")
+        mapped = {}
+        for name, of_source in rows.items():
+            self._require_source(name, f"{key}.{name}", roles)
+            reader, where = self._logged[name], f"{_PLACE}.{key}.{name}"
+            parse = partial(parse_rows, of_source, where=where, most=MAX_ROWS)
+            mapped[name] = _read(reader, parse, where)
+        return {name: canonical for name, canonical in mapped.items() if len(canonical)}
+
+    def _source_of(self, name: str | None) -> str:
+        if name is not None:
+            self._require_source(name, "source", _LISTS)
+            return name
+        names = [*(self._config.sources_of("candidates") or self._config.sources_of("exposures"))]
+        if len(names) > 1:
+            raise InputError(f"{_PLACE}.source: name one of {', '.join(names)}")
+        return names[0]
+
+    def _require_source(self, name: str, key: str, roles: tuple[Role, ...]) -> None:
+        if name not in (fitting := self._config.sources_of(*roles)):
+            choice = f"choose from {', '.join(fitting)}" if fitting else "the config has none"
+            raise InputError(
+                f"{_PLACE}.{key}: {name} is no source of {' or '.join(roles)}; {choice}"
+            )
+
+    def _complete(self, rows: pl.DataFrame, fields: Mapping[str, Any]) -> pl.DataFrame:
+        """Fills in what the sources of requests would: the user, time, domain and context."""
+        domain = rows["domain"][0] if "domain" in rows.columns else None
+        for name, source in self._config.sources_of("requests").items():
+            if None in (domain, source.domain) or domain == source.domain:
+                row = _read(self._asked[name], partial(_parse_candidates, fields, None), _PLACE)
+                given = (column.new_from_index(0, len(rows)) for column in row)
+                rows = rows.with_columns(
+                    pl.coalesce(column.name, column) if column.name in rows.columns else column
+                    for column in given
+                )
+        return rows
+
+
+def _parse_candidates(fields: Mapping[str, Any], rows: LogRows | None, layout: Layout) -> RawRows:
+    shared, where = parse_rows([fields], layout, f"{_PLACE}.fields", 1), f"{_PLACE}.candidates"
+    if rows is None:
+        return shared
+    own = parse_rows(rows, layout, where, layout.limits.list_length)
+    if own.frame.is_empty():
+        raise InputError(f"{where}: there are none")
+    return RawRows(with_shared(own.frame, shared.frame, where), own.needs_mark or shared.needs_mark)
+
+
+def _one(rows: pl.DataFrame, key: str) -> str | None:
+    """Returns the id that all the rows have."""
+    if key not in rows.columns:
+        return None
+    if rows[key].n_unique() > 1:
+        raise InputError(f"{_PLACE}.candidates: they differ in {key}; send them apart")
+    return cast(str | None, rows[key][0])
+
+
+def _read(reader: SourceReader, parse: Callable[[Layout], RawRows], where: str) -> pl.DataFrame:
+    """Returns the canonical rows, and refuses those that depend on an unstated decimal mark.
+
+    A build takes the logs' `19,99` as it comes, so their `2.500` could well mean 2500.
+    """
+    raw, name = parse(reader.layout), reader.name
+    if where != _PLACE and raw.frame.is_empty():
+        return raw.frame
+    rows = other = _map(reader, raw.frame, where)
+    if raw.needs_mark:
+        csv = reader.config.sources[name].csv.model_copy(update={"decimal": ","})
+        by_comma = SourceReader(_with_source(reader.config, name, csv=csv), name)
+        with suppress(InputError):
+            other = _map(by_comma, parse(by_comma.layout).frame, where)
+        for column in (c for c in rows if not c.equals(other.get_column(c.name, default=c))):
+            raise InputError(
+                f"{where}: {column.name.removeprefix(FEATURE)}: text such as 2.500 may hold "
+                f"decimals or thousands; send a number, or set sources.{name}.csv.decimal"
+            )
+    return rows
+
+
+def _map(reader: SourceReader, raw: pl.DataFrame, where: str) -> pl.DataFrame:
+    mapped = reader.map(RawBatch(raw, sparse=True), where)
+    if len(mapped.rejected):
+        first = mapped.rejected.row(0, named=True)
+        cause = ": ".join(filter(None, (first["reason"], first["detail"])))
+        count = f"{len(mapped.rejected)} of {mapped.read} rows"
+        raise InputError(f"{where}: {count} cannot be read as {reader.name}; the first: {cause}")
+    return mapped.rows
+
+
+def _before_showing(config: Config, name: str) -> Config:
+    """Returns the config with this source reading only what is known before a list is ranked.
+
+    `where` goes too: it may test an outcome, and the caller needs every candidate's score.
+    """
+    source = config.sources[name]
+    role: Role = "requests" if source.role == "requests" else "candidates"
+    later = set(ROLE_COLUMNS["exposures"]) - set(ROLE_COLUMNS["candidates"])
+    columns = {key: text for key, text in source.columns.items() if key not in later}
+    changes = {"role": role, "columns": columns, "where": None, "labels": {}, "label_delay": None}
+    return _with_source(config, name, **changes)
+
+
+def _with_source(config: Config, name: str, **changes: Any) -> Config:
+    sources = {**config.sources, name: config.sources[name].model_copy(update=changes)}
+    return config.model_copy(update={"sources": sources})
