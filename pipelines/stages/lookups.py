@@ -10,7 +10,6 @@ import polars as pl
 
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.grouping import Ints, ints, offsets_of, order_by
-from ctxunits.pipelines.stages.rows import bucket_of
 from ctxunits.pipelines.stages.units import Units
 from ctxunits.pipelines.stages.versions import ALWAYS, usable_versions
 from ctxunits.schemas.config import Config
@@ -33,11 +32,11 @@ class IndexedTable:
         """The id, the features, and when each version became `available`."""
         self._features = self.versions.drop(self.key, "available").to_dict()
         hashes = hash_ids(self.versions[self.key].to_arrow())
-        self._slots = len(hashes) + 1
-        slots = bucket_of(hashes, self._slots)
+        size = 1 << len(hashes).bit_length()
+        slots = hashes & (size - 1)
         order = order_by(slots, hashes)
         available = ints(self.versions["available"])
-        self._index = offsets_of(slots, self._slots), *map(ints, (hashes[order], available[order]))
+        self._index = offsets_of(slots, size), *map(ints, (hashes[order], available[order]))
         self._rows = pl.Series(order, dtype=pl.UInt32)
 
     def join(self, rows: Mapping[str, pl.Series], times: Ints) -> dict[str, pl.Series]:
@@ -67,7 +66,8 @@ class IndexedTable:
 
     def _find(self, ids: pl.Series, times: Ints) -> tuple[Ints, Ints]:
         hashes = ints(hash_ids(ids.to_arrow()))
-        return _find_versions(*self._index, bucket_of(hashes, self._slots), hashes, ints(times))
+        found: tuple[Ints, Ints] = _find_versions(*self._index, hashes, ints(times))
+        return found
 
 
 @dataclass(frozen=True)
@@ -140,15 +140,16 @@ def _ask_for_static(config: Config, name: str, features: set[str]) -> str:
 
 @numba.njit(cache=True, nogil=True)
 def _find_versions(
-    offsets: Ints, keys: Ints, available: Ints, slots: Ints, ids: Ints, times: Ints
+    offsets: Ints, keys: Ints, available: Ints, ids: Ints, times: Ints
 ) -> tuple[Ints, Ints]:
     """Returns where each id's versions start, or -1, and where those available at its time stop.
 
-    `offsets` cuts the versions into slots, within which they are in order of key and time.
+    `offsets` cuts the versions by their key's low bits. Each part is in order of key and time.
     """
     first, stop = np.full(len(ids), -1), np.full(len(ids), -1)
     for row, key in enumerate(ids):
-        low, end = offsets[slots[row]], offsets[slots[row] + 1]
+        slot = key & (len(offsets) - 2)
+        low, end = offsets[slot], offsets[slot + 1]
         while low < end and keys[low] < key:
             low += 1
         if low < end and keys[low] == key:
