@@ -42,7 +42,7 @@ def parse_rows(rows: LogRows, layout: Layout, where: str, most: int) -> RawRows:
     array = _to_json(rows, where)
     if len(array) > layout.limits.line_length:
         raise InputError(f"{where}: its {len(array):,} bytes are over limits.line_length")
-    needs_mark = is_unmarked and bool(_GROUP_OF_THREE.search(_strings_in(array)))
+    needs_mark = is_unmarked and _has_group_in_text(array)
     if layout.source.csv.decimal != "," and _is_simple(array, len(rows)):
         # The reader of JSON arrays stays on this thread. That of lines waits for several others.
         schema = layout.json_schema(array)
@@ -56,9 +56,12 @@ def parse_rows(rows: LogRows, layout: Layout, where: str, most: int) -> RawRows:
     return RawRows(frame, needs_mark)
 
 
-def _strings_in(array: bytes) -> bytes:
-    """Returns the text in JSON without its numbers, whose mark is always a dot."""
-    return b" ".join(array.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[1::2])
+def _has_group_in_text(array: bytes) -> bool:
+    """Whether a string in this JSON is like 2.500. A number's mark is always a dot."""
+    if not _GROUP_OF_THREE.search(array):
+        return False
+    text = b" ".join(array.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[1::2])
+    return bool(_GROUP_OF_THREE.search(text))
 
 
 def _may_group(column: pl.Series) -> bool:

@@ -7,6 +7,7 @@ from datetime import date
 import numba
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.grouping import Ints, ints, offsets_of, order_by
@@ -37,7 +38,7 @@ class IndexedTable:
         order = order_by(slots, hashes)
         available = ints(self.versions["available"])
         self._index = offsets_of(slots, size), *map(ints, (hashes[order], available[order]))
-        self._rows = pl.Series(order, dtype=pl.UInt32)
+        self._rows = order.astype(np.uint32)
 
     def join(self, rows: Mapping[str, pl.Series], times: Ints) -> dict[str, pl.Series]:
         """Returns the features that the rows lack, from the latest version at each row's time."""
@@ -45,9 +46,9 @@ class IndexedTable:
         if not lacking or self.versions.is_empty():
             return {}
         first, stop = self._find(rows[self.key], times)
-        places = pl.Series(np.where(first < stop, stop - 1, len(self._rows)), dtype=pl.UInt32)
-        versions = self._rows.gather(places, null_on_oob=True)
-        joined = {name: self._features[name].gather(versions) for name in lacking}
+        versions = pl.Series(pa.array(self._rows.take(stop - 1, mode="clip"), mask=first == stop))
+        # Not `gather`, which plans a query: that takes 25 times as long on a request's rows.
+        joined = {name: self._features[name][versions] for name in lacking}
         return {
             name: rows[name].zip_with(rows[name].is_not_null(), values) if name in rows else values
             for name, values in joined.items()
@@ -58,7 +59,7 @@ class IndexedTable:
         first, stop = self._find(rows[self.key], times)
         early = np.flatnonzero((first >= 0) & (first == stop) & (times != _NEVER))
         for name in (name for name in self._features if name.startswith(FEATURE)):
-            is_lost = self._features[name].is_not_null().gather(self._rows.gather(first[early]))
+            is_lost = self._features[name].is_not_null().gather(self._rows[first[early]])
             if name in rows.columns:
                 is_lost &= rows[name].is_null().gather(early)
             if is_lost.any():
