@@ -50,7 +50,7 @@ class Baseline:
         return [day for day, verdict in self.verdicts.items() if verdict.has_blocks]
 
     def usual(self, measure: Callable[[DayMetrics], float | None]) -> Usual | None:
-        """What is usual for a measure, or None if it has a value on no day.
+        """Returns what is usual for a measure, or None if it has a value on no day.
 
         That is the median, widened to take in the same weekday a week ago and the level that the
         last override accepted. The first day that returns from that level ends it.
@@ -67,7 +67,7 @@ class Baseline:
 
 
 def choose_baseline(day: date, judged: Mapping[date, Judged], quality: Quality) -> Baseline:
-    """The last `baseline_days` days before `day` that were accepted, however far back they lie.
+    """Returns the last `baseline_days` accepted days before `day`, however far back.
 
     `judged` holds the latest attempt at each day. If an action's logs had gaps on all those days,
     the last day without is added. Small days count only once a day of `min_requests` has come.
@@ -96,6 +96,6 @@ def choose_baseline(day: date, judged: Mapping[date, Judged], quality: Quality) 
 
 
 def lead_in(day: date, quality: Quality) -> list[date]:
-    """The days that a build judges before this one, if the logs have them and the lake does not."""
+    """Returns the days to judge before this one, if the logs have them and the lake does not."""
     length = min(_LEAD_IN * quality.baseline_days, day.toordinal() - 1)
     return [day - timedelta(back) for back in range(length, 0, -1)]

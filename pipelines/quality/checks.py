@@ -59,7 +59,7 @@ _USUAL_ORPHANS = 0.1
 
 
 def readings(today: DayMetrics, baseline: Baseline, config: Config) -> list[Reading]:
-    """The value of each check that the day has the volume for, and some plain facts for users."""
+    """Returns the value of each check that the day has the volume for, and facts for users."""
     day = Comparison(today, baseline, config)
     found = [*_basics(today), *_ledger(day), *_facts(today)]
     # A finished log spills a few actions into one more day, which is empty and not broken.
@@ -109,7 +109,7 @@ def _ledger(day: Comparison) -> Iterator[Reading]:
 
 
 def _suspect_volume(day: Comparison, found: list[Reading]) -> Iterator[Reading]:
-    """The volume once more, if anything suggests that rows were lost and not that few came."""
+    """Yields the volume again, if anything suggests that rows were lost, not that few came."""
     volume = next((value for check, _, value in found if check == "volume"), None)
     if volume is None:
         return

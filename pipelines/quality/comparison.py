@@ -62,7 +62,7 @@ class Comparison:
         return [name for name, source in logs if source.action in (self.main_action, None)]
 
     def hours_until(self, day: DayMetrics, time: int) -> int:
-        """The whole hours of a day that lie before a time."""
+        """Returns the whole hours of a day that lie before a time."""
         zone = self.config.timezone
         return (min(time, day_end(day.day, zone)) - day_start(day.day, zone)) // HOUR
 

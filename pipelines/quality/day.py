@@ -33,12 +33,15 @@ class DayMetrics:
         return list(self.metrics.get(metric, {}))
 
     def counts(self, metric: str, subject: str | None = None) -> Counts:
-        """A metric's values by key, for one subject or added over all."""
+        """Returns a metric's values by key, for one subject or added over all."""
         subjects = self.metrics.get(metric, {})
         return added(subjects.values()) if subject is None else subjects.get(subject, {})
 
     def total(self, metric: str, subject: str | None = None, hours: int | None = None) -> float:
-        """The sum over keys. For a metric kept by hour, `hours` takes just the day's first."""
+        """Returns the sum over keys.
+
+        For a metric kept by hour, `hours` takes just the day's first.
+        """
         subjects = self.metrics.get(metric, {})
         chosen = subjects.values() if subject is None else [subjects.get(subject, {})]
         if hours is None:
@@ -46,14 +49,14 @@ class DayMetrics:
         return sum(value for counts in chosen for key, value in counts.items() if int(key) < hours)
 
     def rows(self, source: str, *entries: str) -> int:
-        """A source's rows under these entries of the ledger."""
+        """Returns a source's rows under these entries of the ledger."""
         return sum(self.ledger.get(source, {}).get(entry, 0) for entry in entries)
 
     def rows_read(self, source: str) -> int:
         return self.rows(source, READ)
 
     def usable_rows(self, source: str) -> int:
-        """A source's rows that were wanted, and that nothing was wrong with in themselves."""
+        """Returns a source's rows that were wanted, and were sound in themselves."""
         return self.rows_read(source) - self.rows(source, Reason.FILTERED, *_UNUSABLE)
 
     def to_json(self) -> dict[str, Any]:
@@ -75,7 +78,7 @@ def added(many: Iterable[Counts]) -> Counts:
 
 
 def summarize(day: date, as_of: int, metrics: pa.Table, ledger: pa.Table) -> DayMetrics:
-    """One day's part of any number of buckets' `METRICS` and `LEDGER` rows."""
+    """Adds up one day's part of any number of buckets' `METRICS` and `LEDGER` rows."""
     keys = ["metric", "subject", "key"]
     combined = (
         metrics.filter(pc.equal(metrics["day"], day))

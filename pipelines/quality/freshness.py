@@ -20,7 +20,7 @@ def freshness(day: Comparison) -> Iterator[Reading]:
 
 
 def _renewal_age(day: Comparison, table: str) -> float | None:
-    """The table's age on the day before it was last renewed, unless an override has come since."""
+    """Returns the table's age just before its last renewal, unless overridden since."""
     if not day.baseline.metrics:
         return None
     last = max(day.baseline.metrics)

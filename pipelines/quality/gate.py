@@ -60,7 +60,10 @@ class Gate:
     def judge(
         self, today: DayMetrics, baseline: Baseline, override: str | None, units: ReadUnits
     ) -> Verdict:
-        """The day's verdict. `units` is called only if the config has expectations on rows."""
+        """Returns the day's verdict.
+
+        `units` is called only if the config has expectations on rows.
+        """
         values: Values = {}
         for check, subject, value in readings(today, baseline, self._config):
             values.setdefault(check, {})[subject] = value
@@ -80,7 +83,7 @@ class Gate:
         return Verdict(today.day, tuple(findings), values, results, override, (*baseline.metrics,))
 
     def _checks_table(self, values: Values) -> Columns:
-        """A row per check and subject, with its value and its limits."""
+        """Returns a row per check and subject, with its value and its limits."""
         rows = []
         for check, limits in self._config.quality.checks:
             kind = "floor" if isinstance(limits, Floor) else "ceiling"
@@ -91,7 +94,7 @@ class Gate:
         return {name: [row.get(name, nan) for row in rows] for name in names}
 
     def _failed_checks(self, result: Json, checks: Columns) -> Iterable[Finding]:
-        """A finding for each row that Great Expectations lists, at the gravest limit it breaks."""
+        """Returns a finding for each row that Great Expectations lists, at its gravest limit."""
         broken = {one["expectation_config"]["meta"]["key"]: one for one in result["results"]}
         findings, action = {}, self._config.action_names[0]
         for column, (severity, _) in _LIMITS.items():
@@ -105,7 +108,7 @@ class Gate:
     def _written_suites(
         self, today: DayMetrics, values: Values, units: ReadUnits
     ) -> Iterator[tuple[str, Columns | pa.Table, list[Json]]]:
-        """Each table that the config has expectations on: its name, its rows and its suite."""
+        """Yields the name, rows and suite of each table that the config has expectations on."""
         if suite := list(self._written("metrics")):
             yield "metrics", _metrics_table(values), suite
         # Expectations on rows pass on no rows, and an empty day is stopped anyway.
@@ -136,7 +139,7 @@ class Gate:
                 }
 
     def _finding(self, outcome: Json) -> Finding:
-        """What one of the config's expectations says when it fails."""
+        """Returns what one of the config's expectations says when it fails."""
         key, result = outcome["expectation_config"]["meta"]["key"], outcome["result"]
         written = self._config.quality.expectations[int(key.rpartition(".")[2])]
         column = f" on {written.kwargs['column']}" if "column" in written.kwargs else ""
@@ -149,7 +152,7 @@ class Gate:
 
 
 def miscounts(metrics: DayMetrics, packed: DayCounts) -> list[str]:
-    """Where a day's shards disagree with its units, a line for each."""
+    """Returns a line for each count in which a day's shards disagree with its units."""
     pairs = {
         "requests": (packed.requests, metrics.total("targets")),
         "target items": (packed.candidates, metrics.total("target_items")),
@@ -162,7 +165,7 @@ def miscounts(metrics: DayMetrics, packed: DayCounts) -> list[str]:
 
 
 def _on_first_weekend(finding: Finding) -> Finding:
-    """No number tells a quiet weekend from lost logs until there is another to compare it with."""
+    """Adds advice to a fall in volume, since a first quiet weekend looks like lost logs."""
     if finding.severity != "block" or finding.check not in (
         "volume",
         "suspect_volume",
@@ -174,7 +177,7 @@ def _on_first_weekend(finding: Finding) -> Finding:
 
 
 def _joined(first: Json, second: Json) -> Json:
-    """The standard result that one suite with the expectations of both would have had."""
+    """Returns the standard result that one suite with the expectations of both would have had."""
     outcomes = [*first["results"], *second["results"]]
     passed = sum(outcome["success"] for outcome in outcomes)
     statistics = {
@@ -188,7 +191,7 @@ def _joined(first: Json, second: Json) -> Json:
 
 
 def _metrics_table(values: Values) -> Columns:
-    """A row per subject and a column per check, null where the check was not made."""
+    """Returns a row per subject and a column per check, null where the check was not made."""
     subjects = sorted({subject for by_subject in values.values() for subject in by_subject})
     columns = {
         check: [values.get(check, {}).get(subject, nan) for subject in subjects]

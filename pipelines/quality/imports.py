@@ -26,7 +26,7 @@ class _Finder:
 
 @contextmanager
 def sparing_imports(absent: Collection[str], lazy: Collection[str] = ()) -> Iterator[None]:
-    """Inside this, the `absent` modules seem not to be installed, and the `lazy` ones load on use.
+    """Makes the `absent` modules seem not to be installed, and the `lazy` ones load on use.
 
     Afterwards all of them import as usual.
     """

@@ -54,7 +54,7 @@ _FLOAT32_EXPONENT_SHIFT = 23
 
 
 def measure(units: pa.Table, config: Config) -> pa.Table:
-    """The `METRICS` of these units, which hold all of a user's units on any of their days."""
+    """Returns the `METRICS` of these units, which hold all of a user's on any of their days."""
     entries = _Bucket(units, config).entries() if len(units) else ()
     return pa.concat_tables([METRICS.empty_table(), *entries]).combine_chunks()
 
@@ -156,7 +156,7 @@ class _Bucket:
         yield from self._extremes("position", self.day[owner[edges]], position[edges])
 
     def _acted(self, action: str) -> Ints:
-        """The items of requests on which it was taken."""
+        """Marks the items of requests on which the action was taken."""
         rows = _valid_rows(self.items.field(ACTION + action))
         return rows[self.request[self.owner[rows]]]
 
@@ -174,7 +174,10 @@ class _Bucket:
             yield self._by_day("masked", action, self.day[masked[self.request[masked]]])
 
     def _features(self) -> Iterator[pa.Table]:
-        """Of requests: an event has no context, and often none of an item's features."""
+        """Measures the features of requests.
+
+        An event has no context, and often no item features.
+        """
         features, candidates = self.config.features, whole(self.units["candidates"])
         day = np.where(self.request, self.day, -1)
         for name in (*features.context, *features.user):
@@ -221,7 +224,10 @@ class _Bucket:
 def _tally(
     group: Ints, key: Ints | None, weight: NDArray[Any] | None = None
 ) -> tuple[Ints, str | pa.Array, Ints]:
-    """The groups and keys that have any weight, and their totals. Group -1 is not counted."""
+    """Returns the groups and keys that have any weight, and their totals.
+
+    Group -1 is not counted.
+    """
     keys, weights = (ints(np.empty(0) if given is None else given) for given in (key, weight))
     totals = np.zeros((group.max(initial=0) + 1, keys.max(initial=0) + 1), np.int64)
     _add_up(totals, ints(group), keys, weights)
@@ -238,7 +244,7 @@ def _add_up(totals: Ints, groups: Ints, keys: Ints, weights: Ints) -> None:
 
 @numba.njit(cache=True, nogil=True)
 def _bounds(groups: Ints, values: NDArray[np.float64], count: int) -> NDArray[np.float64]:
-    """The least and the greatest finite value of each group."""
+    """Returns the least and the greatest finite value of each group."""
     found = np.full((2, count), np.inf)
     found[1] = -np.inf
     for row, group in enumerate(groups):

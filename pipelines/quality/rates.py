@@ -15,7 +15,7 @@ def coverage(today: DayMetrics) -> Iterator[Reading]:
 
 
 def rates(day: Comparison) -> Iterator[Reading]:
-    """The main action is judged by domain where one is large enough, and the others as a whole."""
+    """Reads each action's rate: the main one's by domain where large enough, others' overall."""
     by_domain = [
         reading for domain in day.today.subjects("requests") for reading in _rate_in(day, domain)
     ]
@@ -28,7 +28,7 @@ def rates(day: Comparison) -> Iterator[Reading]:
 
 
 def _settled_hours(day: Comparison, metrics: DayMetrics) -> list[str]:
-    """The hours whose main action has had its whole window to come."""
+    """Returns the hours whose main action has had its whole window to come."""
     wait = 0 if day.is_in_row else day.config.actions[day.main_action].window
     return [str(hour) for hour in range(day.hours_until(metrics, metrics.as_of - wait))]
 
@@ -71,7 +71,7 @@ def _rate_in(day: Comparison, domain: str) -> Iterator[Reading]:
 
 
 def _overall_rate(day: Comparison, action: str) -> Iterator[Reading]:
-    """Over the labels that are not masked, since the others teach a model nothing."""
+    """Reads an action's rate over its unmasked labels, since the others teach nothing."""
 
     def labels(metrics: DayMetrics) -> float:
         return metrics.total("shown") - metrics.total("masked", action)

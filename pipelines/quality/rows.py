@@ -9,12 +9,12 @@ from ctxunits.schemas.tables import FEATURE
 
 
 def sampled_units(read: Callable[[int], pa.Table], units: float, wanted: int) -> pa.Table:
-    """About `wanted` of a day's `units`. Files are sorted by user hash, so few are read."""
+    """Returns about `wanted` of a day's `units`. Files are sorted by user hash, so few are read."""
     return read(int(min(wanted / units, 1) * 2**64) - 2**63 - 1)
 
 
 def row_table(units: pa.Table, table: str) -> pa.Table:
-    """For `units` a row per unit, and for `items` a row per shown item with its unit's ids.
+    """Returns a row per unit for `units`, and for `items` one per shown item, with its ids.
 
     Features go by their own names, and a unit's lists become `items` and `candidates` counts.
     """

@@ -49,7 +49,7 @@ class Validator:
     def validate(
         self, name: str, table: Any, expectations: list[Json], list_rows: bool = False
     ) -> Json:
-        """The standard result of a suite on `table`: a dict of columns, or an Arrow table.
+        """Returns the standard result of a suite on `table`: a dict of columns, or an Arrow table.
 
         Results are stored, so they list the rows that fail only with `list_rows`.
         """
@@ -66,7 +66,7 @@ class Validator:
 
 
 def shared_validator() -> Validator:
-    """This process's validator. The first call starts it, and does not wait for it."""
+    """Returns this process's validator. The first call starts it, and does not wait for it."""
     if _validator_of(os.getpid()).is_broken:
         _validator_of.cache_clear()
     return _validator_of(os.getpid())
@@ -79,7 +79,7 @@ def _validator_of(process: int) -> Validator:
 
 
 def _start_worker() -> ProcessPoolExecutor:
-    """The worker is spawned, since a fork would inherit the lake's lock and others' threads."""
+    """Spawns the worker, since a fork would inherit the lake's lock and others' threads."""
     worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_worker)
     with _leaving_main_alone():
         worker.submit(int)  # The first task starts the process.
@@ -90,7 +90,7 @@ def _start_worker() -> ProcessPoolExecutor:
 
 @contextmanager
 def _leaving_main_alone() -> Iterator[None]:
-    """A process that is spawned inside this does not run the user's script again.
+    """Keeps a process that is spawned inside this from running the user's script again.
 
     That script may have no `__main__` guard. A main module whose spec has this name is skipped.
     """
@@ -104,7 +104,7 @@ def _leaving_main_alone() -> Iterator[None]:
 
 
 def _prepare_worker() -> None:
-    """It loads in a thread, so that a parent with nothing to judge need not wait for it to end."""
+    """Starts loading in a thread, so that a parent with nothing to judge need not wait."""
     os.environ.update(GX_ANALYTICS_ENABLED="false", OPENBLAS_NUM_THREADS="1")
     warnings.simplefilter("ignore")
     logging.disable()
@@ -126,7 +126,7 @@ def _load() -> None:
 
 
 def _end_with_parent() -> None:
-    """A parent that is killed cannot shut its executor down."""
+    """Ends this process when its parent ends, since a killed one cannot shut it down."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(0)

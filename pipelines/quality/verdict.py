@@ -43,7 +43,7 @@ class Verdict:
         return finding.check == EMPTY and not self.readings[EMPTY][""]
 
     def _is_final(self, finding: Finding) -> bool:
-        """No override gives an empty day something to publish, or lets a day lose its rows."""
+        """Whether no override lifts the finding: the day is empty, or would lose its rows."""
         return finding.check == LOSS or self._is_empty(finding)
 
     @property

@@ -21,7 +21,7 @@ _SAME_SHAPE = 0.15
 
 
 def volumes(day: Comparison) -> Iterator[Reading]:
-    """The readings of requests and sources, if the usual number of requests is enough."""
+    """Yields the readings of requests and sources, if the usual number of requests is enough."""
     hours = None if day.is_over else day.hours
     usual = day.baseline.usual(methodcaller("total", "requests", None, hours))
     if usual is None or usual.low < day.enough:
@@ -64,7 +64,7 @@ def _domains(day: Comparison, hours: int | None) -> Iterator[Reading]:
 def _lost_hours(
     day: Comparison, rows: Callable[[DayMetrics], Counts | None], excused: Counts, fewest: float
 ) -> int:
-    """The hours that have nearly no rows, in stretches that should have had at least `fewest`.
+    """Returns the nearly empty hours, in stretches that should have had `fewest` rows.
 
     `excused` has the share of each hour from which no row is expected.
     """
@@ -93,7 +93,7 @@ class _Source:
         self._source = day.config.sources[name]
 
     def readings(self, traffic: float) -> Iterator[Reading]:
-        """`traffic` is the share of the usual requests that came, which the source may follow."""
+        """Reads the source's volume. It may follow `traffic`, the share of the usual requests."""
         day, excused = self._day, self._excused(self._day.today)
         # The ledger has no hours, but it has rows with no time, and days of release 0.1.0.
         by_ledger = day.is_over and not excused
@@ -117,7 +117,7 @@ class _Source:
         yield "lost_hours", self._name, _lost_hours(day, self._by_hour, excused, fewest)
 
     def _excused(self, day: DayMetrics) -> Counts:
-        """The share of each hour that a log of a lesser action misses, and masks the labels of."""
+        """Returns the share of each hour whose labels a lesser action's log misses and masks."""
         main, action = self._day.main_action, self._source.action
         has_own = self._day.is_in_row or any(
             source.action == main for source in self._day.config.sources_of("actions").values()
@@ -131,13 +131,16 @@ class _Source:
         return {hour: min(share, 1) for hour, share in gaps.items()}
 
     def _by_hour(self, day: DayMetrics) -> Counts | None:
-        """The source's rows by hour, if known. An earlier day with gaps shows nothing usual."""
+        """Returns the source's rows by hour, if known.
+
+        An earlier day with gaps shows nothing usual.
+        """
         if not day.subjects("logged") or (day is not self._day.today and self._excused(day)):
             return None
         return day.counts("logged", self._name)
 
     def _rows_at_a_time(self, rows: float) -> float:
-        """The rows of one list come or stay away together, so chance counts them once."""
+        """Returns how many rows come or stay away together, as a list's do: chance counts one."""
         is_listed = self._source.role in ("exposures", "candidates")
         together = max(rows, self._day.today.total("shown") if is_listed else 0)
         return max(together / self._day.requests, 1)

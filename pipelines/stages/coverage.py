@@ -66,7 +66,10 @@ class Coverage:
         return pl.any_horizontal(stop > self.watermarks[action], *overlaps)
 
     def within(self, start: int, stop: int) -> "Coverage":
-        """The part that bears on a span of time. It stays the same while only the rest changes."""
+        """Returns the part that bears on a span of time.
+
+        It stays the same while only the rest changes.
+        """
         gaps = (
             gap._replace(start=max(gap.start, start), stop=min(gap.stop, stop))
             for gap in self.gaps
@@ -76,7 +79,7 @@ class Coverage:
         return Coverage(marks, tuple(gaps))
 
     def uncovered_hours(self, day: date, timezone: str, as_of: int) -> dict[str, dict[str, float]]:
-        """For each action with a gap on the day: the share of each hour that is in one."""
+        """Returns, for each action with a gap on the day, the share of each hour in one."""
         midnight, end = day_start(day, timezone), min(as_of, day_end(day, timezone))
         shares: dict[str, dict[str, float]] = defaultdict(dict)
         for gap in self.within(midnight, end).gaps:
@@ -88,7 +91,7 @@ class Coverage:
 
 
 def find_coverage(config: Config, logs: Mapping[str, Log], as_of: int) -> Coverage:
-    """An action is covered where all of its logs are. `logs` has every source that is no table."""
+    """Finds where each action is covered by all its logs. `logs` has every source but tables."""
     marks: dict[str, int] = {}
     stretches: dict[tuple[str, str | None], list[Stretch]] = defaultdict(list)
     for name, source in config.sources_of("actions").items():
@@ -113,7 +116,10 @@ def _actions_of(config: Config, source: Source) -> list[str]:
 
 
 def _shown(config: Config, logs: Mapping[str, Log], domain: str | None) -> Traffic:
-    """The traffic that a log of this domain answers. Requests stand in for rows with no time."""
+    """Returns the traffic that a log of this domain answers.
+
+    Requests stand in for rows with no time.
+    """
     return add_traffic(
         logs[name].traffic
         for name, source in config.sources_of("exposures", "requests").items()
@@ -129,7 +135,7 @@ def _are_timed(config: Config) -> bool:
 def _silences(
     config: Config, source: Source, acted: Traffic, shown: Traffic, filled: Collection[date]
 ) -> list[Stretch]:
-    """Where absent files explain a silence, it is just their days."""
+    """Returns a log's silences. One that absent files explain is just their days."""
     silent = silent_stretches(acted, shown, config.timezone)
     lost: list[Stretch] = []
     if all("{day}" in path for path in source.path):
@@ -143,7 +149,7 @@ def _silences(
 
 
 def _others(config: Config, logs: Mapping[str, Log], name: str, action: str) -> list[Traffic]:
-    """The traffic of this action in the other logs of the same domain."""
+    """Returns the traffic of this action in the other logs of the same domain."""
     domain = config.sources[name].domain
     found = (
         tuple(busy for busy in logs[other].traffic if busy.action == action)
@@ -156,7 +162,7 @@ def _others(config: Config, logs: Mapping[str, Log], name: str, action: str) -> 
 def _unless_handed_over(
     stretches: list[Stretch], source: Source, others: list[Traffic]
 ) -> Iterator[Stretch]:
-    """A log that takes over from another, or hands over to one, lacks nothing before or after."""
+    """Drops the gaps before a log takes over from another, or after it hands over to one."""
     for start, stop in stretches:
         took_over = start == -FOREVER and any(abs(t[-1].hour - stop // HOUR) <= 48 for t in others)
         handed_over = stop == FOREVER and any(abs(t[0].hour - start // HOUR) <= 48 for t in others)

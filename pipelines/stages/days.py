@@ -41,7 +41,7 @@ def day_of(moment: int, timezone: str) -> date:
 
 
 def days_of(times: pl.Series, timezone: str) -> pl.Series:
-    """The day of each time."""
+    """Returns the day of each time."""
     if times.null_count() == len(times):
         return times.cast(pl.Date).alias("day")
     first, last = (day_of(cast(int, bound), timezone) for bound in (times.min(), times.max()))
@@ -58,7 +58,7 @@ def days_between(first: date, last: date) -> list[date]:
 
 
 def describe_days(days: Iterable[date]) -> str:
-    """Such as `2026-03-01 to 2026-03-04, 2026-03-09`."""
+    """Writes days as ranges, such as `2026-03-01 to 2026-03-04, 2026-03-09`."""
     runs: list[list[date]] = []
     for day in sorted(days):
         if runs and runs[-1][-1] + timedelta(1) == day:
@@ -69,13 +69,13 @@ def describe_days(days: Iterable[date]) -> str:
 
 
 def total_window(config: Config, action: str) -> int:
-    """How long after an item is shown the action may still count, through any `after`."""
+    """Returns how long after an item is shown the action may still count, through any `after`."""
     declared = config.actions[action]
     return declared.window + (total_window(config, declared.after) if declared.after else 0)
 
 
 def label_reach(config: Config) -> int:
-    """How long after a day's end one of its labels may still be open."""
+    """Returns how long after a day's end one of its labels may still be open."""
     windows = (total_window(config, action) for action in config.actions)
     return config.units.max_span + max(*windows, config.features.derived.delay_horizon or 0)
 
@@ -93,7 +93,7 @@ def timeline_reach(config: Config) -> int:
 
 
 def margin_days(config: Config, day: date) -> tuple[date, date]:
-    """The first and last day with rows that can change this day's units or its ledger."""
+    """Returns the first and last day with rows that can change this day's units or its ledger."""
     units, zone = config.units, config.timezone
     longest = max(total_window(config, action) for action in config.actions)
     before = longest + NEAR_MISS + units.max_span + units.max_pause

@@ -12,7 +12,7 @@ from ctxunits.schemas.tables import ACTION, Reason
 
 
 def keep_unmatched(unmatched: pl.DataFrame, config: Config) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The unmatched actions that their source keeps as events, and the others set aside."""
+    """Parts the unmatched actions that their source keeps as events from those set aside."""
     domains = pl.Series([s.unmatched_domain for s in config.sources.values()], dtype=pl.String)
     unmatched = unmatched.with_columns(domain=domains.gather(unmatched["source"]))
     with_own_user = unmatched["user_hash"] == with_user_hash(unmatched)["user_hash"]
@@ -27,7 +27,7 @@ def keep_unmatched(unmatched: pl.DataFrame, config: Config) -> tuple[pl.DataFram
 
 
 def event_units(events: pl.DataFrame, config: Config) -> tuple[Units, pl.DataFrame]:
-    """A unit for each event, with its action as feedback; and the repeats, set aside."""
+    """Returns a unit for each event, with its action as feedback; and the repeats, set aside."""
     context = feature_columns(config, events, "context", "user")
     of_item = feature_columns(config, events, "item")
     what = mix(hashes(events["item_id"]), mix(hashes(events["domain"]), hashes(events["action"])))

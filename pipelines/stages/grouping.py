@@ -17,7 +17,7 @@ _SMALL_GROUP = 48
 
 
 def ints(values: pl.Series | NDArray[Any], missing: int = 0) -> Ints:
-    """A read-only int64 array. Kernels take only these, so each is compiled once."""
+    """Returns a read-only int64 array. Kernels take only these, so each is compiled once."""
     if isinstance(values, pl.Series):
         values = values.cast(pl.Int64)
         values = (values.fill_null(missing) if values.has_nulls() else values).to_numpy()
@@ -27,13 +27,13 @@ def ints(values: pl.Series | NDArray[Any], missing: int = 0) -> Ints:
 
 
 def hashes(values: pl.Series) -> Ints:
-    """Keys that compare values within this process, and are never stored. A null gives 0."""
+    """Returns keys that compare values in this process and are never stored. A null gives 0."""
     keys = values.hash().to_numpy().view(np.int64)
     return ints(keys * values.is_not_null().to_numpy() if values.has_nulls() else keys)
 
 
 def mix(first: Ints, second: Ints) -> Ints:
-    """One key that stands for two."""
+    """Returns one key that stands for two."""
     return first * np.int64(0x2545F4914F6CDD1D) + second
 
 
@@ -43,7 +43,7 @@ def group_ids(first: Ints, second: Ints | None = None) -> Ints:
 
 
 def ranks_of(keys: Ints, values: pl.Series | None = None) -> Ints:
-    """Small integers that sort as the keys do, or as the values that they are hashes of."""
+    """Returns small integers that sort as the keys do, or as the values that they are hashes of."""
     groups = group_ids(keys)
     sample = np.empty(groups.max(initial=-1) + 1, np.int64)
     sample[groups] = np.arange(len(groups))
@@ -54,18 +54,18 @@ def ranks_of(keys: Ints, values: pl.Series | None = None) -> Ints:
 
 
 def offsets_of(groups: Ints, count: int) -> Ints:
-    """Where each of `count` groups starts once the rows are in order of group, and the end."""
+    """Returns where each of `count` groups starts in rows ordered by group, and the end."""
     return ints(np.concatenate([[0], np.bincount(groups, minlength=count).cumsum()]))
 
 
 def order_by(groups: Ints, *keys: Ints) -> Ints:
-    """The stable order of rows by group number, then by up to three keys."""
+    """Returns the stable order of rows by group number, then by up to three keys."""
     first, second, third = (ints(key) for key in (*keys, groups, groups, groups)[:3])
     return ints(_order_by(ints(groups), offsets_of(groups, 0), first, second, third))
 
 
 def run_starts(*keys: Ints) -> Mask:
-    """True for each row that differs in some key from the row before it."""
+    """Marks each row that differs in some key from the row before it."""
     starts = np.zeros(len(keys[0]), np.bool_)
     starts[:1] = True
     for key in keys:
@@ -74,7 +74,7 @@ def run_starts(*keys: Ints) -> Mask:
 
 
 def tied_places(starts: Mask) -> Ints:
-    """The rows in runs of more than one."""
+    """Returns the rows in runs of more than one."""
     return np.flatnonzero(~starts | ~np.append(starts[1:], True)[: len(starts)])
 
 
@@ -91,7 +91,7 @@ def break_ties(order: Ints, starts: Mask, rows: pl.DataFrame, by: Sequence[pl.Ex
 
 
 def as_text(rows: pl.DataFrame, columns: Sequence[str]) -> list[pl.Expr]:
-    """Sort keys under which the least mapped values as text come first, and missing ones last."""
+    """Returns sort keys that put the least values as text first, and missing ones last."""
     keys = []
     for name in (name for name in columns if name in rows.columns):
         column = pl.col(name)
@@ -104,7 +104,7 @@ def as_text(rows: pl.DataFrame, columns: Sequence[str]) -> list[pl.Expr]:
 
 
 def take(frame: pl.DataFrame, rows: Ints) -> pl.DataFrame:
-    """`frame[rows]`, which takes fifteen times as long if the frame is in several chunks."""
+    """Returns `frame[rows]`, in a fifteenth of the time if the frame is in several chunks."""
     return frame.rechunk()[pl.Series(rows.astype(np.uint32))]
 
 
@@ -134,7 +134,7 @@ def _group_ids(first: Ints, second: Ints) -> Ints:
 
 @numba.njit(inline="always")
 def _slot(table: NDArray[np.int32], keys: Ints, one: int, other: int) -> int:
-    """Where in the table this pair's group is, or belongs."""
+    """Returns where in the table this pair's group is, or belongs."""
     slot = ((one * 0x2545F4914F6CDD1D + other) * 0x5851F42D4C957F2D >> 31) & (len(table) - 1)
     while table[slot] >= 0 and (keys[table[slot], 0] != one or keys[table[slot], 1] != other):
         slot = (slot + 1) & (len(table) - 1)

@@ -36,7 +36,7 @@ def mask_open_labels(units: Units, config: Config, coverage: Coverage) -> Units:
 
 
 def time_outcomes(units: Units, config: Config) -> Units:
-    """An outcome feature is known when its source says, or else once the main window closes."""
+    """Adds when each outcome is known: as its source says, or once the main window closes."""
     items = units.items
     known = outcome_time(items, total_window(config, config.action_names[0]))
     outcomes = (name for name, feature in config.features.item.items() if feature.outcome)
@@ -71,7 +71,7 @@ def measure_delays(units: Units, acted: pl.DataFrame, config: Config, coverage: 
 
 
 def _domains(units: Units, coverage: Coverage) -> pl.Expr:
-    """Each item's domain, if any gap is of one domain alone."""
+    """Returns each item's domain, if any gap is of one domain alone."""
     if not any(gap.domain for gap in coverage.gaps):
         return pl.lit(None, pl.String)
     return pl.lit(units.units["domain"].gather(units.unit_of("items")))

@@ -78,7 +78,7 @@ class Ledger:
         return pl.DataFrame(rows, ENTRIES, orient="row")
 
     def _tally(self, keys: pl.Series, sources: pl.Series) -> Iterator[tuple[int, str, int]]:
-        """How many rows each key has from each source."""
+        """Yields how many rows each key has from each source."""
         names, least = list(self._origins.config.sources), cast(int, keys.min() or 0)
         counts = np.bincount((keys.to_numpy() - least) * len(names) + sources.to_numpy())
         for cell in np.flatnonzero(counts).tolist():
@@ -86,5 +86,5 @@ class Ledger:
 
 
 def list_rejected(rejected: pl.DataFrame, origins: Origins) -> pl.DataFrame:
-    """`REJECTED`, with each row's `day`."""
+    """Returns the rows in the schema `REJECTED`, with each one's `day`."""
     return origins.named(rejected).select(*REJECTED.names, day=origins.day(rejected))

@@ -52,7 +52,7 @@ def with_foreign(listed: Spool, actions: Spool, config: Config) -> Iterator[pl.D
 
 
 def foreign_requests(config: Config, most: int, _: int, heads: Iterable[Rows]) -> Ints | None:
-    """By user: returns the keys of such actions' requests, or None for more than `most`."""
+    """Returns the keys of such actions' requests in a bucket of users, or None past `most`."""
     keys = np.empty(0, np.int64)
     with spooled(heads) as rows:
         for actions in _judged(rows["listed"], rows["actions"], config):

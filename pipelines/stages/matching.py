@@ -54,7 +54,7 @@ def match_actions(units: Units, actions: pl.DataFrame, config: Config) -> Matche
 
 
 def showings(units: Units, rows: Ints) -> pl.DataFrame:
-    """Every showing of these items: its `time`, the item's `row`, and the ids of its `unit`."""
+    """Returns each showing of these items: its `time`, item's `row` and `unit` with its ids."""
     times = pl.DataFrame({"row": rows, "time": units.items["time"].gather(rows)})
     if AGAIN in units.items.columns:
         again = times_of(units.items.select(AGAIN)[rows], AGAIN)
@@ -70,7 +70,7 @@ def _described(units: Units, times: pl.DataFrame) -> pl.DataFrame:
 
 
 def _sieve(items: pl.DataFrame, actions: pl.DataFrame) -> Ints:
-    """The items that some action might answer. Most are never acted on, and need no sorting."""
+    """Returns the items that some action might answer, so that the rest need no sorting."""
     size = min(_LARGEST_SIEVE, 2 ** (64 * len(actions)).bit_length())
 
     def slots(rows: pl.DataFrame) -> Ints:
@@ -84,7 +84,7 @@ def _sieve(items: pl.DataFrame, actions: pl.DataFrame) -> Ints:
 def _match(
     rows: pl.DataFrame, actions: pl.DataFrame, window: int, config: Config
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The matched actions, by item and then by when they became known; and the others."""
+    """Returns the matched actions, by item and then by when they became known; and the others."""
     rules, other_user = config.matching, pl.col("other_user").fill_null(False)
     seekers = actions.with_columns(pl.when(~other_user).then("user_id"))
     found = search(rows, seekers, by_request=False, window=window, early=rules.early_action)

@@ -63,7 +63,7 @@ def shared_arrays(units: pa.Table) -> Iterator[tuple[pa.DictionaryArray, Ints]]:
 
 
 def nest(units: Units, config: Config, schema: pa.Schema | None = None) -> pa.Table:
-    """The units in this schema, or that of the table. A column that no source gave is null."""
+    """Returns the units in this schema, or the table's. A column that no source gave is null."""
     schema = schema or table_schema(config)
     columns = {}
     for field in schema:
@@ -78,7 +78,7 @@ def nest(units: Units, config: Config, schema: pa.Schema | None = None) -> pa.Ta
 
 
 def conform(stored: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Units that were written with other features or actions, or read in part, in this schema."""
+    """Fits to this schema units that were written with other columns, or read in part."""
     if stored.schema == schema:
         return stored
     columns = {name: whole(stored[name]) for name in stored.column_names}
@@ -99,7 +99,7 @@ def whole(column: pa.ChunkedArray) -> pa.Array:
 
 
 def lengths_of(lists: pa.Array | pa.ChunkedArray) -> Ints:
-    """A null list is empty."""
+    """Returns each list's length. A null list is empty."""
     if lists.type == SHARED:
         lengths = pc.binary_length(lists.dictionary).take(lists.indices)
         return np.asarray(lengths.fill_null(0), np.int64) // 4

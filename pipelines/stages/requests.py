@@ -72,7 +72,7 @@ def _distinct(requests: Spool, rejected: Spool, config: Config) -> Iterator[pl.D
 def _find_requests(
     requests: pl.DataFrame, listed: pl.DataFrame, config: Config
 ) -> tuple[Matches, Mask]:
-    """Each row's request, and which requests were stamped too late for a row of theirs.
+    """Returns each row's request, and which requests were stamped too late for a row of theirs.
 
     A request gives nothing to a row before it, or the row would stand in a history with what was
     logged only later. Where either has no time, the first request of the id is taken.

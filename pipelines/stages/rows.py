@@ -67,7 +67,7 @@ class Rows:
     def of_source(
         cls, config: Config, source: str, file: int, rows: pl.DataFrame, rejected: pl.DataFrame
     ) -> Self:
-        """What the reader made of one piece of a log."""
+        """Sorts what the reader made of one piece of a log into rows by kind."""
         role = config.sources[source].role
         part: str = "listed" if role in ("exposures", "candidates") else role
         origin = {"source": list(config.sources).index(source), "file": file}
@@ -94,7 +94,7 @@ class Rows:
         return sum(map(size_of, self.parts.values()))
 
     def rejecting(self, *rejected: pl.DataFrame, **parts: pl.DataFrame) -> Self:
-        """These rows with some parts replaced, and more set aside."""
+        """Returns these rows with some parts replaced, and more set aside."""
         return replace(self, rejected=stack([self.rejected, *rejected]), **parts)
 
 
@@ -104,7 +104,7 @@ def size_of(frame: pl.DataFrame) -> int:
 
 
 def keys_of(rows: pl.DataFrame, key: Key) -> Ints:
-    """The hash that decides each row's bucket. A row with no request id goes by its user."""
+    """Returns the hash that decides each row's bucket. With no request id, it is the user's."""
     if key == "user":
         return ints(rows["user_hash"])
     named = rows["request_id"].is_not_null().to_numpy()
@@ -112,12 +112,12 @@ def keys_of(rows: pl.DataFrame, key: Key) -> Ints:
 
 
 def stack(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    """The frames one below another. A column that some lack is null there."""
+    """Returns the frames one below another. A column that some lack is null there."""
     return pl.concat([frame for frame in frames if len(frame)] or frames[:1], how="diagonal")
 
 
 def set_aside(rows: pl.DataFrame, reason: Reason | pl.Expr) -> pl.DataFrame:
-    """These rows as rejected rows."""
+    """Returns these rows as rejected rows."""
     if rows.is_empty():
         return _empty("rejected")
     because = pl.lit(reason.value) if isinstance(reason, Reason) else reason
@@ -142,13 +142,13 @@ def bucket_of(keys: Ints, buckets: int) -> Ints:
 
 
 def hash_range(bucket: int, buckets: int) -> tuple[int, int]:
-    """The least and the greatest hash of a bucket."""
+    """Returns the least and the greatest hash of a bucket."""
     start, stop = ((-(-index * 2**32 // buckets) - 2**31) << 32 for index in (bucket, bucket + 1))
     return start, stop - 1
 
 
 def _hash(ids: pl.Series) -> Ints:
-    """A list's rows repeat its ids, so each run of them is hashed once."""
+    """Hashes the ids, each run of them once, since a list's rows repeat its ids."""
     if len(ids) < WORTH_RUNS:
         return hash_ids(ids.to_arrow())
     starts = np.append(0, np.flatnonzero(ids.ne_missing(ids.shift()).to_numpy()[1:]) + 1)
@@ -156,6 +156,6 @@ def _hash(ids: pl.Series) -> Ints:
 
 
 def _fill(rows: pl.DataFrame, part: str, **constants: int) -> pl.DataFrame:
-    """With each of the part's columns that they lack, as one of these constants or else null."""
+    """Adds each of the part's columns that the rows lack, as a constant of these or null."""
     absent = {name: kind for name, kind in _PART_COLUMNS[part].items() if name not in rows.columns}
     return rows.with_columns(pl.lit(constants.get(n), kind).alias(n) for n, kind in absent.items())

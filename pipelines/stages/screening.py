@@ -33,7 +33,7 @@ def drop_forgotten(rows: Rows, user_hashes: Collection[int], parts: Sequence[str
 
 
 def claim_for_forgotten(rows: Mapping[str, Spool], user_hashes: Collection[int]) -> Iterator[Rows]:
-    """By request: keys to a forgotten user the rows with no user under a request that is theirs."""
+    """Keys to a forgotten user the rows that name no user under a request of theirs."""
     only = pl.col("user_hash").is_in(list(user_hashes))
     merged = (pl.first("user_hash"), pl.col("only").all())
     named = (

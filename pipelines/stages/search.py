@@ -81,7 +81,7 @@ def matched_rows(rows: pl.DataFrame, found: Matches) -> pl.DataFrame:
 
 @numba.njit(cache=True, nogil=True)
 def any_between(times: Ints, offsets: Ints, groups: Ints, first: Ints, last: Ints) -> Mask:
-    """For each seeker, whether its group has a time from `first` to `last`.
+    """Marks each seeker whose group has a time from `first` to `last`.
 
     `offsets` cuts `times` into groups, each in order.
     """
@@ -115,7 +115,7 @@ def _search(
     window: int,
     early: int,
 ) -> tuple[Ints, Ints, Mask, Mask]:
-    """The seekers follow the rows in every array but `order`, which sorts the rows."""
+    """Finds each seeker's match. Seekers follow the rows in every array but `order`."""
     count = len(groups) - len(order)
     tiers = np.zeros(count, np.int64)
     found = np.full(count, -1, np.int64)

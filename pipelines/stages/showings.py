@@ -17,7 +17,7 @@ LABELLED_AT = "labelled_at"
 def join_showings(
     items: pl.DataFrame, repeats: pl.DataFrame, places: Ints, config: Config
 ) -> pl.DataFrame:
-    """The items with what all their rows say. `places` has the item that each repeat repeats.
+    """Adds to the items what all their rows say. `places` has the item of each repeat.
 
     | item  | time  | click |    | item  | time  | shown_again | action_click     |
     | ----- | ----- | ----- |    | ----- | ----- | ----------- | ---------------- |
@@ -49,7 +49,7 @@ def join_showings(
 
 
 def outcome_time(items: pl.DataFrame, window: int) -> pl.Expr:
-    """When what a row says of its own outcome becomes known."""
+    """Returns when what a row says of its own outcome becomes known."""
     closes = pl.col("time") + window
     if "outcome_time" not in items.columns:
         return closes
@@ -57,7 +57,7 @@ def outcome_time(items: pl.DataFrame, window: int) -> pl.Expr:
 
 
 def times_of(items: pl.DataFrame, column: str) -> pl.DataFrame:
-    """A column of lists of times, as a `row` and a `time` for each entry."""
+    """Returns a column of lists of times, as a `row` and a `time` for each entry."""
     if column not in items.columns:
         return pl.DataFrame(schema={"row": pl.Int64, "time": pl.Int64})
     rows = items[column].is_not_null().arg_true().cast(pl.Int64)
@@ -65,7 +65,7 @@ def times_of(items: pl.DataFrame, column: str) -> pl.DataFrame:
 
 
 def with_times(items: pl.DataFrame, column: str, *more: pl.DataFrame) -> pl.DataFrame:
-    """The items with more entries in a column of lists of times, which stay distinct and sorted."""
+    """Adds entries to a column of lists of times, which stay distinct and sorted."""
     entries = pl.concat(part.select("row", "time") for part in (times_of(items, column), *more))
     lists = entries.unique().sort("row", "time").group_by("row", maintain_order=True).agg("time")
     places = pl.repeat(None, len(items), dtype=pl.UInt32, eager=True)
@@ -74,7 +74,7 @@ def with_times(items: pl.DataFrame, column: str, *more: pl.DataFrame) -> pl.Data
 
 
 def _told(rows: pl.DataFrame, config: Config) -> list[pl.Expr]:
-    """What each row says of its labels, each known from the row's own time."""
+    """Returns what each row says of its labels, each known from the row's own time."""
     sources, told = list(config.sources.values()), []
     for action in config.actions:
         if LABEL + action in rows.columns:

@@ -58,7 +58,7 @@ class _Grid:
 
 
 def silent_stretches(acted: Traffic, shown: Traffic, timezone: str) -> list[Stretch]:
-    """The silences of a log. One that reaches an end of all traffic goes on for ever from there."""
+    """Finds a log's silences. One that reaches an end of all traffic goes on for ever."""
     if not acted or not shown:
         return []
     days = np.unique([busy.hour // 24 for busy in (*acted, *shown)])
@@ -85,7 +85,7 @@ def silent_stretches(acted: Traffic, shown: Traffic, timezone: str) -> list[Stre
 def days_with_no_file(
     acted: Traffic, shown: Traffic, filled: Collection[date], timezone: str
 ) -> list[Stretch]:
-    """The days that should have had rows, where only the `filled` ones have a file with any."""
+    """Returns the days that should have had rows, but are not among the `filled` ones."""
     rows, exposures = (_rows_by_day(traffic, timezone) for traffic in (acted, shown))
     if not filled:
         return []
@@ -107,7 +107,7 @@ def days_with_no_file(
 
 
 def without_weekly(stretches: list[Stretch]) -> list[Stretch]:
-    """The stretches but for those that come week after week, as when an office is closed."""
+    """Drops the stretches that come week after week, as when an office is closed."""
 
     def repeats(start: int, stop: int) -> Iterator[bool]:
         for shift in (-2 * _WEEK, -_WEEK, _WEEK, 2 * _WEEK):
@@ -120,7 +120,10 @@ def without_weekly(stretches: list[Stretch]) -> list[Stretch]:
 
 
 def last_before_strays(acted: Traffic, timezone: str) -> int:
-    """The time at which a log broke off, if only a few stray rows follow. Otherwise `FOREVER`."""
+    """Returns the time at which a log broke off, if only a few stray rows follow.
+
+    Otherwise `FOREVER`.
+    """
     if not acted:
         return FOREVER
     days = np.unique([busy.hour // 24 for busy in acted])[-_USUAL_DAYS - _FEW_MINUTES :]
@@ -135,7 +138,7 @@ def last_before_strays(acted: Traffic, timezone: str) -> int:
 
 
 def _evidence(log: _Grid, exposures: _Grid) -> Floats:
-    """What each minute would say for a silence, if it had no row."""
+    """Returns what each minute would say for a silence, if it had no row."""
     answered = (log.minutes & exposures.minutes).sum(axis=2)
     open_minutes = exposures.minutes.sum(axis=2)
     first, stop = _usual_days(answered.sum(axis=1))
@@ -154,7 +157,10 @@ def _evidence(log: _Grid, exposures: _Grid) -> Floats:
 
 
 def _usual_days(minutes: Ints) -> tuple[Ints, Ints]:
-    """The range of days that shows each day what is usual. Only a log's first days look ahead."""
+    """Returns the range of days that shows each day what is usual.
+
+    Only a log's first days look ahead.
+    """
     sums = np.append(0, minutes.cumsum())
     enough = max(_USUAL_DAYS, int(sums.searchsorted(_USUAL_MINUTES)))
     stop = np.arange(1, len(sums)).clip(enough).clip(max=len(minutes))
@@ -173,7 +179,7 @@ def _rows_by_day(traffic: Traffic, timezone: str) -> dict[date, int]:
 
 @numba.njit(cache=True, nogil=True)
 def _most_likely_down(evidence: Floats, price: float) -> Mask:
-    """The minutes of the stretches whose evidence, less a price for each, is greatest."""
+    """Returns the minutes of the stretches whose evidence, less a price for each, is greatest."""
     lead = np.empty(len(evidence))  # Of the best reading that is down then, over the best up.
     score = -price
     for minute in range(len(evidence)):

@@ -30,12 +30,15 @@ Traffic = tuple[BusyHour, ...]
 
 
 def hour_start(hour: int, timezone: str) -> int:
-    """The time at which an hour starts. Hours count from 1970, in step with the zone's own."""
+    """Returns the time at which an hour starts.
+
+    Hours count from 1970, in step with the zone's own.
+    """
     return hour * HOUR + day_start(date(2026, 1, 1), timezone) % HOUR
 
 
 def traffic_of(rows: pl.DataFrame, config: Config, source: str) -> Traffic:
-    """The hours of a source's canonical rows. Those with no time are left out."""
+    """Returns the hours of a source's canonical rows. Those with no time are left out."""
     minute = ((pl.col("time") - hour_start(0, config.timezone)) // MINUTE).alias("minute")
     if config.sources[source].role == "actions":
         counted = rows.select(minute, "action", rows=1)
@@ -54,7 +57,7 @@ def traffic_of(rows: pl.DataFrame, config: Config, source: str) -> Traffic:
 
 
 def rows_by_hour(traffic: Traffic, day: date, timezone: str) -> dict[str, float]:
-    """The rows in each hour of a day, by the number of hours since its midnight."""
+    """Returns the rows in each hour of a day, by the number of hours since its midnight."""
     edges = day_start(day, timezone), day_end(day, timezone)
     first, stop = ((edge - hour_start(0, timezone)) // HOUR for edge in edges)
     rows: dict[str, float] = defaultdict(float)
@@ -65,7 +68,7 @@ def rows_by_hour(traffic: Traffic, day: date, timezone: str) -> dict[str, float]
 
 
 def add_traffic(parts: Iterable[Traffic]) -> Traffic:
-    """The traffic of several batches or files together."""
+    """Returns the traffic of several batches or files together."""
     total: dict[tuple[int, str], BusyHour] = {}
     for busy in (busy for part in parts for busy in part):
         if other := total.get(key := (busy.hour, busy.action or "")):

@@ -56,7 +56,7 @@ class Units:
         )
 
     def unit_of(self, rows: str) -> Ints:
-        """The unit of each row of `items` or of `candidates`."""
+        """Returns the unit of each row of `items` or of `candidates`."""
         return np.repeat(np.arange(len(self.units)), ints(self.units[rows]))
 
     def take(self, order: Ints) -> Self:
@@ -69,14 +69,14 @@ class Units:
 
 
 def feature_columns(config: Config, rows: pl.DataFrame, *scopes: Scope) -> list[str]:
-    """The columns of `rows` that hold features of these scopes, as they are declared."""
+    """Returns the columns of `rows` that hold features of these scopes, as they are declared."""
     names = (name for scope in scopes for name in config.features.of(scope))
     columns = (prefix + name for name in names for prefix in (FEATURE, WEIGHTS))
     return [column for column in columns if column in rows.columns]
 
 
 def form_units(listed: pl.DataFrame, config: Config) -> tuple[Units, pl.DataFrame]:
-    """The units of these rows, and the rows that are set aside.
+    """Returns the units of these rows, and the rows that are set aside.
 
     | request | item  | time  | position |    | unit | items                        |
     | ------- | ----- | ----- | -------- |    | ---- | ---------------------------- |
@@ -111,7 +111,7 @@ def form_units(listed: pl.DataFrame, config: Config) -> tuple[Units, pl.DataFram
     kept &= has_shown
 
     def arranged(chosen: Mask) -> tuple[Ints, Ints]:
-        """These rows by unit, position, time and id, and how many each unit has."""
+        """Returns these rows by unit, position, time and id, and how many each unit has."""
         rows, starts = _by_position(order, chosen, unit, position, time)
         if len(tied := tied_places(starts)):
             ranks = ranks_of(item[rows[tied]], listed["item_id"][rows[tied]])
@@ -140,7 +140,7 @@ def form_units(listed: pl.DataFrame, config: Config) -> tuple[Units, pl.DataFram
 def _settle_repeats(
     listed: pl.DataFrame, config: Config, first: Ints, time: Ints, position: Ints
 ) -> Mask:
-    """Which rows count. Of repeats at one time and position, that with the least values does."""
+    """Marks the rows that count. Of repeats at one time and position, the least does."""
     kept: Mask = first == np.arange(len(first))
     repeats = np.flatnonzero(~kept & (first >= 0))
     earlier = first[repeats]
@@ -156,7 +156,7 @@ def _settle_repeats(
 def _settle_context(
     listed: pl.DataFrame, config: Config, unit: Ints, leads: Ints, time: Ints
 ) -> Ints:
-    """The row that gives each unit its context: of its earliest, that with the least values."""
+    """Returns the row that gives each unit its context: the least of its earliest."""
     context = feature_columns(config, listed, "context", "user")
     if not context:
         return leads
@@ -170,7 +170,7 @@ def _settle_context(
 
 
 def least_of(frame: pl.DataFrame, rows: Ints, groups: Ints, columns: Sequence[str]) -> Ints:
-    """From each group of these rows, the one whose values are least as text."""
+    """Returns from each group of these rows the one whose values are least as text."""
     if len(rows) == 0:
         return rows
     order = np.argsort(groups)
@@ -182,7 +182,7 @@ def least_of(frame: pl.DataFrame, rows: Ints, groups: Ints, columns: Sequence[st
 def _walk(
     order: Ints, bounds: Ints, time: Ints, item: Ints, max_pause: int, max_span: int
 ) -> tuple[Ints, Ints, Ints]:
-    """Each row's unit, the first row of its item there (-1 past the span), and units' firsts.
+    """Returns each row's unit, its item's first row there (-1 past the span), and units' firsts.
 
     `bounds` cuts `order` into requests, and `item` is a hash.
     """

@@ -50,7 +50,7 @@ def resolve_users(rows: Rows, config: Config, forgotten: Collection[int] = ()) -
 
 
 def rate_pieces(pieces: Iterable[Rows], config: Config) -> Iterator[Rows]:
-    """By user: notes in `tier` how well each action fits its user's rows with no request id.
+    """Notes in `tier` how well each action fits its user's rows with no request id.
 
     `resolve_pieces` cannot see those rows, yet they may rival an anonymous request for an action.
     """
@@ -68,7 +68,7 @@ def rate_pieces(pieces: Iterable[Rows], config: Config) -> Iterator[Rows]:
 def resolve_pieces(
     pieces: Iterable[Rows], config: Config, forgotten: Collection[int] = ()
 ) -> Iterator[Rows]:
-    """By request: completes rows from their request's row, and keys each action by its match."""
+    """Completes rows from their request's row, and keys each action by its match."""
     with spooled(pieces) as rows:
         for source, name in enumerate(config.sources):
             if config.sources[name].role == "requests":
@@ -149,7 +149,7 @@ def _marks_pauses(listed: pl.DataFrame, pause: int) -> Mask:
 
 
 def _lists_of(rows: pl.DataFrame) -> Ints:
-    """A key that the rows of one user, domain and request id share."""
+    """Returns a key that the rows of one user, domain and request id share."""
     return mix(mix(ints(rows["user_hash"]), hashes(rows["domain"])), hashes(rows["request_id"]))
 
 
@@ -173,7 +173,7 @@ def _meetings(
 def _searches(
     shown: pl.DataFrame, actions: pl.DataFrame, config: Config, *, by_request: bool
 ) -> list[tuple[pl.DataFrame, Matches]]:
-    """Each kind of action with its matches, in a window that spans any that it runs from."""
+    """Returns each kind of action with its matches, in a window that spans any before it."""
     early = config.matching.early_action
     searches = []
     for (name,), alike in actions.group_by("action"):

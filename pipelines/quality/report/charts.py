@@ -41,7 +41,7 @@ class Chart:
         return f"{100 * value:.3g}%" if self.percent else f"{value:,.0f}"
 
     def _ticks(self) -> list[float]:
-        """From zero, in round steps, to the first at or above the tallest mark."""
+        """Returns round steps from zero to the first at or above the tallest mark."""
         combine = sum if self.kind == "bars" else max
         columns = zip(*self.series.values(), strict=True)
         tallest = max(combine([value or 0.0 for value in column]) for column in columns)
@@ -66,7 +66,7 @@ class Chart:
             yield round(self._x(index), 1), self.labels[index]
 
     def marks(self) -> Iterator[list[Mark]]:
-        """Each series' marks."""
+        """Yields each series' marks."""
         scale = (self.BOTTOM - self.TOP) / self._ticks()[-1]
         bars = self.kind == "bars"
         width = min(0.8 * (self.RIGHT - self.LEFT) / len(self.labels), 48) if bars else 0

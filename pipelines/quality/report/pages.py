@@ -35,7 +35,7 @@ def day_page(
     history_lengths: Sequence[int],
     rejected: Sequence[Mapping[str, Any]],
 ) -> str:
-    """`history_lengths` counts the day's published examples by their number of history units."""
+    """Renders a day's report. `history_lengths` counts its examples by their history units."""
     metrics, action = day.metrics, config.action_names[0]
     used = {entry for rows in metrics.ledger.values() for entry in rows}
     charts = [
@@ -60,7 +60,7 @@ def day_page(
 
 
 def index_page(days: Sequence[JudgedDay], config: Config) -> str:
-    """`days` are in order."""
+    """Renders the page that lists all `days`, which are in order."""
     labels = [f"{day.metrics.day:%m-%d}" for day in days]
     names = _largest_domains(day.metrics for day in days)
 
@@ -117,7 +117,7 @@ def _rate(acted: float, shown: float) -> float | None:
 
 
 def _largest_domains(days: Iterable[DayMetrics]) -> dict[str, list[str]]:
-    """Each series' name and domains: the largest stand alone, and the rest share one."""
+    """Returns each series' name and domains: the largest stand alone, and the rest share one."""
     sizes = added(
         {name: day.total("requests", name) for name in day.subjects("requests")} for day in days
     )
@@ -136,7 +136,7 @@ def _domain_counts(metrics: DayMetrics, metric: str) -> dict[str, Counts]:
 
 
 def _keys(series: Mapping[str, Counts], at_least: Iterable[int] = ()) -> list[str]:
-    """Every whole number from the least key to the greatest."""
+    """Returns every whole number from the least key to the greatest."""
     used = [*at_least, *(int(key) for counts in series.values() for key in counts)]
     return [str(key) for key in range(min(used, default=0), max(used, default=-1) + 1)]
 
