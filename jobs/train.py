@@ -64,8 +64,8 @@ def retrain(
     DAY is the newest mature day. Neither run has trained or validated on it, so both are measured
     there. Returns what it writes to `comparison.json`, or None if there is nothing new to learn.
     """
-    actions = replace(config.training, **changes).actions
-    split = split_lake(config.output, split_rule(config), actions=actions)
+    training = replace(config.training, **changes)
+    split = split_lake(config.output, split_rule(config), training=training)
     day = split.test.days[-1]
     finished = sorted(file.parent for file in Path(runs).glob("*/comparison.json"))
     earlier = finished[-1] if finished else None

@@ -5,7 +5,7 @@ items, its context tokens and its user token. Arrays are NumPy's in the gather a
 the loader.
 
 Shapes: E examples, U units, I items of all units, C candidates (the items of target units),
-A actions.
+A actions, O numeric outcomes.
 """
 
 from collections.abc import Callable
@@ -55,6 +55,7 @@ class Labels(Generic[Array]):
     actions: Array  # bool [C, A]
     actions_known: Array  # bool [C, A]: true if shown and the action's window has closed
     delays: Array  # float32 [C]: seconds to the user's next action; NaN if none or not yet known
+    outcomes: Array | None = None  # float32 [C, O]: the schema's `numeric_outcomes`, if it has any
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,11 @@ class FeatureSchema:
         return tuple(feature for feature in self.features if feature.scope == scope)
 
     @property
+    def numeric_outcomes(self) -> tuple[Feature, ...]:
+        """The outcomes that a batch also holds as labels of its candidates."""
+        return tuple(f for f in self.features if f.outcome and f.kind == "numeric")
+
+    @property
     def context_tokens(self) -> tuple[str, ...]:
         return tuple(sorted({feature.token for feature in self.of("context")}))
 

@@ -74,7 +74,8 @@ class Training:
         """The actions whose labels the model needs. None stands for the config's first."""
         heads = self.options.get("heads")
         chosen = heads if isinstance(heads, dict) else {}
-        return (chosen.get("action"), *filter(None, [chosen.get("given")]))
+        predicted = _names(chosen.get("actions")) or _names(chosen.get("action"))
+        return tuple(dict.fromkeys([*(predicted or [None]), *_names(chosen.get("given"))]))
 
     def __post_init__(self) -> None:
         for name in _POSITIVE:
@@ -87,6 +88,16 @@ class Training:
             raise OptionError(f"ema: must be 0 or more and below 1, not {self.ema}")
         if self.optimizer not in ("adamw", "muon"):
             raise OptionError(f"optimizer: must be adamw or muon, not {self.optimizer}")
+
+
+def _names(option: object) -> list[str]:
+    """The names in an option that is one, a list of them or a mapping to them.
+
+    Anything else is the network's to refuse.
+    """
+    values = list(option.values()) if isinstance(option, dict) else option
+    listed = values if isinstance(values, list | tuple) else [values]
+    return [name for name in listed if isinstance(name, str)]
 
 
 _POSITIVE = (

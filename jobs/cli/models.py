@@ -163,7 +163,7 @@ def _print_table(reports: dict[str, dict[str, Any]]) -> None:
     headings = (Column(heading, justify="right") for heading in ("rows", *HEADINGS.values()))
     table = Table("", *headings, box=None, pad_edge=False)
     for name, report in reports.items():
-        table.add_row(name, f"{report['rows']:,}", *(figure(report[key]) for key in HEADINGS))
+        table.add_row(name, f"{report['rows']:,}", *(figure(report.get(key)) for key in HEADINGS))
     Console(markup=False, emoji=False).print(table)
 
 

@@ -90,7 +90,7 @@ def _run_quietly(entry: Entry, folder: Path) -> Trial:
 
 def _run_trial(entry: Entry, folder: Path) -> Trial:
     file = folder / "trial.json"
-    split = split_lake(entry.lake, entry.split, entry.days, entry.training.actions)
+    split = split_lake(entry.lake, entry.split, entry.days, entry.training)
     asked = json.loads(json.dumps({"training": asdict(entry.training), "data": asdict(split)}))
     with suppress(DamagedError):  # The run's checkpoints can give a lost result again.
         stored = read_json(file)
@@ -116,7 +116,7 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
     seconds = sum(speed["seconds"] for speed in metrics["speed"])
     tokens = sum(speed["seconds"] * speed["tokens_per_second"] for speed in metrics["speed"])
     valid, test = (
-        {name: metrics[part][name] for name in (*HEADINGS, "rows", "positives")}
+        {name: metrics[part].get(name) for name in (*HEADINGS, "rows", "positives")}
         for part in ("valid", "test")
     )
     trial = Trial(

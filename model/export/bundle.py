@@ -16,7 +16,8 @@ from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import FeatureSchema
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Since format 2 a bundle names its actions, and has an output for each."""
 METADATA_KEY = "ctxunits"
 
 
@@ -25,6 +26,8 @@ class Bundle:
 
     def __init__(self, path: str, description: dict[str, Any]) -> None:
         self.schema = FeatureSchema.from_json(description["schema"])
+        self.actions: tuple[str, ...] = tuple(description.get("actions", ["click"]))
+        """The names of `Predictions.actions`."""
         self.device = torch.device(description["device"])
         self.metadata: dict[str, Any] = description["metadata"]
         """What the exporter stored beside the network."""
@@ -32,7 +35,7 @@ class Bundle:
 
     def __call__(self, batch: Batch[Any]) -> Predictions:
         """Scores a batch of NumPy arrays or tensors. Of its labels, only the offsets are read."""
-        return Predictions(*self._package.run(self.inputs(batch)))
+        return Predictions(self._package.run(self.inputs(batch)))
 
     def inputs(self, batch: Batch[Any]) -> list[Tensor]:
         """The package's arguments, in order."""

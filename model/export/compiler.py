@@ -78,6 +78,7 @@ def export_bundle(
         "device": device.type,
         "torch": torch.__version__,
         "schema": schema.to_json(),
+        "actions": [task.name for task in network.tasks],
         "inputs": [[name, str(a.dtype), list(a.shape[1:])] for name, a in inputs.items()],
         "metadata": dict(metadata or {}),
     }

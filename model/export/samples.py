@@ -35,6 +35,7 @@ def random_batch(
         return drawn
 
     exposed = rng.random(candidates) < 0.6
+    outcomes = len(schema.numeric_outcomes)
     ids = np.arange(len(shape)) + 1000 * seed
     return Batch(
         example_ids=ids,
@@ -61,6 +62,7 @@ def random_batch(
             actions=(rng.random((candidates, actions)) < 0.3) & exposed[:, None],
             actions_known=np.repeat(exposed[:, None], actions, 1),
             delays=rng.exponential(60, candidates).astype(np.float32),
+            outcomes=rng.random((candidates, outcomes), np.float32) if outcomes else None,
         ),
     ).map(torch.from_numpy)
 

@@ -43,7 +43,7 @@ def to_padded(batch: Batch[Tensor], schema: FeatureSchema) -> PaddedBatch:
     items, item_mask = _grid(item_offsets[units], item_offsets.diff()[units] * unit_mask)
     candidates, candidate_mask = _grid(item_offsets[targets], item_offsets.diff()[targets])
     label_rows, _ = _grid(batch.labels.offsets[:-1].long(), batch.labels.offsets.diff().long())
-    labels = {name: value for name, value in vars(batch.labels).items() if name != "offsets"}
+    labels = {k: v for k, v in vars(batch.labels).items() if k != "offsets" and v is not None}
     per_item = _item_features(batch, schema, candidates_only=False)
     per_candidate = _item_features(batch, schema, candidates_only=True)
     return PaddedBatch(

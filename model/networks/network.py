@@ -4,16 +4,19 @@ Shapes: d width; the rest as in `schemas.batch`.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from torch import Tensor, nn
 
 from ctxunits.model.networks.embeddings import EmbeddingConfig, FieldEmbeddings
 from ctxunits.model.networks.heads import HeadConfig, Heads
 from ctxunits.model.networks.ranker import LossTerm, Predictions, Ranker
-from ctxunits.schemas.batch import Batch, Labels
+from ctxunits.schemas.batch import Batch
+from ctxunits.schemas.errors import ConfigError
+
+Term = TypeVar("Term")
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,22 @@ def matrix_flops(*modules: nn.Module | None) -> int:
     return 2 * sum(part.weight.numel() for part in parts if isinstance(part, nn.Linear))
 
 
+def joined_terms(first: dict[str, Term], second: dict[str, Term]) -> dict[str, Term]:
+    """The loss terms of both. One name in both is an error, since a term would be dropped."""
+    if taken := first.keys() & second.keys():
+        raise ConfigError(f"two terms of the loss are named {min(taken)!r}; rename yours")
+    return first | second
+
+
 class Network(Ranker):
     """Gives each candidate a vector, from which the same heads predict in every network."""
 
+    sizes: ClassVar[Mapping[str, Any]] = {"tiny": NetworkConfig()}
+    """The config of each size, for a network that `model` names by its import path."""
     heads: Heads
 
     def add_heads(self, heads: Heads) -> None:
-        self.heads, self.action = heads, heads.action
+        self.heads, self.tasks, self.row_weights = heads, heads.tasks, heads.row_weights
 
     @abstractmethod
     def represent(self, batch: Batch[Tensor]) -> Tensor:
@@ -57,27 +69,39 @@ class Network(Ranker):
         predictions: Predictions = self.heads(self.represent(batch))
         return predictions
 
+    def own_losses(
+        self, batch: Batch[Tensor], candidates: Tensor, predictions: Predictions
+    ) -> dict[str, LossTerm]:
+        """Terms to add to the heads', by name. `candidates` is what `represent` returned."""
+        return {}
+
+    def own_loss_rows(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
+        """The number of rows behind each of `own_losses`, found without running the network."""
+        return {}
+
     def supervise(self, batch: Batch[Tensor]) -> tuple[Predictions, dict[str, LossTerm]]:
-        if self.heads.delay is None:
-            predictions, extra = self(batch), {}
-        else:
-            candidates = self.represent(batch)
-            predictions = self.heads(candidates)
-            extra = {"delay": self.heads.delay_loss(candidates, batch.labels)}
-        return predictions, self.heads.losses(predictions, batch.labels) | extra
+        candidates = self.represent(batch)
+        predictions = self.heads(candidates)
+        losses = self.heads.losses(predictions, batch)
+        if self.heads.delay is not None:
+            losses["delay"] = self.heads.delay_loss(candidates, batch.labels)
+        return predictions, joined_terms(losses, self.own_losses(batch, candidates, predictions))
 
     def losses(self, batch: Batch[Tensor]) -> dict[str, LossTerm]:
         return self.supervise(batch)[1]
 
     def loss_rows(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
-        return {task: rows.sum() for task, rows in self.heads.training_sets(batch.labels).items()}
+        return joined_terms(self.heads.loss_rows(batch), self.own_loss_rows(batch))
 
-    def judged(self, labels: Labels[Tensor]) -> Tensor:
-        return self.heads.judged(labels)
+    def regions(self) -> list[nn.Module]:
+        return [self.heads]
+
+    def flops(self, batch: Batch[Tensor]) -> float:
+        return matrix_flops(self) * len(batch.labels.exposed)
 
     def fit_scalers(self, batches: Iterable[Batch[Tensor]]) -> None:
         sample = list(batches)
         for module in self.modules():
             if isinstance(module, FieldEmbeddings):
                 module.fit(sample)
-        self.heads.fit([batch.labels for batch in sample])
+        self.heads.fit(sample)

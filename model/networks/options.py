@@ -49,7 +49,9 @@ def _coerce(value: Any, hint: Any) -> Any:
     """Turns lists into tuples, and text such as YAML's `1e-3` into a number unless text is due."""
     if isinstance(value, list):
         return tuple(_coerce(member, hint) for member in value)
-    if isinstance(value, str) and str not in get_args(hint):
+    if isinstance(value, dict) and get_origin(hint) is dict and get_args(hint)[1] is float:
+        return {key: _coerce(member, float) for key, member in value.items()}
+    if isinstance(value, str) and str not in (hint, *get_args(hint)):
         with suppress(ValueError):
             return float(value)
     return value

@@ -6,20 +6,42 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ctxunits.schemas.batch import Batch, Labels
+from ctxunits.model.networks.tasks import RowWeights, Task
+from ctxunits.schemas.batch import Batch
 
 
-class Predictions(NamedTuple):
-    """Float32 logits for each candidate, with P positions."""
+class Predictions(tuple[Tensor, ...]):
+    """Float32 logits for each candidate, with P positions, in the order of a bundle's outputs.
 
-    click: Tensor  # [C, 1 + P]: column p is position p; column 0 is for no known position
-    exposure: Tensor  # [C]
-    position: Tensor  # [C, P]
+    They are `click`, `exposure` and `position`, and then one like `click` for each further action.
+    """
+
+    @property
+    def click(self) -> Tensor:
+        """The first action's, [C, 1 + P]: column p is position p, and 0 is no known position."""
+        return self[0]
+
+    @property
+    def exposure(self) -> Tensor:  # [C]
+        return self[1]
+
+    @property
+    def position(self) -> Tensor:  # [C, P]
+        return self[2]
+
+    @property
+    def actions(self) -> tuple[Tensor, ...]:
+        """The logits of every predicted action, in the order of `Ranker.tasks`."""
+        return (self[0], *self[3:])
 
     def click_at(self, positions: Tensor) -> Tensor:
-        """Each candidate's click logit at its position. Positions past P share the last column."""
-        columns = positions.long().clamp(max=self.click.shape[1] - 1)
-        return self.click.gather(1, columns[:, None]).squeeze(1)
+        return logits_at(self.click, positions)
+
+
+def logits_at(logits: Tensor, positions: Tensor) -> Tensor:
+    """Each candidate's logit at its position. Positions past P share the last column."""
+    columns = positions.long().clamp(max=logits.shape[1] - 1)
+    return logits.gather(1, columns[:, None]).squeeze(1)
 
 
 class LossTerm(NamedTuple):
@@ -35,8 +57,9 @@ class LossTerm(NamedTuple):
 class Ranker(nn.Module, ABC):
     """A network that scores a batch's candidates. Its embedding tables have sparse gradients."""
 
-    action: int = 0
-    """The column of the labels that `click` predicts."""
+    tasks: tuple[Task, ...]
+    """The actions that it predicts. `click` is the first, whatever its name."""
+    row_weights: RowWeights | None = None
 
     @abstractmethod
     def forward(self, batch: Batch[Tensor]) -> Predictions: ...
@@ -47,7 +70,7 @@ class Ranker(nn.Module, ABC):
 
     @abstractmethod
     def loss_rows(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
-        """The number of rows behind each of `losses`, from the labels alone."""
+        """The number of rows behind each of `losses`, or their total weight, without the network."""
 
     @abstractmethod
     def fit_scalers(self, batches: Iterable[Batch[Tensor]]) -> None:
@@ -60,10 +83,6 @@ class Ranker(nn.Module, ABC):
     @abstractmethod
     def flops(self, batch: Batch[Tensor]) -> float:
         """The matrix-product FLOPs of a forward pass, estimated from a batch on the host."""
-
-    def judged(self, labels: Labels[Tensor]) -> Tensor:
-        """The candidates on which `click` is trained and measured: bool [C]."""
-        return labels.actions_known[:, self.action]
 
     def start_epoch(self, epoch: int) -> None:
         """Announces each epoch, counted from 0, for a loss that changes with it."""

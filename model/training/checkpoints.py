@@ -41,6 +41,11 @@ from ctxunits.schemas.training import Training
 FORMAT_VERSION = 2
 
 
+def objective(report: dict[str, Any]) -> float:
+    """The loss by which checkpoints are chosen: the log loss, weighted as in training."""
+    return float(report.get("weighted_logloss", report["logloss"]))
+
+
 @dataclass
 class Progress:
     epoch: int = 0
@@ -57,7 +62,7 @@ class Progress:
 
     @property
     def best(self) -> dict[str, Any] | None:
-        return min(self.validations, key=lambda entry: entry["valid"]["logloss"], default=None)
+        return min(self.validations, key=lambda entry: objective(entry["valid"]), default=None)
 
     @property
     def validations_since_best(self) -> int:

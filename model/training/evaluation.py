@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ctxunits.model.kernels import backend
 from ctxunits.model.kernels.startup import check_kernels
@@ -16,11 +17,12 @@ from ctxunits.model.training.acceleration import Uploader
 from ctxunits.model.training.checkpoints import Checkpoint, Run
 from ctxunits.model.training.id_tables import PlacedTable, deferred_tables, place_network
 from ctxunits.model.training.ranks import Ranks, join_ranks
-from ctxunits.model.training.reports import report
+from ctxunits.model.training.reports import report, scored_rows
 from ctxunits.model.training.seeds import own_random_state, seed_device
 from ctxunits.model.training.splits import DayRange, Part
 from ctxunits.pipelines.shards.snapshot import Snapshot
-from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.batch import Batch
+from ctxunits.schemas.errors import ConfigError, InputError
 from ctxunits.schemas.features import FeatureSchema
 from ctxunits.schemas.training import Kernels
 
@@ -85,19 +87,30 @@ def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[PlacedTable]]:
     with own_random_state(host), deferred_tables():
         seed_device(host, training.seed)
         network = build_network(training.model, config, run.schema)
+    for name, module in network.named_modules():
+        if isinstance(module, torch.nn.Embedding) and module.weight.is_meta and not module.sparse:
+            raise ConfigError(f"{training.model}: {name} is an id table, so it needs sparse=True")
     return network, place_network(network, ranks, training.shard_embeddings)
 
 
 def measure(network: Ranker, run: Run, lake: str, part: Part, ranks: Ranks) -> dict[str, Any]:
-    options = loader_options(run, ranks) | {"shuffle": False}
+    domains = Snapshot.open(lake, part.days, versions=part.versions).schema.domains
+    batches, upload = batches_to_score(run, lake, part, ranks)
+    return report(network.tasks, scored_rows(network, batches, ranks, upload), domains, ranks)
+
+
+def batches_to_score(
+    run: Run, lake: str, part: Part, ranks: Ranks, shuffle: bool = False
+) -> tuple[Iterator[Batch[Tensor]], Uploader]:
+    """This rank's batches of a part, as the run's network reads them, and their uploader."""
+    options = loader_options(run, ranks) | {"shuffle": shuffle}
     options["max_tokens"] = max(MAX_TOKENS[ranks.device.type], run.training.max_tokens or 0)
     stand_in = next(iter(part.loader(lake, **options | {"rank": 0, "world_size": 1})), None)
     if stand_in is None:
         raise InputError(f"{lake}: {part} has no examples")
-    loader = part.loader(lake, **options)
-    domains = Snapshot.open(lake, part.days, versions=part.versions).schema.domains
     seed_device(ranks.device, run.training.seed, ranks.rank)  # For a network that prunes at random.
-    return report(network, loader, domains, ranks, Uploader(ranks.device, stand_in))
+    batches = map(part.masker(lake, run.schema.actions), part.loader(lake, **options))
+    return batches, Uploader(ranks.device, stand_in)
 
 
 def loader_options(run: Run, ranks: Ranks) -> dict[str, Any]:

@@ -20,6 +20,8 @@ class Metrics(TypedDict):
 
     auc: float | None
     gauc: float | None
+    ndcg: float | None
+    mrr: float | None
     logloss: float
     calibration: float | None
     """Predicted positives over observed ones."""
@@ -62,14 +64,9 @@ class ScoredRows:
             for name in groupings:
                 sums[name].add_next_scores(rows[name], rows[score], rows["label"])
         for rows in self._partition(parts, lambda rows: rows["request"] % parts):
-            _, first, positives, negatives, wins = _pairs(
-                rows["request"], rows[score], rows["label"]
-            )
-            mixed = (positives > 0) & (negatives > 0)
-            sizes = (positives + negatives)[mixed]
-            aucs = wins[mixed] / (positives * negatives)[mixed]
+            first, of_requests = request_sums(rows["request"], rows[score], rows["label"])
             for name in groupings:
-                sums[name].add(rows[name][first[mixed]], gauc=aucs * sizes, gauc_rows=sizes)
+                sums[name].add(rows[name][first], **of_requests)
         return {name: sums[name].metrics() for name in groupings}
 
     def _read(self) -> Iterator[Rows]:
@@ -108,18 +105,18 @@ class _Sums:
         self, groups: NDArray[Any], logits: NDArray[Any], labels: NDArray[np.bool_]
     ) -> None:
         """Adds rows to their groups' sums. They must all score above the rows added before."""
-        distinct, _, positives, negatives, wins = _pairs(groups, logits, labels)
+        distinct, positives, negatives, wins = _pairs(groups, logits, labels)
         beaten = np.array([self._groups[int(group)]["negatives"] for group in distinct])
         self.add(distinct, wins=wins + positives * beaten, positives=positives, negatives=negatives)
-        logits = logits.astype(np.float64)
-        losses = np.logaddexp(0, np.where(labels, -logits, logits))
-        self.add(groups, loss=losses, predicted=np.exp(-np.logaddexp(0, -logits)))
+        self.add(groups, loss=log_losses(logits, labels), predicted=probabilities(logits))
 
     def metrics(self) -> dict[int, Metrics]:
         return {
             group: Metrics(
                 auc=_ratio(sums["wins"], sums["positives"] * sums["negatives"]),
                 gauc=_ratio(sums["gauc"], sums["gauc_rows"]),
+                ndcg=_ratio(sums["ndcg"], sums["ranked"]),
+                mrr=_ratio(sums["mrr"], sums["ranked"]),
                 logloss=sums["loss"] / (sums["positives"] + sums["negatives"]),
                 calibration=_ratio(sums["predicted"], sums["positives"]),
                 rows=int(sums["positives"] + sums["negatives"]),
@@ -135,26 +132,95 @@ def auc(scores: NDArray[Any], labels: NDArray[np.bool_]) -> float | None:
     return _ratio(float(wins[0]), float(positives[0] * negatives[0]))
 
 
+def log_losses(logits: NDArray[Any], labels: NDArray[np.bool_]) -> NDArray[np.float64]:
+    return np.asarray(np.logaddexp(0, np.where(labels, -logits, logits).astype(np.float64)))
+
+
+def probabilities(logits: NDArray[Any]) -> NDArray[np.float64]:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits.astype(np.float64))))
+
+
+def request_sums(
+    requests: NDArray[Any], scores: NDArray[Any], labels: NDArray[np.bool_]
+) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
+    """One row of each request, and what the request adds to the sums behind its metrics.
+
+    GAUC is `gauc` over `gauc_rows`. NDCG and MRR are `ndcg` and `mrr` over `ranked`, which counts
+    the requests with a positive. Tied rows count as the mean over all their orders.
+    """
+    ties = _Ties(requests, scores, labels)
+    positives, negatives, wins = ties.pairs()
+    sizes, pairs = positives + negatives, positives * negatives
+    above = ties.above()
+
+    gains = np.r_[0, np.cumsum(1 / np.log2(2 + np.arange(sizes.max())))]
+    dcg = ties.sum(ties.positives / ties.sizes * (gains[above + ties.sizes] - gains[above]))
+    return ties.rows, {
+        "gauc": wins / np.maximum(pairs, 1) * sizes,
+        "gauc_rows": sizes * (pairs > 0),
+        "ndcg": dcg / gains[np.maximum(positives, 1)],
+        "mrr": _reciprocal_ranks(ties, above),
+        "ranked": positives > 0,
+    }
+
+
+class _Ties:
+    """The runs of equal scores within each group, from a group's lowest score to its highest."""
+
+    def __init__(
+        self, groups: NDArray[Any], scores: NDArray[Any], labels: NDArray[np.bool_]
+    ) -> None:
+        order = np.lexsort((scores, groups))
+        groups, scores, labels = groups[order], scores[order], labels[order]
+        starts_group = np.r_[True, groups[1:] != groups[:-1]]
+        starts = np.flatnonzero(starts_group | np.r_[True, scores[1:] != scores[:-1]])
+        self.sizes = np.diff(starts, append=len(labels))
+        self.positives = np.add.reduceat(labels, starts, dtype=np.int64)
+        self.firsts = np.flatnonzero(starts_group[starts])
+        """Each group's first tie."""
+        self.rows = order[starts[self.firsts]]
+        """One row of each group."""
+        self.groups = starts_group[starts].cumsum() - 1
+
+    def sum(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Adds up a value of each tie by group."""
+        return np.add.reduceat(values, self.firsts)
+
+    def above(self) -> NDArray[Any]:
+        """How many rows of its group score higher than each tie."""
+        return np.asarray(self.sum(self.sizes).cumsum()[self.groups] - self.sizes.cumsum())
+
+    def pairs(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """Each group's positives and negatives, and the pairs of them in which the positive scores
+        higher. A tie is half a pair.
+        """
+        tied = self.sizes - self.positives
+        before = tied.cumsum() - tied
+        before -= before[self.firsts][self.groups]
+        wins = self.sum(self.positives * (2 * before + tied)) / 2
+        return self.sum(self.positives), self.sum(tied), wins
+
+
+def _reciprocal_ranks(ties: _Ties, above: NDArray[Any]) -> NDArray[Any]:
+    """The expected reciprocal rank of each group's best positive, or 0 if it has none."""
+    best = np.maximum.reduceat(np.where(ties.positives, np.arange(len(above)), -1), ties.firsts)
+    best = best[best >= 0]
+    places = ties.sizes[best] - ties.positives[best] + 1
+    tie = best.repeat(places)
+    ahead = np.arange(len(tie)) - (places.cumsum() - places).repeat(places)
+    # Of n tied rows with p positives, k negatives lead with chance C(n-k-1, p-1) / C(n, p).
+    n, p = ties.sizes[tie], ties.positives[tie]
+    logs = np.r_[0, np.log(np.arange(1, ties.sizes.max() + 1)).cumsum()]
+    chances = p * np.exp(logs[n - ahead - 1] - logs[n - ahead - p] + logs[n - p] - logs[n])
+    return np.bincount(ties.groups[tie], chances / (above[tie] + ahead + 1), len(ties.firsts))
+
+
 def _pairs(
     groups: NDArray[Any], scores: NDArray[Any], labels: NDArray[np.bool_]
 ) -> tuple[NDArray[Any], ...]:
-    """For each group: its value, one of its rows, its positives and negatives, and the pairs of
-    them in which the positive scores higher. A tie is half a pair.
-    """
-    order = np.lexsort((scores, groups))
-    groups, scores, labels = groups[order], scores[order], labels[order]
-    starts_group = np.r_[True, groups[1:] != groups[:-1]]
-    ties = np.flatnonzero(starts_group | np.r_[True, scores[1:] != scores[:-1]])
-    tied_positives = np.add.reduceat(labels, ties, dtype=np.int64)
-    tied_negatives = np.diff(ties, append=len(labels)) - tied_positives
-    negatives_before = tied_negatives.cumsum() - tied_negatives
-
-    firsts = np.flatnonzero(starts_group[ties])
-    positives = np.add.reduceat(tied_positives, firsts)
-    negatives = np.add.reduceat(tied_negatives, firsts)
-    twice_won = np.add.reduceat(tied_positives * (2 * negatives_before + tied_negatives), firsts)
-    wins = (twice_won - 2 * positives * negatives_before[firsts]) / 2
-    return groups[ties[firsts]], order[ties[firsts]], positives, negatives, wins
+    """For each group: its value, and then what `_Ties.pairs` gives."""
+    ties = _Ties(groups, scores, labels)
+    return groups[ties.rows], *ties.pairs()
 
 
 def _sample(values: NDArray[Any]) -> NDArray[Any]:

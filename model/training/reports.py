@@ -1,15 +1,17 @@
-"""Scores examples and reports the main label's metrics: overall, by domain and by history."""
+"""Scores examples and reports each action's metrics: overall, by domain and by history."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctxunits.model.networks.ranker import Ranker
+from ctxunits.model.networks.ranker import Ranker, logits_at
+from ctxunits.model.networks.tasks import Task
 from ctxunits.model.training.acceleration import Uploader, mixed_precision
-from ctxunits.model.training.metrics import Rows, ScoredRows
+from ctxunits.model.training.metrics import Rows, ScoredRows, log_losses
 from ctxunits.model.training.monitor import DivergedError
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.pipelines.shards.hashing import hash_id
@@ -17,7 +19,14 @@ from ctxunits.schemas.batch import UNKNOWN_POSITION, Batch
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import DOMAIN
 
-HEADINGS = {"auc": "AUC", "gauc": "GAUC", "logloss": "log loss", "calibration": "calibration"}
+HEADINGS = {
+    "auc": "AUC",
+    "gauc": "GAUC",
+    "ndcg": "NDCG",
+    "mrr": "MRR",
+    "logloss": "log loss",
+    "calibration": "calibration",
+}
 HISTORY_BANDS = {"0": 0, "1-3": 1, "4-15": 4, "16-63": 16, "64-255": 64, "256+": 256}
 """Each band of history lengths, and its fewest units."""
 
@@ -27,6 +36,7 @@ ROW = np.dtype(
         ("label", np.bool_),
         ("with_position", np.float32),
         ("without_position", np.float32),
+        ("weight", np.float32),
         ("overall", np.int8),
         ("domain", np.int64),
         ("history", np.int8),
@@ -34,25 +44,44 @@ ROW = np.dtype(
 )
 
 
-@torch.no_grad()
-def report(
-    network: Ranker,
-    batches: Iterable[Batch[Tensor]],
-    domains: Iterable[str],
-    ranks: Ranks,
-    upload: Uploader,
-) -> dict[str, Any]:
-    """Measures the shown, unmasked items of all ranks' batches. Every rank gets the same report."""
+def scored_rows(
+    network: Ranker, batches: Iterable[Batch[Tensor]], ranks: Ranks, upload: Uploader
+) -> Iterator[list[Rows]]:
+    """The shown, unmasked items of each batch, for each task. The first rank gets all ranks'."""
     was_training = network.training
     network.eval()
-    # Compiling the regions again for a pass with no gradients would take longer than it saves.
-    with ScoredRows(ROW) as scored, torch.compiler.set_stance("force_eager"):
-        for batch in batches:
-            for rows in ranks.gather(_score(network, batch, upload, ranks.device)):
-                scored.add(rows)
-        result = ranks.share(_measure(scored, domains) if len(scored) else None)
+    for batch in batches:
+        # Compiling the regions again for a pass with no gradients would take longer than it saves.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            rows = _score(network, batch, upload, ranks.device)
+        yield from ranks.gather(rows)
     network.train(was_training)
-    if result is None:
+
+
+def report(
+    tasks: Sequence[Task], scored: Iterable[Sequence[Rows]], domains: Sequence[str], ranks: Ranks
+) -> dict[str, Any]:
+    """Measures what `scored_rows` gives. Every rank gets the same report.
+
+    The first action's metrics stand at the top, and every action's under `by_action`.
+    """
+    losses, weights, is_weighted = np.zeros(len(tasks)), np.zeros(len(tasks)), len(tasks) > 1
+    with ExitStack() as stack:
+        kept = {task.name: stack.enter_context(ScoredRows(ROW)) for task in tasks}
+        for of_tasks in scored:
+            for index, rows in enumerate(of_tasks):
+                kept[tasks[index].name].add(rows)
+                losses[index] += rows["weight"] @ log_losses(rows["with_position"], rows["label"])
+                weights[index] += rows["weight"].sum(dtype=np.float64)
+                is_weighted |= bool((rows["weight"] != 1).any())
+        by_action = {name: _measure(rows, domains) for name, rows in kept.items() if len(rows)}
+    result = None
+    if tasks[0].name in by_action:
+        result = by_action[tasks[0].name] | {"by_action": by_action}
+        if is_weighted:
+            means = losses / np.where(weights > 0, weights, 1)
+            result["weighted_logloss"] = float(means @ [task.weight for task in tasks])
+    if (result := ranks.share(result)) is None:
         raise InputError("there is nothing to measure: every label of these examples is masked")
     return result
 
@@ -66,12 +95,14 @@ def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
 
-def _score(network: Ranker, batch: Batch[Tensor], upload: Uploader, device: torch.device) -> Rows:
+def _score(
+    network: Ranker, batch: Batch[Tensor], upload: Uploader, device: torch.device
+) -> list[Rows]:
     uploaded = upload(batch)
     with mixed_precision(device):
         predictions = network(uploaded)
     if not len(batch):
-        return np.empty(0, ROW)
+        return [np.empty(0, ROW) for _ in network.tasks]
     arrays = batch.map(Tensor.numpy)
     labels = arrays.labels
     example = np.arange(len(batch)).repeat(np.diff(labels.offsets))
@@ -79,17 +110,21 @@ def _score(network: Ranker, batch: Batch[Tensor], upload: Uploader, device: torc
 
     rows = np.zeros(len(example), ROW)
     rows["request"] = arrays.request_keys[example]
-    rows["label"] = labels.actions[:, network.action]
-    rows["with_position"] = predictions.click_at(uploaded.labels.positions).cpu().numpy()
-    rows["without_position"] = predictions.click[:, UNKNOWN_POSITION].cpu().numpy()
+    rows["weight"] = network.row_weights(batch).numpy() if network.row_weights else 1
     domains = np.asarray(arrays.units.features[DOMAIN.name])
     rows["domain"] = domains[arrays.example_offsets[1:] - 1][example]
     rows["history"] = np.digitize(history, list(HISTORY_BANDS.values()))[example] - 1
-    is_finite = np.isfinite(rows["with_position"]) & np.isfinite(rows["without_position"])
-    if not is_finite.all():
-        first = arrays.example_ids[example[~is_finite][0]]
-        raise DivergedError(f"the score of example {first} is not finite")
-    return np.asarray(rows[network.judged(batch.labels).numpy()])
+    of_tasks = []
+    for task, logits in zip(network.tasks, predictions.actions, strict=True):
+        rows["label"] = labels.actions[:, task.column]
+        rows["with_position"] = logits_at(logits, uploaded.labels.positions).cpu().numpy()
+        rows["without_position"] = logits[:, UNKNOWN_POSITION].cpu().numpy()
+        is_finite = np.isfinite(rows["with_position"]) & np.isfinite(rows["without_position"])
+        if not is_finite.all():
+            first = arrays.example_ids[example[~is_finite][0]]
+            raise DivergedError(f"the score of example {first} is not finite")
+        of_tasks.append(rows[task.judged(batch.labels).numpy()])
+    return of_tasks
 
 
 def _measure(scored: ScoredRows, domains: Iterable[str]) -> dict[str, Any]:

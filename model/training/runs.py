@@ -37,7 +37,7 @@ def open_run(
     stopped = Checkpoint.to_resume(folder, ranks)
     if stopped is None:
         earlier = Checkpoint.best(start_from) if start_from else None
-        split = split_lake(lake, rule, days, training.actions)
+        split = split_lake(lake, rule, days, training)
         return _new_run(lake, training, split, asked, ranks, earlier), earlier
 
     run, advice = stopped.run, "train into another folder to change it"
@@ -46,7 +46,7 @@ def open_run(
     _require_same(fixed | asked, stopped, advice)
     # An unfinished run stays on the data that it started on. A finished one must not pass for new.
     if (folder / "metrics.json").exists():
-        split = split_lake(lake, rule, days, training.actions)
+        split = split_lake(lake, rule, days, training)
         same_held_out = (split.valid, split.test) == (run.split.valid, run.split.test)
         if not (same_held_out and run.split.train.versions.items() <= split.train.versions.items()):
             raise ConfigError(

@@ -13,6 +13,7 @@ from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.seeds import seed_device
 from ctxunits.schemas.batch import Batch
+from ctxunits.schemas.errors import ConfigError
 
 
 class _Losses(nn.Module):
@@ -56,6 +57,9 @@ class Step:
         each batch's share of the loss, in order of number.
         """
         ranks = self._ranks
+        if row_weights := self._network.row_weights:
+            for batch in filter(len, batches.values()):
+                row_weights.check(batch)
         uploaded = {number: self._upload(batch) for number, batch in batches.items()}
         weights = [float(len(batch) > 0) for batch in batches.values()]
         counts = [self._network.loss_rows(batch) for batch in uploaded.values()]
@@ -63,7 +67,8 @@ class Step:
         rows = torch.zeros(len(names), device=ranks.device)
         for weight, count in zip(weights, counts, strict=True):
             rows += weight * torch.stack([count[name] for name in names])
-        rows = ranks.sum(rows).clamp(min=1)
+        rows = ranks.sum(rows)
+        rows = torch.where(rows > 0, rows, 1)
 
         terms = torch.zeros_like(rows)
         shares = rows.new_zeros(len(batches), ranks.count)
@@ -73,6 +78,7 @@ class Step:
             with nullcontext() if is_last or ranks.count == 1 else self._losses.no_sync():  # type: ignore[operator]
                 with mixed_precision(ranks.device):
                     losses = self._losses(batch)
+                _require_counted(losses, names)
                 means = weights[index] * torch.stack([losses[n].total for n in names]) / rows
                 loss = torch.stack([losses[n].weight * means[i] for i, n in enumerate(names)]).sum()
                 # Gradients are averaged over ranks, and this loss is already a share of the whole.
@@ -85,3 +91,15 @@ class Step:
             "gradient_norm": norm,
             "batches": ranks.sum(shares).flatten(),
         }
+
+
+def _require_counted(losses: dict[str, LossTerm], counted: list[str]) -> None:
+    """Refuses a term of the loss that has no count of rows, since it would be dropped."""
+    if dropped := losses.keys() - counted:
+        raise ConfigError(
+            f"the loss term {min(dropped)!r} would be dropped; give its rows in own_loss_rows"
+        )
+    if absent := set(counted) - losses.keys():
+        raise ConfigError(
+            f"the loss term {min(absent)!r} has rows, but own_losses does not return it"
+        )

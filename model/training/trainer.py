@@ -94,7 +94,9 @@ class _Trainer:
 
         options = loader_options(run, ranks)
         self.loader = run.split.train.loader(lake, **options)
-        sample = iter(run.split.train.loader(lake, **options | {"rank": 0, "world_size": 1}))
+        self.mask = run.split.train.masker(lake, run.schema.actions)
+        alone = run.split.train.loader(lake, **options | {"rank": 0, "world_size": 1})
+        sample = map(self.mask, alone)
         first = next(sample)
         upload = Uploader(ranks.device, stand_in=first)
         if checkpoint:
@@ -193,7 +195,7 @@ class _Trainer:
             number = self.progress.batch + self.ranks.rank
             self.progress.batch += self.ranks.count
             self.progress.loader = self.loader.state_dict()
-            yield number, batch
+            yield number, self.mask(batch)
 
     def _log(self) -> None:
         share = self.progress.batch / (len(self.loader) * self.ranks.count)

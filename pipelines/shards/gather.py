@@ -71,6 +71,7 @@ class Gatherer:
             for feature in stored.of("item")
             if feature.outcome
         }
+        self._label_outcomes = [self._outcomes[f.name][0] for f in schema.numeric_outcomes]
         self._counts = [f.name for f in schema.features if f.name.startswith(HISTORY_COUNTS_PREFIX)]
         if self._counts:
             shown = np.repeat(~units.columns.numbers("event", np.bool_), units.rows)
@@ -161,21 +162,26 @@ class Gatherer:
 
     def _labels(self, indices: Array, offsets: Array, candidates: Runs) -> Labels[Array]:
         items, examples = self.items, self.examples
+        rows = copy_runs(examples.shown_rows, candidates)
         columns = _look_up_labels(
-            copy_runs(examples.shown_rows, candidates),
+            rows,
             offsets,
             examples.pooled.take(indices),
             (items.positions, items.feedback, items.closed, self._delays),
             len(self.schema.actions),
         )
-        return Labels(offsets, *columns)
+        outcomes = [
+            np.asarray(decode(column.table, np.where(rows == NOT_SHOWN, -1, column.codes[rows])))
+            for column in self._label_outcomes
+        ]
+        return Labels(offsets, *columns, np.stack(outcomes, axis=1) if outcomes else None)
 
 
 @njit(cache=True, nogil=True)
 def _look_up_labels(
     rows: Array, offsets: Array, pooled: Array, columns: tuple[Array, ...], action_count: int
 ) -> tuple[Array, Array, Array, Array, Array, Array]:
-    """The fields of `Labels` that follow its offsets."""
+    """The fields of `Labels` that follow its offsets, up to the delays."""
     row_positions, feedback, closed, row_delays = columns
     positions, delays = np.empty(len(rows), np.int16), np.empty(len(rows), np.float32)
     taken, settled = np.empty(len(rows), np.int16), np.empty(len(rows), np.int16)

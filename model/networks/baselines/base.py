@@ -75,7 +75,7 @@ class Base(Network):
         super().__init__()
         self.fields = PooledFields(schema, config.embeddings, config.sequences)
         self.interaction = Interaction(config, self.fields.count)
-        self.add_heads(Heads(config.hidden[-1], config.heads, schema.actions))
+        self.add_heads(Heads(config.hidden[-1], config.heads, schema))
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:
         represented: Tensor = self.interaction(self.fields(batch))

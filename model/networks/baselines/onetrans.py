@@ -135,7 +135,7 @@ class OneTrans(Network):
         self.event = nn.Linear(self.reader.event_fields * size, width)
         self.features = mlp(len(schema.features) * size, 2 * width, config.tokens * width)
         self.layers = nn.ModuleList(PyramidLayer(config, tail) for tail in config.tails)
-        self.add_heads(Heads(config.tokens * width, config.heads, schema.actions))
+        self.add_heads(Heads(config.tokens * width, config.heads, schema))
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:
         inputs: Inputs = self.reader(batch)

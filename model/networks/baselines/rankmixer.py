@@ -69,7 +69,7 @@ class RankMixer(Network):
             self.fields.count * config.embeddings.size, config.tokens * config.width
         )
         self.layers = nn.Sequential(*(MixerLayer(config) for _ in range(config.layers)))
-        self.add_heads(Heads(config.width, config.heads, schema.actions))
+        self.add_heads(Heads(config.width, config.heads, schema))
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:
         tokens = token_axis_first(self.tokenizer(self.fields(batch).flatten(1)), self.config.tokens)

@@ -32,7 +32,7 @@ class UniCon(Network):
         self.intra = nn.ModuleList(IntraLayer(config) for _ in range(config.blocks))
         self.inter = nn.ModuleList(InterLayer(config, ratio) for ratio in config.keep_ratios)
         self.last = LastLayer(config)
-        self.add_heads(Heads(config.width, config.heads, schema.actions))
+        self.add_heads(Heads(config.width, config.heads, schema))
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:
         candidates = TargetPrefix(batch.labels.offsets, batch.labels.exposed.shape[0])

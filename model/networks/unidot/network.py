@@ -29,7 +29,7 @@ class UniDot(Network):
         layers = [Layer(config, counts) for _ in range(config.layers)]
         self.layers = nn.ModuleList(layers)
         self.readout = Readout(config, counts, sum(layer.dot_count for layer in layers))
-        self.add_heads(Heads(config.readout_size, config.heads, schema.actions))
+        self.add_heads(Heads(config.readout_size, config.heads, schema))
         self._pair_flops, self._candidate_flops = self._flops_by_row(layers[0], tokens)
 
     def represent(self, batch: Batch[Tensor]) -> Tensor:

@@ -87,7 +87,9 @@ def take(batch, examples, schema=RICH):
         weights = None if column.weights is None else column.weights[members]
         return Lists(column.values[members], offsets, weights)
 
-    labels = {k: v[candidates] for k, v in vars(batch.labels).items() if k != "offsets"}
+    labels = {
+        k: v[candidates] for k, v in vars(batch.labels).items() if k != "offsets" and v is not None
+    }
     return Batch(
         batch.example_ids[examples],
         batch.request_keys[examples],

@@ -57,7 +57,8 @@ def test_conversion_is_learned_and_judged_on_clicked_items():
         actions=torch.tensor([[1, 1], [1, 0], [0, 0], [1, 0]]).bool(),
         actions_known=torch.tensor([[1, 1], [1, 1], [1, 1], [1, 0]]).bool(),
     )
-    assert (network.action, network.judged(labels).tolist()) == (1, [True, True, False, False])
+    [task] = network.tasks
+    assert (task.column, task.judged(labels).tolist()) == (1, [True, True, False, False])
     p = network(batch).click_at(labels.positions).sigmoid()
     loss = network.losses(replace(batch, labels=labels))["click"].total
     torch.testing.assert_close((-loss).exp(), p[0] * (1 - p[1]))

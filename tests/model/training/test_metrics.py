@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 
@@ -12,11 +14,27 @@ def slow_auc(rows):
     return (pairs.mean() + 1) / 2 if pairs.size else None
 
 
+def slow_ranking(rows):
+    """NDCG and MRR, as the mean over every way to place the positives within their ties."""
+    orders = [[]]
+    for score in sorted(set(rows["score"]), reverse=True):
+        tied = rows["label"][rows["score"] == score]
+        first = 1 + (rows["score"] > score).sum()
+        ways = list(combinations(range(first, first + len(tied)), tied.sum()))
+        orders = [[*order, *way] for order in orders for way in ways]
+    ranks = np.array(orders)
+    ideal = (1 / np.log2(2 + np.arange(ranks.shape[1]))).sum()
+    return (1 / np.log2(1 + ranks)).sum(1).mean() / ideal, (1 / ranks[:, 0]).mean()
+
+
 def slow_metrics(rows):
     requests = [rows[rows["request"] == request] for request in set(rows["request"])]
     mixed = [request for request in requests if slow_auc(request) is not None]
     probabilities = 1 / (1 + np.exp(-rows["score"].astype(float)))
+    ndcg, mrr = np.mean([slow_ranking(r) for r in requests if r["label"].any()], axis=0)
     return {
+        "ndcg": ndcg,
+        "mrr": mrr,
         "auc": slow_auc(rows),
         "gauc": sum(len(r) * slow_auc(r) for r in mixed) / sum(map(len, mixed)),
         "logloss": -np.log(np.where(rows["label"], probabilities, 1 - probabilities)).mean(),

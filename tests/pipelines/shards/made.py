@@ -191,7 +191,11 @@ def unpack(batch):
     batch = batch.map(lambda array: _plain(array.tolist()))
     per_item = {name: column for name, column in batch.items.features.items() if name != "sales"}
     per_item |= {"position": batch.items.positions, "feedback": batch.items.feedback}
-    per_candidate = {name: value for name, value in vars(batch.labels).items() if name != "offsets"}
+    per_candidate = {
+        name: value
+        for name, value in vars(batch.labels).items()
+        if name != "offsets" and value is not None
+    }
 
     def unit(row):
         items = range(*batch.units.item_offsets[row : row + 2])
