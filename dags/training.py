@@ -23,7 +23,7 @@ def training_dag(pipeline: Pipeline) -> DAG:
             raise AirflowSkipException("no day has matured since the last run")
         return comparison
 
-    description = "Continues the last model on newly mature days, and compares the two."
+    description = "Continues the last model on newly mature days, and makes it current if no worse."
     with pipeline.dag("training", description, schedule=[pipeline.asset]) as dag:
         train()
     return dag

@@ -12,9 +12,11 @@ from pydantic import TypeAdapter, ValidationError
 from ctxunits.jobs.config import first_problem, load_config, read_yaml
 from ctxunits.jobs.train import split_rule
 from ctxunits.model.comparison import Entry, Row, run_trials, summarize, write_tables
+from ctxunits.model.comparison.boosting import LIGHTGBM
 from ctxunits.model.comparison.summary import HeldOut
-from ctxunits.model.networks.catalog import build_network, network_config
-from ctxunits.model.networks.heads import HeadConfig
+from ctxunits.model.comparison.trials import config_of
+from ctxunits.model.networks.catalog import build_network
+from ctxunits.model.networks.heads import HeadConfig, Heads
 from ctxunits.model.training import Training
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.config.comparison import Comparison, Contender
@@ -77,10 +79,12 @@ def _entry(file: Path, comparison: Comparison, name: str, contender: Contender) 
         training = TypeAdapter(Training).validate_python(
             reduce(_merged, [equal, inherited, changes])
         )
-        network = network_config(training.model, training.size, training.options)
-        schema = Snapshot.open(config.output).schema
+        options, schema = config_of(training), Snapshot.open(config.output).schema
         with torch.device("meta"):
-            build_network(training.model, network, schema)
+            if training.model == LIGHTGBM:
+                Heads(1, options.heads, schema)
+            else:
+                build_network(training.model, options, schema)
     except ValidationError as error:
         raise ConfigError(f"{where}.{first_problem(error)}") from None
     except ConfigError as error:

@@ -1,6 +1,7 @@
-"""`dump`: published examples as JSON lines, with the log's own ids."""
+"""`dump`: published examples with the log's own ids, as JSON lines or as a flat table."""
 
 import json
+import os
 from collections.abc import Iterator
 from datetime import date
 from typing import Any
@@ -8,8 +9,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from ctxunits.jobs.serving.outputs import output_file, write_tables
 from ctxunits.pipelines.shards.chains import Block
+from ctxunits.pipelines.shards.flat import IDS, batches_with_ids, feature_columns, label_columns
 from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.reader import may_hold_request
 from ctxunits.pipelines.shards.runs import Array, offsets_of
@@ -17,10 +21,11 @@ from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.batch import UNKNOWN_POSITION
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.errors import ConfigError, InputError
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, FeatureSchema
 
 _EXAMPLES_AT_ONCE = 256
+_TOKENS_AT_ONCE = 2**20
 
 
 def dump(
@@ -47,7 +52,46 @@ def dump_lines(
         for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
             yield describer.describe(examples[start : start + _EXAMPLES_AT_ONCE]).write_ndjson()
     if request is not None and not found:
-        raise InputError(f"{lake}: request {request} has no example on {day or 'a published day'}")
+        raise _no_example(lake, day, request)
+
+
+def dump_table(
+    config: Config,
+    out: str | os.PathLike[str],
+    day: date | str | None = None,
+    request: str | None = None,
+) -> int:
+    """Writes Parquet with each candidate's ids, labels and features. Returns the rows written."""
+    return write_tables(_flat_tables(config, day, request and request.strip()), output_file(out))
+
+
+def _flat_tables(config: Config, day: date | str | None, request: str | None) -> Iterator[pa.Table]:
+    snapshot = Snapshot.open(config.output, day)
+    schema, found = snapshot.schema, False
+    names = config.features.column_names(schema.actions)
+    for block in snapshot.blocks() if request is None else _blocks_near(snapshot, request):
+        for batch, ids in batches_with_ids(snapshot, block, snapshot.rules, _TOKENS_AT_ONCE):
+            columns = {name: ids[name] for name in IDS.names}
+            columns |= label_columns(batch.labels, schema.actions)
+            for feature, name, column in feature_columns(batch, schema, names):
+                if feature in (ITEM_ID, DOMAIN):  # These are there already, as text.
+                    continue
+                if name in columns:
+                    raise ConfigError(
+                        f"{config.file}: features: the table has another column named {name}; "
+                        f"rename {feature.name}"
+                    )
+                columns[name] = column
+            table = pa.table(columns)
+            table = table if request is None else table.filter(pc.field("request_id") == request)
+            found |= len(table) > 0
+            yield table
+    if request is not None and not found:
+        raise _no_example(config.output, day, request)
+
+
+def _no_example(lake: str, day: date | str | None, request: str) -> InputError:
+    return InputError(f"{lake}: request {request} has no example on {day or 'a published day'}")
 
 
 def _blocks_near(snapshot: Snapshot, request: str) -> Iterator[Block]:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ from ctxunits.schemas.errors import ConfigError
 
 if TYPE_CHECKING:  # Training on a lake's path needs no pydantic.
     from ctxunits.schemas.config import Config
+
+CURRENT = "current"
 
 
 def train(
@@ -62,12 +65,14 @@ def retrain(
     """Continues the newest run under `runs` on the days that have matured since, into `runs/DAY`.
 
     DAY is the newest mature day. Neither run has trained or validated on it, so both are measured
-    there. Returns what it writes to `comparison.json`, or None if there is nothing new to learn.
+    there. The link `runs/current` moves to the new run only if it is no worse than the linked one.
+    Returns what it writes to `comparison.json`, or None if there is nothing new to learn.
     """
     training = replace(config.training, **changes)
-    split = split_lake(config.output, split_rule(config), training=training)
+    heads = network_config(training.model, training.size, training.options).heads
+    split = split_lake(config.output, split_rule(config), heads=heads)
     day = split.test.days[-1]
-    finished = sorted(file.parent for file in Path(runs).glob("*/comparison.json"))
+    finished = sorted(file.parent for file in Path(runs).glob("[0-9]*/comparison.json"))
     earlier = finished[-1] if finished else None
     if earlier and not (
         earlier.name < day
@@ -77,20 +82,43 @@ def retrain(
 
     out = Path(runs, day)
     metrics = train(config, out, days=(None, day), start_from=earlier, **changes)
+    run, link = Checkpoint.best(out).run, Path(runs, CURRENT)
+    measure = partial(
+        evaluate,
+        config.output,
+        days=run.split.test,
+        device=run.training.device,
+        kernels=run.training.kernels,
+    )
+    incumbent = Path(runs, link.readlink()) if link.is_symlink() and link.exists() else earlier
+    if incumbent and incumbent.resolve() == out.resolve():  # A try that died had moved the link.
+        incumbent = earlier
+    against = measure(out, against=incumbent)["against"] if incumbent else None
+    old = against["other"] if against and incumbent == earlier else earlier and measure(earlier)
+    current = incumbent if incumbent and against and not against["no_worse"] else out
     comparison = {
         "run": str(out),
         "started_from": earlier and str(earlier),
         "data": metrics["data"],
         "new": {name: metrics["test"][name] for name in HEADINGS},
-        "old": None,
+        "old": {name: old[name] for name in HEADINGS} if old else None,
+        "against": against and against | {"other": str(incumbent)},
+        "current": str(current),
     }
-    if earlier:
-        run = Checkpoint.best(out).run
-        device, kernels = run.training.device, run.training.kernels
-        old = evaluate(config.output, earlier, run.split.test, device=device, kernels=kernels)
-        comparison["old"] = {name: old[name] for name in HEADINGS}
+    _point(link, current)
     write_json(out / "comparison.json", comparison)
     return comparison
+
+
+def _point(link: Path, run: Path) -> None:
+    """Moves the link by one rename, so that a reader finds either run, and never none."""
+    draft = link.with_suffix(".partial")
+    try:
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(os.path.relpath(run, link.parent), target_is_directory=True)
+        draft.replace(link)
+    except OSError as error:
+        raise ConfigError(f"{link}: cannot be made a link ({error.strerror})") from error
 
 
 def split_rule(config: "Config") -> SplitRule:

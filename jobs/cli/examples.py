@@ -17,11 +17,18 @@ def dump(
     config: Annotated[Path, Argument(help="The pipeline.yaml.")],
     day: Annotated[str | None, Option(metavar="YYYY-MM-DD", help="Only this day.")] = None,
     request: Annotated[str | None, Option(metavar="ID", help="Only this request.")] = None,
+    table: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write Parquet there instead: a flat row for each candidate."),
+    ] = None,
 ) -> None:
     """Print published examples as JSON lines, with the log's own ids."""
     with starting_up():
         from ctxunits.jobs.config import load_config
-        from ctxunits.jobs.dump import dump_lines
+        from ctxunits.jobs.dump import dump_lines, dump_table
 
+    if table is not None:
+        print(f"{table}: {dump_table(load_config(config), table, day, request):,} candidates")
+        return
     for lines in dump_lines(load_config(config).output, day, request):
         sys.stdout.buffer.write(lines.encode())

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from ctxunits.jobs.cli import evaluations
 from ctxunits.schemas.training import Kernels
 
 commands = typer.Typer()
@@ -33,7 +34,7 @@ def demo(
     from ctxunits.jobs import demo
 
     result = demo.demo(folder or tempfile.mkdtemp(prefix="ctxunits-demo-"))
-    _print_table(_parts(result.metrics))
+    evaluations.print_parts(result.metrics)
     print(f"Test AUC {result.metrics['test']['auc']:.3f}; best possible {result.best_auc:.3f}")
     print(f"Config: {result.config}")
     print(f"Report: {result.report}")
@@ -82,7 +83,7 @@ def simulate(
 def train(
     config: ConfigFile,
     out: Annotated[Path, Option(help="The run's folder. A run that was stopped there resumes.")],
-    model: Annotated[str | None, Option(help="The network, such as unicon.")] = None,
+    model: Annotated[str | None, Option(help="The network: unicon, say, or module:NAME.")] = None,
     size: Annotated[str | None, Option(help="Its size, such as tiny or large.")] = None,
     seed: Annotated[int | None, Option(help="Decides the first weights and batch order.")] = None,
     epochs: Annotated[int | None, Option(help="The most passes over the training days.")] = None,
@@ -111,7 +112,7 @@ def train(
     days = _iso(first), _iso(last)
     metrics = train.train(load_config(config), out, days=days, start_from=start_from, **changes)
     if _is_first_rank():
-        _print_table(_parts(metrics))
+        evaluations.print_parts(metrics)
         print(f"Metrics: {out / 'metrics.json'}")
 
 
@@ -122,6 +123,12 @@ def evaluate(
     day: Annotated[datetime | None, Option(formats=DAY, help="The one day to use.")] = None,
     first: FirstDay = None,
     last: LastDay = None,
+    against: Annotated[
+        Path | None, Option(metavar="RUN", help="Also give the paired difference from this run.")
+    ] = None,
+    importance: Annotated[
+        bool, Option("--importance", help="Also rank the features by shuffling each.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     device: Device = None,
     kernels: KernelChoice = None,
@@ -134,37 +141,27 @@ def evaluate(
         raise typer.BadParameter("give either --day, or --from and --to")
     days = (_iso(day or first), _iso(day or last)) if day or first or last else None
     options = _given(device=device, kernels=kernels)
-    report = training.evaluate(load_config(config).output, run, days, **options)
+    pipeline = load_config(config)
+    names = pipeline.features.column_names(pipeline.action_names)
+    report = training.evaluate(
+        pipeline.output,
+        run,
+        days,
+        against=against,
+        importance=importance,
+        column_names=names,
+        **options,
+    )
     if not _is_first_rank():
         return
     if report["overlaps_training"]:
         typer.echo("note: these days are not all later than the training part", err=True)
+    if against and report["against"]["other"]["overlaps_training"]:
+        typer.echo(f"note: these days are not all later than {against}'s training part", err=True)
     if as_json:
         print(json.dumps(report, indent=2, ensure_ascii=False))
         return
-    _print_table(
-        {"all": report, "without position": report["without_position"]}
-        | {f"domain {name}": part for name, part in report["by_domain"].items()}
-        | {f"history {name}": part for name, part in report["by_history"].items()}
-    )
-
-
-def _parts(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    parts = {name: metrics[name] for name in ("valid", "test")}
-    return parts | {"test, without position": metrics["test"]["without_position"]}
-
-
-def _print_table(reports: dict[str, dict[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    from ctxunits.model.training.reports import HEADINGS, figure
-
-    headings = (Column(heading, justify="right") for heading in ("rows", *HEADINGS.values()))
-    table = Table("", *headings, box=None, pad_edge=False)
-    for name, report in reports.items():
-        table.add_row(name, f"{report['rows']:,}", *(figure(report.get(key)) for key in HEADINGS))
-    Console(markup=False, emoji=False).print(table)
+    evaluations.print_evaluation(report)
 
 
 def _is_first_rank() -> bool:

@@ -8,45 +8,38 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctxunits.jobs.serving.models import Model, Where, load_model
-from ctxunits.jobs.serving.outputs import output_file, write_scores
+from ctxunits.jobs.serving.models import Model, Predictor, Probabilities, Where, load_for_shards
+from ctxunits.jobs.serving.outputs import output_file, write_tables
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.model.training.evaluation import MAX_TOKENS
 from ctxunits.pipelines.features.encoding import fixed_lists
 from ctxunits.pipelines.online.encoder import Encoded
 from ctxunits.pipelines.shards.chains import Block
-from ctxunits.pipelines.shards.gather import Gatherer
+from ctxunits.pipelines.shards.flat import IDS, OF_REQUEST, batches_with_ids, label_columns
 from ctxunits.pipelines.shards.snapshot import Days, Snapshot
+from ctxunits.pipelines.shards.timelines import ExampleRules
 from ctxunits.schemas.errors import InputError
 
 Line = tuple[int, bytes]
 
 _LINES_AT_ONCE, _BYTES_AT_ONCE = 2_000, 2**25
-_OF_REQUEST = ("request_id", "user_id", "domain", "time")
-_IDS = pa.schema(
-    [
-        *((name, pa.string()) for name in _OF_REQUEST[:-1]),
-        ("time", pa.timestamp("ms", "UTC")),
-        ("item_id", pa.string()),
-    ]
-)
 
 
 def score_shards(
     model: Where, lake: Where, out: Where, days: Days | None = None, *, device: str = "cpu"
 ) -> int:
     """Scores every candidate of the published days, or of some. Returns the rows written."""
-    out, loaded = output_file(out), load_model(model, device)
-    snapshot = Snapshot.open(lake, days, schema=loaded.schema)
-    stored = snapshot.rules
-    if replace(stored, max_units=min(stored.max_units, loaded.rules.max_units)) != loaded.rules:
+    out, published = output_file(out), Snapshot.open(lake, days)
+    stored = published.rules
+    loaded, rules = load_for_shards(model, device, stored)
+    snapshot = Snapshot(published.store, published.versions, loaded.schema)
+    if replace(stored, max_units=min(stored.max_units, rules.max_units)) != rules:
         raise InputError(f"{lake}: its history or targets are not set as {model} was trained")
-    tables = (_score_block(loaded, snapshot, block) for block in snapshot.blocks())
-    return write_scores(tables, out)
+    tables = (_score_block(loaded, rules, snapshot, block) for block in snapshot.blocks())
+    return write_tables(tables, out)
 
 
 def score_requests(
@@ -57,21 +50,16 @@ def score_requests(
         raise InputError(f"{out}: it holds the requests; name another file to write")
     scorer = Scorer(model, lake, device=device)
     lines = _read_lines(Path(requests), scorer.model.config.limits.line_length)
-    return write_scores((_score_lines(scorer, part, requests) for part in _parts(lines)), out)
+    return write_tables((_score_lines(scorer, part, requests) for part in _parts(lines)), out)
 
 
-def _score_block(model: Model, snapshot: Snapshot, block: Block) -> pa.Table:
-    joined, index = snapshot.joined(block), snapshot.index(block)
-    timelines, gatherer = joined.timelines(), Gatherer(joined, model.schema, model.rules)
-    tokens = np.empty(len(gatherer), np.int64)
-    tokens[gatherer.indexed] = index.tokens(model.schema.extra_tokens, model.rules.max_units)
-    cuts = np.flatnonzero(np.diff(tokens.cumsum() // MAX_TOKENS[model.device.type])) + 1
-    batches = map(gatherer.batch, np.split(np.arange(len(gatherer)), cuts))
-    click, exposure = map(np.concatenate, zip(*map(model.probabilities, batches), strict=True))
-    units = np.repeat(gatherer.examples.units, np.diff(gatherer.examples.offsets))
-    item_ids = timelines.items["item_id"].take(gatherer.candidate_rows())
-    ids = timelines.units.select(_OF_REQUEST).take(units).append_column("item_id", item_ids)
-    return _with_scores(ids, click, exposure)
+def _score_block(
+    model: Predictor, rules: ExampleRules, snapshot: Snapshot, block: Block
+) -> pa.Table:
+    return pa.concat_tables(
+        _table(ids, model.probabilities(batch), label_columns(batch.labels, model.schema.actions))
+        for batch, ids in batches_with_ids(snapshot, block, rules, MAX_TOKENS[model.device.type])
+    )
 
 
 def _score_lines(scorer: Scorer, lines: Sequence[Line], file: Where) -> pa.Table:
@@ -88,21 +76,24 @@ def _score_lines(scorer: Scorer, lines: Sequence[Line], file: Where) -> pa.Table
 
 
 def _score_request(model: Model, encoded: Encoded, line: int) -> pa.Table:
-    click, exposure = model.probabilities(encoded.batch)
+    scores = model.probabilities(encoded.batch).take(encoded.places)
     asked = encoded.candidates
-    shared = {name: pa.repeat(getattr(asked, name), len(asked.rows)) for name in _OF_REQUEST}
+    shared = {name: pa.repeat(getattr(asked, name), len(asked.rows)) for name in OF_REQUEST}
     ids = pa.table(shared | {"item_id": asked.rows["item_id"].to_arrow()})
-    scores = _with_scores(ids, click[encoded.places], exposure[encoded.places])
-    return scores.append_column("line", pa.repeat(line, len(scores)))
+    return _table(ids.cast(IDS), scores, {"line": pa.repeat(line, len(ids))})
 
 
-def _with_scores(ids: pa.Table, click: NDArray[Any], exposure: NDArray[Any]) -> pa.Table:
-    return (
-        ids.cast(_IDS)
-        .append_column("click", pa.array(click[:, 0]))
-        .append_column("click_by_position", fixed_lists(click[:, 1:]))
-        .append_column("exposure", pa.array(exposure))
-    )
+def _table(ids: pa.Table, scores: Probabilities, more: dict[str, pa.Array]) -> pa.Table:
+    """The ids, the scores and then more columns. Several actions also stand under their names."""
+    columns = {name: ids[name] for name in ids.column_names} | _by_position("click", scores.click)
+    columns["exposure"] = pa.array(scores.exposure)
+    for action, own in scores.actions.items() if len(scores.actions) > 1 else ():
+        columns |= _by_position(f"score_{action}", own)
+    return pa.table(columns | more)
+
+
+def _by_position(name: str, scores: NDArray[Any]) -> dict[str, pa.Array]:
+    return {name: pa.array(scores[:, 0]), f"{name}_by_position": fixed_lists(scores[:, 1:])}
 
 
 def _read_lines(file: Path, longest: int) -> Iterator[Line]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from ctxunits.model.export import load_bundle
 from ctxunits.model.kernels.startup import check_kernels
 from ctxunits.model.networks.ranker import Predictions
 from ctxunits.model.training.acceleration import mixed_precision
+from ctxunits.model.training.checkpoints import Checkpoint
 from ctxunits.model.training.evaluation import TrainedNetwork, load_network
 from ctxunits.pipelines.shards.timelines import ExampleRules
 from ctxunits.pipelines.stages.timelines import example_rules
@@ -26,19 +27,59 @@ from ctxunits.schemas.features import FeatureSchema
 Where = str | os.PathLike[str]
 
 
+class Probabilities(NamedTuple):
+    """For C candidates, with P positions."""
+
+    actions: dict[str, NDArray[Any]]
+    """Each predicted action's, [C, 1 + P], by name and in the model's order."""
+    exposure: NDArray[Any]
+
+    @property
+    def click(self) -> NDArray[Any]:
+        return next(iter(self.actions.values()))
+
+    def take(self, rows: NDArray[Any]) -> "Probabilities":
+        actions = {name: own[rows] for name, own in self.actions.items()}
+        return Probabilities(actions, self.exposure[rows])
+
+
 @dataclass(frozen=True)
-class Model:
+class Predictor:
+    """A trained network, compiled or not, which scores packed batches."""
+
     predict: Callable[[Batch[torch.Tensor]], Predictions]
     schema: FeatureSchema
-    config: Config
-    rules: ExampleRules
+    actions: tuple[str, ...]
     device: torch.device
 
-    def probabilities(self, batch: Batch[NDArray[Any]]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Each candidate's probability of a click, [C, 1 + P], and of exposure, [C]."""
+    def probabilities(self, batch: Batch[NDArray[Any]]) -> Probabilities:
         with torch.inference_mode(), mixed_precision(self.device):
             logits = self.predict(batch.map(lambda array: torch.from_numpy(array).to(self.device)))
-            return logits.click.sigmoid().cpu().numpy(), logits.exposure.sigmoid().cpu().numpy()
+            exposure, *actions = (
+                own.sigmoid().cpu().numpy() for own in (logits.exposure, *logits.actions)
+            )
+        return Probabilities(dict(zip(self.actions, actions, strict=True)), exposure)
+
+
+@dataclass(frozen=True)
+class Model(Predictor):
+    """A predictor with what it takes to make batches of raw requests."""
+
+    config: Config
+    rules: ExampleRules
+
+
+def load_for_shards(
+    path: Where, device: str, stored: ExampleRules
+) -> tuple[Predictor, ExampleRules]:
+    """A model and the rules of its examples. A run that kept no config goes by the `stored` ones."""
+    if Path(path).is_dir():
+        checkpoint = Checkpoint.best(path)
+        if not (checkpoint.run.pipeline_checksum or checkpoint.pipeline_file.exists()):
+            trained = _load_network(path, device)
+            return _predictor(trained, device), _as_trained(stored, trained)
+    model = load_model(path, device)
+    return model, model.rules
 
 
 def load_model(path: Where, device: str = "cpu") -> Model:
@@ -46,7 +87,7 @@ def load_model(path: Where, device: str = "cpu") -> Model:
     if Path(path).is_dir():
         trained, config = load_run(path, device)
         rules = rules_of(config, trained)
-        return Model(trained.network, trained.schema, config, rules, torch.device(device))
+        return Model(**vars(_predictor(trained, device)), config=config, rules=rules)
     bundle = load_bundle(path)
     if "pipeline" not in bundle.metadata:
         raise InputError(
@@ -54,17 +95,12 @@ def load_model(path: Where, device: str = "cpu") -> Model:
         )
     config = parse_config(bundle.metadata["pipeline"], path)
     rules = ExampleRules(**bundle.metadata["rules"])
-    return Model(bundle, bundle.schema, config, rules, bundle.device)
+    return Model(bundle, bundle.schema, bundle.actions, bundle.device, config, rules)
 
 
 def load_run(run: Where, device: str, config: Where | None = None) -> tuple[TrainedNetwork, Config]:
     """A run's best network, and the config that it was trained with unless another is named."""
-    if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
-        raise ConfigError(
-            f"device: {device} is not here; choose cpu, or cuda on a machine with a GPU"
-        )
-    check_kernels(torch.device(device))
-    trained = load_network(run, device)
+    trained = _load_network(run, device)
     file = trained.checkpoint.pipeline_file
     if config is not None:
         pipeline = load_config(config)
@@ -84,5 +120,23 @@ def load_run(run: Where, device: str, config: Where | None = None) -> tuple[Trai
 
 def rules_of(config: Config, trained: TrainedNetwork) -> ExampleRules:
     """The rules that made the run's examples, whose history may be shorter than the stored one."""
-    rules, max_units = example_rules(config), trained.checkpoint.run.training.max_units
+    return _as_trained(example_rules(config), trained)
+
+
+def _as_trained(rules: ExampleRules, trained: TrainedNetwork) -> ExampleRules:
+    max_units = trained.checkpoint.run.training.max_units
     return rules if max_units is None else replace(rules, max_units=max_units)
+
+
+def _load_network(run: Where, device: str) -> TrainedNetwork:
+    if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
+        raise ConfigError(
+            f"device: {device} is not here; choose cpu, or cuda on a machine with a GPU"
+        )
+    check_kernels(torch.device(device))
+    return load_network(run, device)
+
+
+def _predictor(trained: TrainedNetwork, device: str) -> Predictor:
+    actions = tuple(task.name for task in trained.network.tasks)
+    return Predictor(trained.network, trained.schema, actions, torch.device(device))

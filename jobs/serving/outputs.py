@@ -1,4 +1,4 @@
-"""The files that `export` and `score` write."""
+"""The files that `export`, `score` and `dump` write."""
 
 import os
 import tempfile
@@ -27,7 +27,7 @@ def output_file(out: str | os.PathLike[str]) -> Path:
     return out
 
 
-def write_scores(tables: Iterable[pa.Table], out: Path) -> int:
+def write_tables(tables: Iterable[pa.Table], out: Path) -> int:
     """Writes the tables as one Parquet file, whole or not at all, and returns its rows."""
     rows = 0
     try:
@@ -42,7 +42,7 @@ def write_scores(tables: Iterable[pa.Table], out: Path) -> int:
                     writer.write_table(table)
                     rows += len(table)
             if not rows:
-                raise InputError(f"{out}: not written, as there is no request to score")
+                raise InputError(f"{out}: not written, as there is no request")
             draft.replace(out)
     except OSError as error:
         raise InputError(f"{out}: cannot be written: {error.strerror or error}") from None

@@ -22,6 +22,8 @@ class Scores(NamedTuple):
     click: NDArray[np.float32]
     """[C, 1 + P]: column p is for position p, and column 0 for a position that is not known."""
     exposure: NDArray[np.float32]
+    actions: dict[str, NDArray[np.float32]]
+    """The like of `click` for each predicted action, by name. `click` is the first."""
 
     def click_at(self, positions: ArrayLike) -> NDArray[np.float32]:
         """Returns `click` at one position, or at one each. Those past P share the last column."""
@@ -62,9 +64,9 @@ class Scorer:
     ) -> Scores:
         """Scores a request, or raises `InputError`. The `timeline` is by default the lake's."""
         encoded = self.encoder.encode(request, timeline)
-        click, exposure = self.model.probabilities(encoded.batch)
+        found = self.model.probabilities(encoded.batch).take(encoded.places)
         item_ids = encoded.candidates.rows["item_id"].to_list()
-        return Scores(item_ids, click[encoded.places], exposure[encoded.places])
+        return Scores(item_ids, found.click, found.exposure, found.actions)
 
     def extend(self, timeline: Timeline, history: Mapping[str, LogRows]) -> Timeline:
         """Returns a new timeline with these rows too, which may come in any order, and twice."""

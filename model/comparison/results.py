@@ -28,8 +28,8 @@ def as_markdown(rows: Sequence[Row]) -> str:
             row.name,
             *(_written(value, "") for value in row.metrics.values()),
             *(_written(value, "+") for value in row.differences.values()),
-            f"{row.dense_parameters:,}",
-            f"{row.flops_per_candidate / 1e6:,.2f}",
+            f"{row.dense_parameters:,}" if row.dense_parameters else "-",
+            f"{row.flops_per_candidate / 1e6:,.2f}" if row.flops_per_candidate else "-",
             f"{row.tokens_per_second:,.0f}" if row.tokens_per_second else "-",
         ])  # fmt: skip
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -78,8 +78,10 @@ def _row(name: str, own: dict[int, Trial], reference: dict[int, Trial], part: He
 
 def _rows_of(trial: Trial, part: HeldOut) -> tuple[object, ...]:
     """A key that tells sets of rows apart. Two lakes of the same logs may hold the same ones."""
+    data = trial["asked"]["data"][part]
+    of_first_action = next(iter(data.get("by_action", {}).values()), data)
     return (
-        sorted(trial["asked"]["data"][part]["versions"]),
+        sorted(of_first_action["versions"]),
         trial[part]["rows"],
         trial[part]["positives"],
     )

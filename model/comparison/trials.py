@@ -17,7 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ctxunits.model.checksums import DamagedError, read_json, with_checksum
+from ctxunits.model.comparison.boosting import LIGHTGBM, boosting_config, train_boosted
 from ctxunits.model.kernels import backend
+from ctxunits.model.networks.catalog import network_config
 from ctxunits.model.training import SplitRule, Training, load_network, train
 from ctxunits.model.training.checkpoints import Checkpoint, checkpoint_folders, write_json
 from ctxunits.model.training.reports import HEADINGS
@@ -82,6 +84,13 @@ def run_trials(
         pool.shutdown(cancel_futures=True)
 
 
+def config_of(training: Training) -> Any:
+    """The checked options of an entry's model, which is a network or LightGBM."""
+    if training.model == LIGHTGBM:
+        return boosting_config(training)
+    return network_config(training.model, training.size, training.options)
+
+
 def _run_quietly(entry: Entry, folder: Path) -> Trial:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "train.log").open("a", encoding="utf-8") as log, redirect_stderr(log):
@@ -90,13 +99,33 @@ def _run_quietly(entry: Entry, folder: Path) -> Trial:
 
 def _run_trial(entry: Entry, folder: Path) -> Trial:
     file = folder / "trial.json"
-    split = split_lake(entry.lake, entry.split, entry.days, entry.training)
+    split = split_lake(entry.lake, entry.split, entry.days, config_of(entry.training).heads)
     asked = json.loads(json.dumps({"training": asdict(entry.training), "data": asdict(split)}))
     with suppress(DamagedError):  # The run's checkpoints can give a lost result again.
         stored = read_json(file)
         if stored.get("asked") == asked:
             return cast(Trial, stored)
 
+    if entry.training.model == LIGHTGBM:
+        valid, test = map(dict, train_boosted(entry.lake, entry.training, split))
+        folder.mkdir(parents=True, exist_ok=True)
+        trial = Trial(
+            entry=entry.name,
+            seed=entry.training.seed,
+            asked=asked,
+            valid=valid,
+            test=test,
+            dense_parameters=0,
+            flops_per_candidate=0,
+            tokens_per_second=None,
+        )
+    else:
+        trial = _train_network(entry, folder, asked)
+    write_json(file, with_checksum(dict(trial)))
+    return trial
+
+
+def _train_network(entry: Entry, folder: Path, asked: dict[str, Any]) -> Trial:
     for path in reversed(checkpoint_folders(folder)):
         with suppress(DamagedError):  # Training goes back to an earlier one, or says why it cannot.
             _refuse_changed_schedule(Checkpoint.open(path), entry.training)
@@ -119,7 +148,7 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
         {name: metrics[part].get(name) for name in (*HEADINGS, "rows", "positives")}
         for part in ("valid", "test")
     )
-    trial = Trial(
+    return Trial(
         entry=entry.name,
         seed=entry.training.seed,
         asked=asked,
@@ -129,8 +158,6 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
         flops_per_candidate=_count_flops(entry.lake, folder),
         tokens_per_second=tokens / seconds if seconds else None,
     )
-    write_json(file, with_checksum(dict(trial)))
-    return trial
 
 
 def _refuse_changed_schedule(stopped: Checkpoint, training: Training) -> None:

@@ -70,7 +70,7 @@ class Ranker(nn.Module, ABC):
 
     @abstractmethod
     def loss_rows(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
-        """The number of rows behind each of `losses`, or their total weight, without the network."""
+        """The rows behind each of `losses`, counted or weighed without running the network."""
 
     @abstractmethod
     def fit_scalers(self, batches: Iterable[Batch[Tensor]]) -> None:

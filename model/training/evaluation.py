@@ -1,11 +1,13 @@
 """Using a checkpoint: loading its network, and measuring it on any days."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +18,14 @@ from ctxunits.model.networks.ranker import Ranker
 from ctxunits.model.training.acceleration import Uploader
 from ctxunits.model.training.checkpoints import Checkpoint, Run
 from ctxunits.model.training.id_tables import PlacedTable, deferred_tables, place_network
+from ctxunits.model.training.importance import SAMPLE_TOKENS, rank_features
+from ctxunits.model.training.metrics import Rows
+from ctxunits.model.training.paired import Users, is_no_worse, paired_differences
 from ctxunits.model.training.ranks import Ranks, join_ranks
 from ctxunits.model.training.reports import report, scored_rows
 from ctxunits.model.training.seeds import own_random_state, seed_device
 from ctxunits.model.training.splits import DayRange, Part
+from ctxunits.pipelines.shards.flat import ColumnNames
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.errors import ConfigError, InputError
@@ -49,26 +55,95 @@ def evaluate(
     run: str | os.PathLike[str],
     days: DayRange | Part | None = None,
     *,
+    against: str | os.PathLike[str] | None = None,
+    importance: bool = False,
+    column_names: ColumnNames | None = None,
     device: str = "auto",
     kernels: Kernels = "auto",
 ) -> dict[str, Any]:
     """Measures a run's best checkpoint on a range of days, or else on its test part.
 
     `overlaps_training` in the result says whether any example is as old as those it trained on.
+
+    Args:
+        against: Another run. The result's `against` then has each metric's difference from it.
+        importance: Whether the result's `importance` ranks the features.
+        column_names: The names of derived columns there, from the config's `Features`.
     """
     lake, checkpoint = os.fspath(lake), Checkpoint.best(run)
+    other = None if against is None else Checkpoint.best(against)
     part = days or checkpoint.run.split.test
     if not isinstance(part, Part):
         part = Part(Snapshot.open(lake, part).versions)
     with running_on(device, kernels) as ranks:
-        network, tables = make_network(checkpoint.run, ranks)
-        checkpoint.load(network, tables, ranks)
-        measured = measure(network, checkpoint.run, lake, part, ranks)
-    return measured | {
-        "checkpoint": str(checkpoint.path),
-        "data": asdict(part),
-        "overlaps_training": not part.follows(checkpoint.run.split.train),
-    }
+        ours = _Evaluation(checkpoint, lake, part, ranks)
+        if other is None:
+            result = ours.report(ours.scored())
+        else:
+            result = _compare(ours, _Evaluation(other, lake, part, ranks))
+        if importance:
+            result["importance"] = ranks.share(ours.importance(column_names or {}))
+    return result | {"data": asdict(part)}
+
+
+class _Evaluation:
+    """A checkpoint's network on a part of a lake."""
+
+    def __init__(self, checkpoint: Checkpoint, lake: str, part: Part, ranks: Ranks) -> None:
+        self.checkpoint, self.lake, self.part, self.ranks = checkpoint, lake, part, ranks
+        self.network, tables = make_network(checkpoint.run, ranks)
+        checkpoint.load(self.network, tables, ranks)
+
+    @property
+    def targets(self) -> list[tuple[str, str | None]]:
+        """Each predicted action with its condition, which together decide the judged rows."""
+        actions = self.checkpoint.run.schema.actions
+        return [(t.name, None if t.given is None else actions[t.given]) for t in self.network.tasks]
+
+    def scored(self) -> Iterator[list[Rows]]:
+        batches, upload = _batches(self.checkpoint.run, self.lake, self.part, self.ranks)
+        return scored_rows(self.network, batches, self.ranks, upload)
+
+    def report(self, scored: Iterable[list[Rows]]) -> dict[str, Any]:
+        return report(self.network.tasks, scored, _domains(self.lake, self.part), self.ranks) | {
+            "checkpoint": str(self.checkpoint.path),
+            "overlaps_training": not self.part.follows(self.checkpoint.run.split.train),
+        }
+
+    def importance(self, names: ColumnNames) -> list[dict[str, Any]]:
+        run, ranks = self.checkpoint.run, self.ranks
+        first = self.part.of(self.network.tasks[0].name)
+        batches, upload = _batches(run, self.lake, first, ranks, shuffle=True)
+        sample = list(islice(batches, max(SAMPLE_TOKENS // _max_tokens(run, ranks), 1)))
+
+        def score(batches: Iterable[Batch[Tensor]]) -> list[Rows]:
+            return [rows[0] for rows in scored_rows(self.network, batches, ranks, upload)]
+
+        return rank_features(score, sample, run.schema, names)
+
+
+def _compare(ours: _Evaluation, theirs: _Evaluation) -> dict[str, Any]:
+    """Our report, and under `against` the differences for each action that both predict alike."""
+    if ours.targets[0] not in theirs.targets:
+        action, given = ours.targets[0]
+        raise ConfigError(
+            f"against: {theirs.checkpoint.path} does not predict {action}"
+            f"{f' given {given}' if given else ' on all shown items'}, so no rows can be paired"
+        )
+    our_rows, their_rows = list(ours.scored()), list(theirs.scored())
+    result, other = ours.report(our_rows), theirs.report(their_rows)
+    by_action = {}
+    if ours.ranks.is_first:
+        users = Users(ours.lake, ours.part)
+        for place, target in enumerate(ours.targets):
+            if target in theirs.targets and target[0] in result["by_action"]:
+                a = np.concatenate([rows[place] for rows in our_rows])
+                b = np.concatenate([rows[theirs.targets.index(target)] for rows in their_rows])
+                pair = a, users(a["request"]), b, users(b["request"])
+                by_action[target[0]] = paired_differences(*pair)
+    by_action = ours.ranks.share(by_action)
+    against = by_action[ours.targets[0][0]] | {"by_action": by_action, "other": other}
+    return result | {"against": against | {"no_worse": is_no_worse(against)}}
 
 
 @contextmanager
@@ -94,17 +169,27 @@ def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[PlacedTable]]:
 
 
 def measure(network: Ranker, run: Run, lake: str, part: Part, ranks: Ranks) -> dict[str, Any]:
-    domains = Snapshot.open(lake, part.days, versions=part.versions).schema.domains
-    batches, upload = batches_to_score(run, lake, part, ranks)
-    return report(network.tasks, scored_rows(network, batches, ranks, upload), domains, ranks)
+    batches, upload = _batches(run, lake, part, ranks)
+    scored = scored_rows(network, batches, ranks, upload)
+    return report(network.tasks, scored, _domains(lake, part), ranks)
 
 
-def batches_to_score(
+def _domains(lake: str, part: Part) -> tuple[str, ...]:
+    return Snapshot.open(lake, part.days, versions=part.versions).schema.domains
+
+
+def _max_tokens(run: Run, ranks: Ranks) -> int:
+    return max(MAX_TOKENS[ranks.device.type], run.training.max_tokens or 0)
+
+
+def _batches(
     run: Run, lake: str, part: Part, ranks: Ranks, shuffle: bool = False
 ) -> tuple[Iterator[Batch[Tensor]], Uploader]:
     """This rank's batches of a part, as the run's network reads them, and their uploader."""
-    options = loader_options(run, ranks) | {"shuffle": shuffle}
-    options["max_tokens"] = max(MAX_TOKENS[ranks.device.type], run.training.max_tokens or 0)
+    options = loader_options(run, ranks) | {
+        "shuffle": shuffle,
+        "max_tokens": _max_tokens(run, ranks),
+    }
     stand_in = next(iter(part.loader(lake, **options | {"rank": 0, "world_size": 1})), None)
     if stand_in is None:
         raise InputError(f"{lake}: {part} has no examples")

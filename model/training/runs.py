@@ -34,10 +34,11 @@ def open_run(
 ) -> tuple[Run, Checkpoint | None]:
     """The run to carry out in the folder, and the checkpoint that it starts from."""
     asked = _as_json({"days": days, "splits": asdict(rule), "start_from": start_from})
+    heads = network_config(training.model, training.size, training.options).heads
     stopped = Checkpoint.to_resume(folder, ranks)
     if stopped is None:
         earlier = Checkpoint.best(start_from) if start_from else None
-        split = split_lake(lake, rule, days, training)
+        split = split_lake(lake, rule, days, heads)
         return _new_run(lake, training, split, asked, ranks, earlier), earlier
 
     run, advice = stopped.run, "train into another folder to change it"
@@ -46,7 +47,7 @@ def open_run(
     _require_same(fixed | asked, stopped, advice)
     # An unfinished run stays on the data that it started on. A finished one must not pass for new.
     if (folder / "metrics.json").exists():
-        split = split_lake(lake, rule, days, training)
+        split = split_lake(lake, rule, days, heads)
         same_held_out = (split.valid, split.test) == (run.split.valid, run.split.test)
         if not (same_held_out and run.split.train.versions.items() <= split.train.versions.items()):
             raise ConfigError(

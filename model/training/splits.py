@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ctxunits.model.loader import ShardLoader
-from ctxunits.model.networks.catalog import network_config
+from ctxunits.model.networks.heads import HeadConfig
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.errors import InputError
-from ctxunits.schemas.training import Training
 
 DayRange = tuple[str | None, str | None]
 """The first and last day as ISO text; None leaves that end open."""
@@ -120,17 +119,17 @@ class Split:
 
 
 def split_lake(
-    lake: str, rule: SplitRule, days: DayRange = (None, None), training: Training | None = None
+    lake: str, rule: SplitRule, days: DayRange = (None, None), heads: HeadConfig | None = None
 ) -> Split:
     """Splits the days that are mature, for each trained action by itself.
 
     So a fresh day trains a quick action while a slow one's labels are still open, and each action
     is judged on days that follow those from which it was learned.
     """
-    training, snapshot = training or Training(), Snapshot.open(lake, days)
+    heads, snapshot = heads or HeadConfig(), Snapshot.open(lake, days)
     logged = snapshot.schema.actions
     splits = {}
-    for task in network_config(training.model, training.size, training.options).heads.tasks(logged):
+    for task in heads.tasks(logged):
         needed = [task.name] if task.given is None else [task.name, logged[task.given]]
         splits[task.name] = _split_days(lake, rule, _mature_versions(lake, snapshot, needed))
     parts = (

@@ -1,11 +1,20 @@
 """The `features` section: those read from the logs, and those derived from the units."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ctxunits.schemas.config.base import DAY, HOUR, SECOND, Duration, Section, blank_is_empty
+from ctxunits.schemas.config.base import (
+    DAY,
+    HOUR,
+    SECOND,
+    Duration,
+    Section,
+    blank_is_empty,
+    format_duration,
+)
 from ctxunits.schemas.config.sources import Names
 from ctxunits.schemas.derived import (
     ACTIVITY,
@@ -164,6 +173,16 @@ class Features(Section):
         )
         features = (ITEM_ID, DOMAIN, *declared, *self._derived_features(len(actions)))
         return FeatureSchema(features, actions, tuple(sorted(domains)))
+
+    def column_names(self, actions: Sequence[str]) -> dict[str, list[str]]:
+        """For each derived feature of several numbers, what each of them counts."""
+        tally = ["shown", *(f"{action}_{kind}" for kind in ("count", "rate") for action in actions)]
+        names = {ITEM_STATISTICS: tally} | {HISTORY_COUNTS_PREFIX + n: tally for n in self.counted}
+        if activity := self.derived.activity:
+            groups = ("all", "own_domain", *(f"in_{domain}" for domain in activity.domains))
+            parts = product(groups, map(format_duration, activity.windows), tally)
+            names[ACTIVITY] = [*map(".".join, parts), "seconds_since_last"]
+        return names
 
     def _derived_features(self, actions: int) -> Iterable[Feature]:
         tally = 1 + 2 * actions  # the items seen, then each action's count, then each one's rate

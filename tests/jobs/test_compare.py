@@ -129,3 +129,19 @@ def test_a_wrong_file_is_refused_before_any_training(shop, tmp_path, entries, ke
     with pytest.raises(ConfigError, match=message):
         compare(write(tmp_path, shop, entries, **keys), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_lightgbm_and_a_model_of_ones_own_are_measured_on_the_same_rows(shop, tmp_path):
+    entries = {
+        "own": {"training": {"model": "examples.gated:Gated"}},
+        "trees": {"training": {"model": "lightgbm", "options": {"min_data_in_leaf": 10}}},
+    }
+    file = write(tmp_path, shop, entries, seeds=[0])
+    own, trees = compare(file, tmp_path / "out")
+    assert trees.metrics["auc"].mean > 0.55
+    assert trees.differences["auc"].mean == trees.metrics["auc"].mean - own.metrics["auc"].mean
+    assert compare(file, tmp_path / "out") == [own, trees]
+
+    entries["trees"]["training"]["options"] = {"leaves": 3}
+    with pytest.raises(ConfigError, match=r"entries\.trees\.training: leaves: unknown option"):
+        load_comparison(write(tmp_path, shop, entries))

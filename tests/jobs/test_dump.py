@@ -2,10 +2,13 @@ import json
 import subprocess
 import sys
 
+import polars as pl
 import pytest
+from typer.testing import CliRunner
 
+from ctxunits.jobs.cli import app
 from ctxunits.jobs.config import load_config
-from ctxunits.jobs.dump import dump
+from ctxunits.jobs.dump import dump, dump_table
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import InputError
 from tests.pipelines.shards.made import (
@@ -95,3 +98,30 @@ def test_the_command_runs_without_torch_and_stops_quietly_when_its_reader_does(c
         process.stdout.close()
         assert process.stderr.read() == b""
     assert json.loads(first) == next(dump(config))
+
+
+@pytest.mark.slow
+def test_the_table_has_a_row_for_each_candidate_with_what_was_known_then(shop):
+    shop.trade(1, 2, 3).build()
+    out = shop.folder / "table.parquet"
+    result = CliRunner().invoke(app, ["dump", str(shop.file), "--table", str(out)])
+    assert result.stdout == f"{out}: 24 candidates\n"
+    rows = pl.read_parquet(out).filter(request_id="ann3").sort("position")
+    expected = {
+        "item_id": ["tea", "jam"],
+        "label_click": [True, False],
+        "price": [3, 3],
+        "local_hour": [10, 10],
+        "local_weekday": [2, 2],
+        "item_statistics.shown": [8, 8],
+        "item_statistics.click_count": [8, 0],
+        "history_of_item_id.click_rate": [1, 0],
+        "user_activity.all.1h.shown": [0, 0],
+        "user_activity.all.28d.shown": [4, 4],
+        "user_activity.own_domain.28d.click_rate": [0.5, 0.5],
+        "user_activity.seconds_since_last": [86_400, 86_400],
+    }
+    assert rows.select(list(expected)).to_dict(as_series=False) == expected
+    assert dump_table(shop.config, out, request="bo2") == 2
+    with pytest.raises(InputError, match="request bo9 has no example"):
+        dump_table(shop.config, out, request="bo9")

@@ -2,6 +2,7 @@ import json
 import sys
 from datetime import date
 
+import polars as pl
 import pytest
 import yaml
 from typer.testing import CliRunner
@@ -10,6 +11,7 @@ from ctxunits.jobs.build import build
 from ctxunits.jobs.cli import app, main
 from ctxunits.jobs.config import load_config, parse_config
 from ctxunits.jobs.init import init
+from ctxunits.jobs.serving.batches import score_shards
 from ctxunits.jobs.train import retrain, train
 from ctxunits.model.training import evaluate
 from ctxunits.pipelines.simulator import Simulation, simulate
@@ -52,6 +54,26 @@ def test_retraining_takes_each_new_day_once_and_compares_on_a_held_out_one(tmp_p
     assert json.loads((runs / "2026-03-04" / "comparison.json").read_text()) == second
 
 
+def test_current_moves_only_to_a_model_that_is_no_worse(tmp_path):
+    config, runs = shop(tmp_path, days=5), tmp_path / "runs"
+    found = []
+    for day, changes in {3: {}, 4: {"learning_rate": 5, "warmup_steps": 0, "ema": 0}}.items():
+        build(config, [date(2026, 3, earlier + 1) for earlier in range(day)])
+        found.append(retrain(config, runs, **changes))
+        assert (runs / "current").readlink().name == "2026-03-03"
+    assert (found[0]["against"], found[1]["current"]) == (None, found[0]["run"])
+    assert found[1]["against"]["logloss"]["low"] > 0
+    assert 1 < found[1]["against"]["users"] <= 30
+
+    # Back to the first model, to learn further, and with the ruined one as the one to beat.
+    (runs / "2026-03-04").rename(runs / "ruined")
+    (runs / "current").unlink()
+    (runs / "current").symlink_to("ruined")
+    build(config)
+    assert retrain(config, runs)["against"]["no_worse"]
+    assert (runs / "current").readlink().name == "2026-03-05"
+
+
 def test_the_commands_train_and_evaluate(tmp_path):
     config, run = shop(tmp_path, days=1), tmp_path / "run"
     build(config)
@@ -67,6 +89,9 @@ def test_the_commands_train_and_evaluate(tmp_path):
     test = json.loads(command("evaluate", config.file, run, "--json"))
     assert test["gauc"] == metrics["test"]["gauc"]
     assert "domain search" in command("evaluate", config.file, run, "--day", "2026-03-01")
+    decided = command("evaluate", config.file, run, "--against", run, "--importance")
+    for words in ("NDCG", "+0.0000 to +0.0000", "This run is no worse", "  item_statistics.shown"):
+        assert words in decided
 
 
 @pytest.mark.parametrize(
@@ -118,3 +143,8 @@ def test_train_takes_a_config_its_file_or_a_lake(tmp_path):
     assert [metrics["steps"] for metrics in found] == [2, 2, 2]
     assert found[0]["test"] == found[1]["test"] == found[2]["test"]
     assert [(tmp_path / name / "pipeline.json").exists() for name in calls] == [True, True, False]
+    for name in ("config", "lake"):
+        score_shards(tmp_path / name, config.output, tmp_path / f"{name}.parquet")
+    assert pl.read_parquet(tmp_path / "lake.parquet").equals(
+        pl.read_parquet(tmp_path / "config.parquet")
+    )
