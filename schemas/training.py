@@ -75,7 +75,8 @@ class Training:
         heads = self.options.get("heads")
         chosen = heads if isinstance(heads, dict) else {}
         predicted = _names(chosen.get("actions")) or _names(chosen.get("action"))
-        return tuple(dict.fromkeys([*(predicted or [None]), *_names(chosen.get("given"))]))
+        named = tuple(dict.fromkeys(predicted + _names(chosen.get("given"))))
+        return named if predicted else (None, *named)
 
     def __post_init__(self) -> None:
         for name in _POSITIVE:

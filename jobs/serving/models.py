@@ -72,7 +72,7 @@ class Model(Predictor):
 def load_for_shards(
     path: Where, device: str, stored: ExampleRules
 ) -> tuple[Predictor, ExampleRules]:
-    """A model and the rules of its examples. A run that kept no config goes by the `stored` ones."""
+    """Loads a model and its examples' rules, which are the `stored` ones if it kept no config."""
     if Path(path).is_dir():
         checkpoint = Checkpoint.best(path)
         if not (checkpoint.run.pipeline_checksum or checkpoint.pipeline_file.exists()):
