@@ -59,10 +59,10 @@ class HeadConfig:
         given = self.given or {}
         if isinstance(given, str):
             given = dict.fromkeys([name for name in names if name != given] or names, given)
-        for option, by_action in {"given": given, "action_weights": self.action_weights}.items():
-            if unknown := by_action.keys() - set(names):
+        for option, named in (("given", set(given)), ("action_weights", set(self.action_weights))):
+            if unknown := named - set(names):
                 raise ConfigError(
-                    f"heads.{option}: {unknown.pop()!r} is not predicted; "
+                    f"heads.{option}: {min(unknown)!r} is not predicted; "
                     f"choose from {', '.join(names)}"
                 )
         for name, condition in given.items():
@@ -178,7 +178,7 @@ class Heads(_ActionTower):
         return rows | {term: own.sum() for term, own in self._auxiliary_rows(batch.labels).items()}
 
     def _towers(self) -> list[_ActionTower]:
-        return [self, *self.further]  # type: ignore[list-item]
+        return [self, *self.further]
 
     def _logits(self, tower: _ActionTower, mixture: Tensor) -> Tensor:
         """An action's logits at no known position, and then at each one: [C, 1 + P]."""

@@ -39,8 +39,8 @@ class Part:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        own = {name: cls.from_json(part) for name, part in stored.get("by_action", {}).items()}
-        return cls(**stored | {"by_action": own})
+        own = {name: Part.from_json(part) for name, part in stored.get("by_action", {}).items()}
+        return cls(stored["versions"], stored["start"], stored["stop"], own)
 
     @classmethod
     def covering(cls, by_action: dict[str, "Part"]) -> "Part":

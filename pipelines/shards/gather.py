@@ -163,7 +163,7 @@ class Gatherer:
     def _labels(self, indices: Array, offsets: Array, candidates: Runs) -> Labels[Array]:
         items, examples = self.items, self.examples
         rows = copy_runs(examples.shown_rows, candidates)
-        columns = _look_up_labels(
+        exposed, exposure_known, positions, actions, known, delays = _look_up_labels(
             rows,
             offsets,
             examples.pooled.take(indices),
@@ -174,7 +174,8 @@ class Gatherer:
             np.asarray(decode(column.table, np.where(rows == NOT_SHOWN, -1, column.codes[rows])))
             for column in self._label_outcomes
         ]
-        return Labels(offsets, *columns, np.stack(outcomes, axis=1) if outcomes else None)
+        stacked = np.stack(outcomes, axis=1) if outcomes else None
+        return Labels(offsets, exposed, exposure_known, positions, actions, known, delays, stacked)
 
 
 @njit(cache=True, nogil=True)

@@ -17,6 +17,7 @@ from ctxunits.jobs.serving.models import load_model, load_run
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.jobs.train import train
 from ctxunits.model.export import load_bundle
+from ctxunits.model.export.bundle import read_description
 from ctxunits.model.kernels import backend
 from ctxunits.model.verify import verify_model
 from ctxunits.schemas.errors import ConfigError, InputError
@@ -48,6 +49,18 @@ def test_a_bundle_gives_evaluations_scores(shop, bundle):
     for rows in shop.afternoon():
         scores = scorer.score(shop.request(rows, scorer.lake.until))
         assert gap(scores, expected, rows["req"][0]) < 1e-4
+
+
+@pytest.mark.serving
+def test_a_bundle_of_format_1_names_no_actions_and_scores_the_same(
+    shop, bundle, small_request, monkeypatch
+):
+    expected = Scorer(bundle, shop.morning_lake).score(small_request)
+    description = read_description(bundle) | {"format_version": 1}
+    del description["actions"]
+    monkeypatch.setattr("ctxunits.model.export.bundle.read_description", lambda _: description)
+    found = Scorer(bundle, shop.morning_lake).score(small_request)
+    np.testing.assert_array_equal(found.actions["click"], expected.click)
 
 
 @pytest.mark.serving
