@@ -91,6 +91,17 @@ def test_a_click_after_a_login_and_a_second_showing_reaches_the_history(tmp_path
         encoder.extend(timeline, {"clicks": [click | {"req": "other"}]})
 
 
+def funnel(unmatched=None):
+    ids = {"request_id": "req", "user_id": "uid", "item_id": "sku", "time": "ts"}
+    acted = {"role": "actions", "path": "log", "columns": ids, "unmatched_domain": unmatched}
+    sources = {"shown": {"role": "exposures", "path": "log", "columns": ids}}
+    sources |= {name: acted | {"action": name} for name in ("click", "buy")}
+    actions = {"click": {"window": "10m"}, "buy": {"window": "1h", "after": "click"}}
+    config = parse_config({"sources": sources, "actions": actions}, "pipeline.yaml")
+    encoder = Encoder(config, config.features.to_schema([*actions]), example_rules(config), None)
+    return config, encoder
+
+
 def kept_elsewhere(config, timeline):
     pq.write_table(timeline.units, file := pa.BufferOutputStream())
     return Timeline(config, timeline.user_id, pq.read_table(pa.BufferReader(file.getvalue())))
@@ -99,13 +110,7 @@ def kept_elsewhere(config, timeline):
 @pytest.mark.parametrize("unmatched", [None, "clicked"])
 @pytest.mark.parametrize("keep", [lambda _, timeline: timeline, kept_elsewhere])
 def test_a_list_its_click_and_the_order_after_it_may_come_in_any_order(keep, unmatched):
-    ids = {"request_id": "req", "user_id": "uid", "item_id": "sku", "time": "ts"}
-    acted = {"role": "actions", "path": "log", "columns": ids, "unmatched_domain": unmatched}
-    sources = {"shown": {"role": "exposures", "path": "log", "columns": ids}}
-    sources |= {name: acted | {"action": name} for name in ("click", "buy")}
-    actions = {"click": {"window": "10m"}, "buy": {"window": "1h", "after": "click"}}
-    config = parse_config({"sources": sources, "actions": actions}, "pipeline.yaml")
-    encoder = Encoder(config, config.features.to_schema([*actions]), example_rules(config), None)
+    config, encoder = funnel(unmatched)
     row, times = {"req": "r", "uid": "ann", "sku": "tea"}, {"shown": 0, "click": 5, "buy": 50}
     for names in permutations(times):
         timeline = Timeline(config, "ann")
@@ -113,8 +118,25 @@ def test_a_list_its_click_and_the_order_after_it_may_come_in_any_order(keep, unm
             rows = {name: [row | {"ts": str(at(1, 10, times[name]))}]}
             timeline = keep(config, encoder.extend(timeline, rows))
         items = timeline.before(2**62).items
-        for name in actions:
+        for name in config.actions:
             assert items[f"action.{name}"].to_pylist() == [at(1, 10, times[name]).timestamp() * 1e3]
+
+
+def test_a_unit_of_format_1_is_continued_without_the_times_that_it_lacks():
+    config, encoder = funnel()
+    rows = {
+        m: [{"req": "r", "uid": "ann", "sku": "tea", "ts": str(at(1, 10, m))}] for m in (0, 5, 50)
+    }
+    (unit,) = encoder.extend(
+        Timeline(config, "ann"), {"shown": rows[0], "click": rows[5]}
+    ).units.to_pylist()
+    del unit["candidates"], unit["items"][0]["made_click"], unit["items"][0]["shown_again"]
+    timeline = encoder.extend(
+        Timeline(config, "ann", pa.Table.from_pylist([unit])), {"buy": rows[50]}
+    )
+    assert timeline.before(2**62).items["action.buy"].to_pylist() == [
+        at(1, 10, 50).timestamp() * 1e3
+    ]
 
 
 def test_rows_past_those_that_a_timeline_keeps_stay_in_its_units(tmp_path, monkeypatch):
