@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ctxunits.jobs.engines import Engine
 from ctxunits.jobs.report import write_missing_pages
-from ctxunits.jobs.steps.erase import erase_pending
+from ctxunits.jobs.steps.erase import can_erase, erase_pending
 from ctxunits.jobs.steps.judge import judge_days
 from ctxunits.jobs.steps.mend import mended_contents
 from ctxunits.jobs.steps.pack import pack_days
@@ -93,8 +93,9 @@ def publish(config: Config, staged: Iterable[dict[str, Any]]) -> list[date]:
 
 
 def _build(work: Workspace, request: BuildRequest, until: Step) -> BuildResult:
-    """Until the publisher's turn comes, nothing is written that the lake names."""
-    erase_pending(work)
+    """Carries out a build. Until the publisher's turn, nothing is written that the lake names."""
+    if can_erase(work):
+        erase_pending(work)
     config, publisher, before = work.config, work.publisher, work.contents
     logs, contents, states, plan = _plan(work, mended_contents(work), request)
 
@@ -103,18 +104,19 @@ def _build(work: Workspace, request: BuildRequest, until: Step) -> BuildResult:
     made = make_units(work, logs, contents.records, tables, list(plan.make), states)
     judged = judge_days(work, contents.records, made, states, plan, request)
     records = judged.records
-    if request.same_meaning and records.stopped.keys() & made.keys():
-        # The new mapping may be what stopped the day, so no other day is said to have it.
-        passed = set(judged.days) - records.stopped.keys()
-        unvouched = (records.committed.keys() & before.records.committed.keys()) - passed
-        kept = {day: before.records.committed[day] for day in unvouched}
-        records = replace(records, committed={**records.committed, **kept})
 
     states = with_lake(states, config, replace(contents, records=records))
     outdated = plan_packing(states, plan.wanted, config, plan.asked if request.rebuild else ())
     _report("packing", outdated := {} if until == "units" else outdated)
     packed = pack_days(work, records, list(outdated))
 
+    has_failed = records.stopped.keys() & made.keys() or plan.blocked or plan.lost or packed.faults
+    if request.same_meaning and has_failed:
+        # The new mapping may be at fault, so no day that has not just passed is said to have it.
+        passed = set(judged.days) - records.stopped.keys()
+        unvouched = (records.committed.keys() & before.records.committed.keys()) - passed
+        kept = {day: before.records.committed[day] for day in unvouched}
+        records = replace(records, committed={**records.committed, **kept})
     publisher.commit(records, table_schema(config), judged.may_go)
     if tables.kept is not None:
         publisher.write(names.TABLES, document_of(tables.kept))
@@ -122,7 +124,9 @@ def _build(work: Workspace, request: BuildRequest, until: Step) -> BuildResult:
         publisher.write(names.INVENTORY, inventory_of(logs.index.facts.values()))
     published = publisher.publish(packed.pointers if until == "publish" else [])
     publisher.remove(work.written - work.contents.sizes.keys())
-    write_missing_pages(config, work.lake, records)
+    if can_erase(work):
+        erase_pending(work)
+    write_missing_pages(config, work.lake, work.contents.records)
     return replace(
         result_of(plan, states, request, judged, packed),
         published=published,

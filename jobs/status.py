@@ -63,7 +63,7 @@ def _describe(
         )
     if record is None:
         return "missing", stale or "the logs have no row of it"
-    if day in plan.refused:
+    if day in plan.must_rebuild:
         return "stale", f"{keys} changed its meaning; it needs --rebuild"
     if not state.is_published:
         idle = "its units serve as history, but it is not published"

@@ -39,12 +39,12 @@ def _files_in_use(work: Workspace) -> set[str]:
 
 
 def _check(work: Workspace, paths: set[str]) -> Damage:
-    """Reading the contents has already checked the pointers, records and manifests."""
+    """Returns what is wrong with these files, and with the pointers, records and manifests."""
     contents = work.contents
     files = [contents.shards.get(p, p) for p in sorted(paths) if not p.endswith("manifest.json")]
     found = work.engine.map(partial(check_file, work.lake), files)
     seen = {p: why for p, why in contents.damage.items() if p in paths or p.endswith(".json")}
     damage = {path: cause for some in (*found, seen) for path, cause in some.items()}
-    if contents.unlisted_days and not any(map(names.DELTA_LOG.fullmatch, damage)):
+    if contents.unlisted_days and not any(p.startswith(("units/_", "records")) for p in damage):
         damage["units/_delta_log"] = f"it differs from the record of {contents.unlisted_days[0]}"
     return damage

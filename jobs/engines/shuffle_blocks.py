@@ -71,7 +71,7 @@ class _Runs:
         if own.width:
             shared = type(self)(self.part, shared.select(wanted), own).expand()
         heads = request_heads(shared).with_columns(
-            **{_KEY: "user_hash", _LENGTH: pl.lit(1, pl.Int64)}
+            pl.col("user_hash").alias(_KEY), pl.lit(1, pl.Int64).alias(_LENGTH)
         )
         return type(self)(self.part, heads, pl.DataFrame())
 

@@ -33,7 +33,7 @@ def shuffle_to_users(
     if has_actions and {("exposures", "request_id"), ("exposures", "user_id")} <= lacking:
         rows = rows.regroup("user", buckets, partial(rate_pieces, config=config))
     if config.sources_of("requests") or (
-        has_actions and lacking & {("exposures", "user_id"), ("actions", "user_id")}
+        (has_actions or forgotten) and lacking & {("exposures", "user_id"), ("actions", "user_id")}
     ):
         return rows.regroup("request", buckets, assign)
     if not may_have_logins(config):

@@ -2,8 +2,9 @@
 
 import uuid
 from dataclasses import dataclass, field, replace
-from datetime import date
+from datetime import date, timedelta
 from functools import partial
+from itertools import compress
 
 from ctxunits.jobs.steps.mend import measured_again, mended_contents
 from ctxunits.jobs.steps.pack import pack_days
@@ -16,7 +17,7 @@ from ctxunits.pipelines.planning.cleaning import unnamed_files
 from ctxunits.pipelines.planning.observe import observe_lake
 from ctxunits.pipelines.planning.planner import days_reached, plan_forgetting, refuse_other_shape
 from ctxunits.pipelines.stages.nesting import table_schema
-from ctxunits.schemas.errors import ConfigError, QualityError
+from ctxunits.schemas.errors import ConfigError, InputError, QualityError
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,30 @@ class Erased:
     found: Users = frozenset()
 
 
+def can_erase(work: Workspace) -> bool:
+    """Whether an erasure is pending, and the units that it has to go through are sound."""
+    contents = work.contents
+    return bool(contents.forgotten.pending) and not any(
+        file.path in contents.damage
+        for record in contents.records.committed.values()
+        for file in record.units
+    )
+
+
 def erase_pending(work: Workspace) -> Erased:
     """Takes those users out of the tables and records, and then out of the shards."""
     forgotten, publisher = work.contents.forgotten, work.publisher
     if not (users := forgotten.pending):
         return Erased()
     contents = mended_contents(work)
-    if refusal := refuse_other_shape(observe_lake(work.config, contents), work.config):
+    states = observe_lake(work.config, contents)
+    if refusal := refuse_other_shape(states, work.config):
         raise ConfigError(refusal)
+    for state in (state for state in states.values() if state.damaged_units):
+        raise InputError(
+            f"{work.lake.url(state.damaged_units)}; run `ctxunits build`, which mends that and "
+            "then finishes the erasure"
+        )
 
     records = contents.records
     files = [file for record in records.committed.values() for file in record.units]
@@ -48,13 +65,18 @@ def erase_pending(work: Workspace) -> Erased:
     traces = work.engine.map(partial(erasure.find_traces, work.lake, users), paths)
     holding = [file for file, found in zip(near, traces, strict=False) if found.users]
     days = forgotten.days | {file.day for file in holding}
+    requests = frozenset(request for found in traces for request in found.requests)
+    # Rows that name no user have made units of their own, which lie anywhere in their day's files.
+    around = [f for f in files if {f.day + timedelta(step) for step in (-1, 0, 1)} & days]
+    nameless = work.engine.map(partial(erasure.has_nameless, work.lake, requests), around)
+    holding = list({*holding, *compress(around, nameless)})
+    days |= {file.day for file in holding}
     publisher.write_forgotten(forgotten.model_copy(update={"days": days}))
 
     # The units still tell whose each request was, so they go last.
     publisher.discard_pages(records.latest)
-    requests = frozenset(request for found in traces for request in found.requests)
     work.engine.map(partial(erasure.erase_from_rows, work.lake, users, requests), others)
-    left = work.engine.map(partial(erasure.erase_from_units, work.lake, users), holding)
+    left = work.engine.map(partial(erasure.erase_from_units, work.lake, users, requests), holding)
     instead = dict(zip(holding, left, strict=True))
     for day in {file.day for file in holding}:
         kept = filter(None, (instead.get(file, file) for file in records.committed[day].units))

@@ -51,10 +51,9 @@ def make_units(
     if not days:
         return {}
     config, rows, index = work.config, logs.rows_near(days), logs.index
-    for facts in (
-        index.unreadable[f.key] for f in index.logs_near(days) if f.key in index.unreadable
-    ):
-        raise InputError(facts.error)  # It could be read before, and has not changed.
+    if failed := index.unreadable.keys() & {facts.key for facts in index.logs_near(days)}:
+        # Such a file could be read before, and has not changed.
+        raise InputError(index.unreadable[min(failed)].error)
     comparable = {
         day: records.committed[day]
         for day in days

@@ -12,7 +12,7 @@ from ctxunits.pipelines.lake.records import DayRecord, ForgottenUsers, Records, 
 from ctxunits.pipelines.lake.units_table import UnitsFile, UnitsTable, describe_file
 from ctxunits.pipelines.shards.manifest import Manifest, Pointer, ShardEntry
 from ctxunits.pipelines.shards.reader import read_spans
-from ctxunits.schemas.errors import ConfigError, DamagedFile
+from ctxunits.schemas.errors import ConfigError, DamagedFile, InputError
 
 Content = TypeVar("Content")
 Damage = dict[str, str]
@@ -89,6 +89,8 @@ def read_contents(lake: Lake) -> Contents:
     has_log = any(map(names.DELTA_LOG.fullmatch, files))
     table = _noting_damage(damage, partial(UnitsTable, lake), has_log) or UnitsTable(lake, False)
     described = Records.of(records).changed(partial(_described, lake, table, files, damage))
+    for day in {*pointers, *table.files} - described.committed.keys():
+        damage.setdefault(names.day_path(names.COMMITTED, day), "missing")
     contents = Contents(
         files, described, pointers, manifests, table, ForgottenUsers.load(lake), damage
     )
@@ -155,21 +157,34 @@ def _described(
 
 
 def _with_changed_files_checked(lake: Lake, contents: Contents) -> Contents:
-    files, ignored = contents.files, Damage()
-    known = _noting_damage(ignored, lake.read_json, names.CHECKED, lambda c: set(c["damaged"]))
+    files = contents.files
+    noted = _noting_damage({}, lake.read_json, names.CHECKED, dict) or {}
+    known, found = set(noted.get("damaged", ())), Damage()
+    published = {
+        names.day_path("days", day)
+        for day, record in contents.records.committed.items()
+        if record.targets
+    }
+    for path in set(noted.get("present", ())) - files.keys():
+        if path == names.FORGOTTEN:
+            raise InputError(
+                f"{lake.url(path)}: missing; restore it, or remove {names.CHECKED} beside it and "
+                "forget those users again"
+            )
+        found |= {path: "missing"} if path in published or path == names.TABLES else {}
     since = files[names.CHECKED].written if names.CHECKED in files else None
-    found, suspects = Damage(), []
+    suspects = []
     copies = {path: 0 for path in files if path.startswith(("snapshots", "rejected/tables"))}
     for path, size in (copies | contents.sizes).items():
         if path not in files:
             found[path] = "missing"
         elif size not in (0, files[path].size):
             found[path] = f"damaged: it has {files[path].size:,} bytes, and not {size:,}"
-        elif path in (known or ()) or (since and files[path].written > since):
+        elif path in known or (since and files[path].written > since):
             suspects.append(path)
     for damage in lake.read_each(
         suspects, lambda p: check_file(lake, contents.shards.get(p, p))
     ).values():
         found |= damage
-    is_checked = known is not None and known.issuperset(suspects) and known <= found.keys()
+    is_checked = bool(noted) and known.issuperset(suspects) and known <= found.keys()
     return replace(contents, damage=contents.damage | found, is_checked=is_checked)

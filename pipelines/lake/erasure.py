@@ -38,11 +38,20 @@ def find_traces(lake: Lake, users: Users, path: str) -> Traces:
     return Traces(frozenset(hash_ids(rows["user_id"]).tolist()), frozenset(requests))
 
 
-def erase_from_units(lake: Lake, users: Users, file: UnitsFile) -> UnitsFile | None:
+def has_nameless(lake: Lake, requests: frozenset[str], file: UnitsFile) -> bool:
+    """Whether a file has a unit with no user under one of these request ids."""
+    with lake.open_parquet(file.path) as parquet:
+        ids = parquet.read(["user_id", "request_id"], use_threads=False)
+    return bool(_nameless(ids, requests).any())
+
+
+def erase_from_units(
+    lake: Lake, users: Users, requests: frozenset[str], file: UnitsFile
+) -> UnitsFile | None:
     """Writes the other users' units to a new file, and returns it unless there are none."""
     with lake.open_parquet(file.path) as parquet:
         units = parquet.read(use_threads=False)
-    units = units.filter(~_of_users(units, users))
+    units = units.filter(~_of_users(units, users) & ~_nameless(units, requests))
     dated = units.append_column("day", pa.repeat(pa.scalar(file.day), len(units)))
     return write_units(lake, file.day, dated) if len(units) else None
 
@@ -58,8 +67,7 @@ def erase_from_rows(lake: Lake, users: Users, requests: frozenset[str], path: st
         stored = parquet.read(use_threads=False)
     rows = without_users(before := pl.DataFrame(stored), users)
     if "request_id" in rows.columns:
-        is_theirs = pl.col("user_id").is_null() & pl.col("request_id").is_in(list(requests))
-        rows = rows.filter(~is_theirs.fill_null(False))
+        rows = rows.filter(~_nameless(rows.to_arrow(), requests))
     if not rows.equals(before):
         lake.replace_parquet(path, rows.to_arrow().cast(stored.schema))
 
@@ -101,6 +109,12 @@ def without_names(users: Users, record: DayRecord) -> DayRecord:
     }
     blanked = record.model_copy(update=changes)
     return record if blanked == record else blanked
+
+
+def _nameless(rows: pa.Table, requests: frozenset[str]) -> Mask:
+    ids = pl.DataFrame(rows.select(["user_id", "request_id"]))
+    is_theirs = ids["user_id"].is_null() & ids["request_id"].is_in(list(requests))
+    return is_theirs.fill_null(False).to_numpy()
 
 
 def _of_users(rows: pa.Table, users: Users) -> Mask:

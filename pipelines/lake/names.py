@@ -13,7 +13,7 @@ import re
 from datetime import date
 
 CHECKED = "checked.json"
-"""Lists the damaged files. All others were sound, as far as was known, when it was written."""
+"""Lists the damaged files, and those that nothing else names. It dates the last check."""
 FORGOTTEN = "forgotten.json"
 INVENTORY = "inventory.json"
 TABLES = "tables.json"

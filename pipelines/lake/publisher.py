@@ -26,6 +26,7 @@ class Publisher:
 
     def __init__(self, lake: Lake, contents: Contents, confirm_lock: Confirm) -> None:
         self.contents, self._lake, self._confirm_lock = contents, lake, confirm_lock
+        self._documents = contents.files.keys() & names.DOCUMENTS
 
     def commit(self, records: Records, schema: pa.Schema, may_go: Collection[date] = ()) -> None:
         """Makes these the lake's records, and the units table hold just the files that they name.
@@ -74,6 +75,7 @@ class Publisher:
         """Writes one of the lake's JSON files."""
         self._changing(path)
         self._lake.write_json(path, content)
+        self._documents.add(path)
 
     def remove(self, paths: Collection[str]) -> None:
         """Removes files that nothing needs: manifests first, so that a reader is told why."""
@@ -93,7 +95,9 @@ class Publisher:
             damaged = sorted(
                 p for p in contents.damage if p in contents.sizes or p.startswith("snapshots")
             )
-            self._lake.write_json(names.CHECKED, {"damaged": damaged})
+            present = [names.day_path("days", day) for day in sorted(contents.published)]
+            present += sorted(self._documents & {names.FORGOTTEN, names.TABLES})
+            self._lake.write_json(names.CHECKED, {"damaged": damaged, "present": present})
             self.contents = replace(contents, is_checked=True)
 
     def _changing(self, *mended: str) -> None:

@@ -202,6 +202,11 @@ class UnitsTable:
                     json.loads(line)
             except ValueError as cause:
                 return DamagedFile(self._lake.store.lake, path, f"damaged: {cause}")
+        commits = sorted(path for path in self._lake.find(LOG) if path.endswith(".json"))
+        if self._lake.is_local and commits and isinstance(error, DeltaError):
+            return DamagedFile(
+                self._lake.store.lake, commits[0], f"its log is not whole: {error}"[:200]
+            )
         return InputError(
             f"{self._lake.url(LOG)}: cannot be read: {' '.join(str(error).split())[:200]}; if it "
             "is damaged, remove that folder, and `ctxunits build` writes it again"

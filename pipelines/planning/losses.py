@@ -1,5 +1,7 @@
 """Compares a day's logs, and its new units, with those of the version that the lake holds."""
 
+import re
+from collections.abc import Mapping
 from datetime import date, timedelta
 
 from ctxunits.pipelines.lake.records import DayRecord, Records
@@ -25,29 +27,42 @@ def expired_logs(record: DayRecord, index: SourceIndex, records: Records) -> str
     A log expires by whole files, or by its oldest rows. Files that were only moved or merged
     leave the day all its rows.
     """
+    now, sources = index.logged(record.day), index.config.sources
+    if not record.inputs.meaning:  # It was made again from its units, and knows only those.
+        shown = sum(
+            rows for name, rows in now.items() if sources[name].role in ("exposures", "requests")
+        )
+        has_read = all(index.has_read(name, record.day) for name in sources)
+        return "its logs are gone" if has_read and shown < record.metrics.total("requests") else ""
+    then, left = _renamed(record, now, index.meaning)
+    if left < then and all(index.has_read(name, record.day) for name in sources):
+        return "its rows are gone, with the source that had them"
     eve = records.committed.get(record.day - timedelta(1))
-    for name in _shrunk(record, index):
+    for name in sorted({*_shrunk(record, index)} - index.new_files(record)):
         if gone := _gone(record, index, name):
             return gone
+        if (name, record.day) in index.named:
+            continue
         if eve and (eve.logged or {}).get(name) and name not in index.logged(eve.day):
             return f"the oldest rows of {name} are gone"
-        if name not in index.logged(record.day):
+        if name not in now:
             return f"its rows of {name} are gone"
     return ""
 
 
-def describe_loss(old: DayRecord, new: DayRecord) -> str:
+def describe_loss(old: DayRecord, new: DayRecord, *, however_small: bool = False) -> str:
     """Says what a new version of a day has far less of than the old, or nothing if it may stand.
 
     If some of the old version's files are gone, any loss at all is too much. Another config, or
     an earlier as-of time, may rightly give fewer units, so then only the logs are compared.
     """
-    is_strict = bool(old.inputs.files.keys() - new.inputs.files.keys())
+    is_strict = however_small or bool(old.inputs.files.keys() - new.inputs.files.keys())
     pairs: dict[str, tuple[float, float]] = {
         f"rows of {name}": (rows, (new.logged or {}).get(name, 0))
         for name, rows in (old.logged or {}).items()
         if f"sources.{name}" in new.inputs.meaning
     }
+    pairs["rows under the old source names"] = _renamed(old, new.logged or {}, new.inputs.meaning)
     is_alike = (old.inputs.meaning, old.inputs.settings) == (
         new.inputs.meaning,
         new.inputs.settings,
@@ -61,6 +76,23 @@ def describe_loss(old: DayRecord, new: DayRecord) -> str:
         if then - left > (0 if is_strict or not left else max(_SHARE * then, _FEW)):
             return f"it would keep {left:,.0f} of its {then:,.0f} {what}"
     return ""
+
+
+def _logged(record: DayRecord) -> dict[str, int]:
+    """Returns each log's rows of the day when it was built. Format 1 counts only the kept ones."""
+    if record.logged is not None:
+        return record.logged
+    return {name: rows.get(KEPT, 0) for name, rows in record.metrics.ledger.items()}
+
+
+def _renamed(
+    record: DayRecord, now: Mapping[str, int], meaning: Mapping[str, str]
+) -> tuple[int, int]:
+    """Returns the day's rows in the sources that have left the config, and in their successors."""
+    mapped = (re.fullmatch(r"sources\.(.*)\.columns\.(time|request_id)", key) for key in meaning)
+    added = {m[1] for m in mapped if m and f"sources.{m[1]}" not in record.inputs.meaning}
+    then = sum(rows for name, rows in _logged(record).items() if f"sources.{name}" not in meaning)
+    return (then, sum(now.get(name, 0) for name in added)) if added else (0, 0)
 
 
 def _sizes(record: DayRecord) -> dict[str, float]:
@@ -77,10 +109,8 @@ def _sizes(record: DayRecord) -> dict[str, float]:
 
 
 def _shrunk(record: DayRecord, index: SourceIndex) -> list[str]:
-    """The logs with fewer rows of the day than the record counts. Format 1 counts the kept ones."""
-    then, now = record.logged, index.logged(record.day)
-    if then is None:
-        then = {name: rows.get(KEPT, 0) for name, rows in record.metrics.ledger.items()}
+    """Returns the logs that have fewer rows of the day than they had when it was built."""
+    then, now = _logged(record), index.logged(record.day)
     return [
         name
         for name, rows in then.items()

@@ -105,6 +105,10 @@ def _stored_state(
     if (record := records.committed.get(day)) is None:
         path = names.day_path(names.COMMITTED, day)
         lost = damaged([path]) or f"{path}: missing"
+        manifest = contents.manifests.get(pointer.shard_set) if pointer else None
+        state = replace(
+            state, published_requests=manifest.counts(str(day)).requests if manifest else 0
+        )
         files = [file.path for file in contents.table.files.get(day, ())]
         is_whole = all(path in contents.files and path not in contents.damage for path in files)
         return replace(state, damaged_record=lost if files and is_whole else "")

@@ -17,7 +17,7 @@ Reasons = dict[date, str]
 """Some days in order, each with why."""
 
 NEW_BASELINE = "the days that the gate compares it with have changed"
-_LOST = "the logs cannot give its units again; restore that file, or build with --allow-loss"
+_LOST = "the logs cannot give its units again; restore that file, or give the day up with"
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Plan:
     """Those, and the days that they need as history or for the gate to compare with."""
     refusal: str = ""
     """Why nothing may be done."""
-    refused: Collection[date] = ()
-    """The days of an old meaning, if those are why."""
+    must_rebuild: Collection[date] = ()
+    """The days that cannot keep their old meaning."""
     make: Reasons = field(default_factory=dict)
     """The days whose units are made from the logs."""
     judge: Reasons = field(default_factory=dict)
@@ -100,11 +100,11 @@ def plan_build(states: States, request: BuildRequest, config: Config) -> Plan:
         follows_change |= day in plan.make or day in plan.judge
     forced = asked if request.rebuild else ()
     plan.pack.update(plan_packing(states, plan.wanted, config, forced, changing=plan.make))
-    refused = _days_to_rebuild(states, forced)
-    refusal = "" if set(refused) <= set(forced) else _refuse_meaning(states, refused, config)
+    old = _days_to_rebuild(states, forced)
+    refusal = "" if set(old) <= set(forced) else _refuse_meaning(states, old, config)
     if request.rebuild and not request.allow_loss:
         refusal = refusal or _refuse_losing_days(states[day] for day in plan.asked)
-    return replace(plan, refusal=refusal, refused=refused)
+    return replace(plan, refusal=refusal, must_rebuild=old)
 
 
 def why_units_are_stale(state: DayState, follows_change: bool = False) -> str:
@@ -169,7 +169,7 @@ def stopped_days(
     asked, wanted = set(plan.asked), set(plan.wanted)
     told = [states[day] for day in plan.wanted if day in asked or day in judged]
     needs_requests = request.days is not None or not any(states[day].targets for day in wanted)
-    stopped = {day: f"{why}; {_LOST}" for day, why in plan.lost.items()}
+    stopped = {day: f"{why}; {_LOST} --day {day} --allow-loss" for day, why in plan.lost.items()}
     for state in told:
         if state.day in plan.blocked:
             stopped[state.day] = plan.blocked[state.day]
@@ -237,7 +237,7 @@ def _within_reach(day: date, others: list[date], config: Config) -> list[date]:
 
 
 def _days_to_rebuild(states: States, rebuilt: Collection[date]) -> list[date]:
-    """The days that cannot keep their old meaning.
+    """Returns the days that cannot keep their old meaning.
 
     A change stands from the first day that is built under it, and earlier days keep theirs. Only a
     change that the table or the shards cannot hold both ways needs every day.
@@ -271,8 +271,11 @@ def _refuse_meaning(states: States, days: list[date], config: Config) -> str:
 def _why_forced(state: DayState, request: BuildRequest) -> str:
     if request.rebuild:
         return "asked to rebuild"
-    if request.allow_loss and (state.stopped or state.expired or state.damaged_units):
-        return "" if state.old_meaning else "asked to allow a loss"
+    # A frozen day whose logs are gone is given up only by name.
+    is_given_up = state.expired and request.days is not None and not state.old_meaning
+    is_held_back = state.stopped and not state.is_frozen
+    if request.allow_loss and (is_given_up or is_held_back or state.damaged_units):
+        return "asked to allow a loss, so it may shrink or be withdrawn"
     is_mendable = state.stopped and not state.expired
     return "asked to override the gate" if request.override and is_mendable else ""
 

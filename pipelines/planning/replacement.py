@@ -25,9 +25,13 @@ def decide(
 ) -> Decision:
     """Returns what becomes of a day's new version. It never loses much unasked."""
     verdict = new.verdict
-    if old is None:
-        return Decision("commit" if verdict.feeds_history else "stop", new)
     is_allowed = is_asked and request.allow_loss
+    if old is None:
+        # A published day may have lost its record. Its shards still say how large it was.
+        if new.targets < state.published_requests:
+            loss = f"it would keep {new.targets:,} of its {state.published_requests:,} requests"
+            new = _with_loss(new, loss, "warn" if is_allowed else "block")
+        return Decision("commit" if new.verdict.feeds_history else "stop", new, is_allowed)
     # Whoever overrides a stopped day by name has been told by the gate how small it is.
     is_overridden = (
         is_asked
@@ -41,6 +45,8 @@ def decide(
         loss = loss or "it would keep no example"
     if loss:
         new = _with_loss(new, loss, "warn" if is_allowed or is_overridden else "block")
+    elif not has_moved and (loss := describe_loss(old, new, however_small=True)):
+        new = _with_loss(new, loss, "warn")
 
     if new.verdict.feeds_history:
         return Decision("commit", new, may_lose=is_allowed or has_moved)
@@ -55,7 +61,8 @@ def decide(
 
 
 def _with_loss(record: DayRecord, loss: str, severity: Severity) -> DayRecord:
-    verdict, advice = record.verdict, "--allow-loss accepts that" if severity == "block" else ""
+    verdict = record.verdict
+    advice = f"--day {record.day} --allow-loss accepts that" if severity == "block" else ""
     finding = Finding(LOSS, severity, loss, advice)
     findings = sorted([*verdict.findings, finding], key=lambda one: one.severity != "block")
     return record.model_copy(

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import date, timedelta
 
 from ctxunits.pipelines.lake.contents import Contents
-from ctxunits.pipelines.lake.records import Inputs
+from ctxunits.pipelines.lake.records import DayRecord, Inputs
 from ctxunits.pipelines.planning import fingerprints
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.planning.strays import find_strays
 from ctxunits.pipelines.sources import find_files
-from ctxunits.pipelines.stages.coverage import Log, find_coverage
+from ctxunits.pipelines.stages.coverage import Gap, Log, find_coverage
 from ctxunits.pipelines.stages.days import (
     day_end,
     day_of,
@@ -21,9 +21,11 @@ from ctxunits.pipelines.stages.days import (
     margin_days,
 )
 from ctxunits.pipelines.stages.ledger import Origins
+from ctxunits.pipelines.stages.silences import FOREVER
 from ctxunits.pipelines.stages.traffic import add_traffic, rows_by_hour
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import KEPT
 
 _SPILL = timedelta(1)
 """A file that is named for one day, perhaps in another zone, may hold rows of the next or last."""
@@ -38,6 +40,9 @@ class SourceIndex:
         self.config, self.as_of, self.cached = config, as_of, cached
         self.meaning, self._settings = fingerprints.meaning(config), fingerprints.settings(config)
         self._built = {day for day, record in contents.records.committed.items() if record.units}
+        self._gaps = _recorded_gaps(config, contents.records.latest)
+        ledgers = (record.metrics.ledger for record in contents.records.committed.values())
+        self._seen = {name for ledger in ledgers for name in ledger if ledger[name].get(KEPT)}
         self.scans: dict[str, Scan] = {}
         """Of every file, by source and path."""
         for name in config.sources:
@@ -56,7 +61,9 @@ class SourceIndex:
             facts
             for key, facts in cached.items()
             if key in self.scans
-            and self._still_hold(facts, mappings[facts.source])
+            and self._describes(facts, mappings[facts.source])
+            # Release 0.1.0 noted too little of a log, so that is read once more.
+            and (facts.rows is not None or self._is_table(facts.source))
             and all(
                 p in contents.files and p not in contents.damage
                 for p in facts.snapshot + facts.rejected
@@ -95,7 +102,7 @@ class SourceIndex:
             if key not in self.facts or self.facts[key].rows is None
         }
         self._logs = logs_of(self.config, self.files)
-        self.coverage = find_coverage(self.config, self._logs, self.as_of)
+        self.coverage = find_coverage(self.config, self._logs, self.as_of, self._gaps, self._seen)
 
     def guess(self, scan: Scan) -> list[FileFacts]:
         """Returns a file's facts quickly, taking one that is named for a day at its word."""
@@ -104,6 +111,9 @@ class SourceIndex:
             return [self.cached.get(scan.facts().key) or scan.facts()]
         if self._is_table(scan.source):
             return [scan.facts()]
+        cached = self.cached.get(scan.facts().key)
+        if cached and self._describes(cached, scan.facts().mapping):
+            return [cached]
         if file.day is None:
             return [facts for _, facts in scan.read()]
         newest = min(self.as_of, day_end(file.day, zone))
@@ -170,6 +180,14 @@ class SourceIndex:
             (source, near) for near in (None, day - _SPILL, day, day + _SPILL)
         )
 
+    def new_files(self, record: DayRecord) -> set[str]:
+        """Returns the sources that have a new file for a day since it was built."""
+        return {
+            facts.source
+            for facts in self._by_day.get(record.day, ())
+            if facts.key not in record.inputs.files and facts.path_day in (None, record.day)
+        }
+
     def log_metrics(self, day: date) -> dict[str, dict[str, dict[str, float]]]:
         """Returns the metrics of a day that come from its logs and not its units, each by hour."""
         zone = self.config.timezone
@@ -208,14 +226,13 @@ class SourceIndex:
         strays = {self.scans[key].number: days for key, days in self._strays.items()}
         return Origins(self.config, [f.path for f in files], [f.day for f in files], strays)
 
-    def _still_hold(self, facts: FileFacts, mapping: str) -> bool:
-        """Release 0.1.0 noted too little of a log, so that is read once more."""
+    def _describes(self, facts: FileFacts, mapping: str) -> bool:
+        """Whether cached facts are those that reading the file would give now."""
         file = self.scans[facts.key].file
         return (
             (facts.version, facts.mapping) == (file.version, mapping)
             and facts.identity in ("", file.identity)
             and facts.holds_at(self.as_of)
-            and (facts.rows is not None or self._is_table(facts.source))
         )
 
     def _is_table(self, source: str) -> bool:
@@ -228,6 +245,15 @@ class SourceIndex:
         return (
             source.is_table and not is_daily and not {"time", "available_time"} & {*source.columns}
         )
+
+
+def _recorded_gaps(config: Config, records: Mapping[date, DayRecord]) -> list[Gap]:
+    """Returns the gaps that the days were built with. One that the newest had open stays open."""
+    gaps = [gap for record in records.values() for gap in record.inputs.gaps]
+    for day in sorted(records)[-1:]:
+        closes = day_end(day, config.timezone) + label_reach(config)
+        gaps += [g._replace(stop=FOREVER) for g in records[day].inputs.gaps if g.stop >= closes]
+    return gaps
 
 
 def logs_of(config: Config, files: Iterable[FileFacts]) -> dict[str, Log]:

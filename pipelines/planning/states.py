@@ -27,6 +27,8 @@ class DayState:
     """Why its latest build was stopped."""
     is_published: bool = False
     published_as_of: int = 0
+    published_requests: int = 0
+    """Those in its shards, if it has lost its record."""
     sets: tuple[str, ...] = ()
     """The shard sets that its pointer needs, its own first."""
 
@@ -76,7 +78,8 @@ class DayState:
     @property
     def is_kept(self) -> bool:
         """Whether it stays as it is published, so that a stopped attempt no longer counts."""
-        return self.is_published and self.is_frozen and not self.old_meaning
+        awaits_new_meaning = bool(self.old_meaning) and self.was_tried_as_configured
+        return self.is_published and self.is_frozen and not awaits_new_meaning
 
     @property
     def can_be_built_again(self) -> bool:

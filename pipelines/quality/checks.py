@@ -33,6 +33,7 @@ PHRASES = {
     "source_volume": "{subject} has {value:.0%} of the rows that are usual for this traffic",
     "lost_hours": "nearly all the usual rows of {subject} are missing in {value:.0f} of the hours",
     "uncovered": "the logs of {subject} miss {value:.2g} hours, whose labels are masked",
+    "unseen_action": "{subject} has {value:,.0f} labels, but no recent day has a positive one",
     "silent_hours": "{value:.0%} of the items were shown in hours with no {action} at all",
     "quiet_hours": "the day's last {value:.0f} hours have no request",
     "rejected": "{value:.1%} of the rows of {subject} could not be used",

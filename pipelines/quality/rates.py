@@ -24,6 +24,14 @@ def rates(day: Comparison) -> Iterator[Reading]:
         yield from _overall_rate(day, action)
     if day.main_logs or day.is_in_row:
         yield from _presence(day)
+    for action in list(day.config.actions)[1:]:
+        days = (day.today, *day.baseline.metrics.values())
+        if not any(metrics.total("positives", action) for metrics in days):
+            yield (
+                "unseen_action",
+                action,
+                day.today.total("shown") - day.today.total("masked", action),
+            )
         yield from _silent_hours(day)
 
 

@@ -1,27 +1,29 @@
 """The time that each action's logs cover. A label's window closes only over such time."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple
 
 import polars as pl
 
-from ctxunits.pipelines.stages.days import day_end, day_start
+from ctxunits.pipelines.stages.days import day_end, day_start, total_window
 from ctxunits.pipelines.stages.silences import (
     FOREVER,
     Stretch,
+    broke_off_at,
     days_with_no_file,
-    last_before_strays,
+    end_of_silence,
     silent_stretches,
     without_weekly,
 )
-from ctxunits.pipelines.stages.traffic import Traffic, add_traffic
+from ctxunits.pipelines.stages.traffic import Traffic, add_traffic, hour_start
 from ctxunits.schemas.config import Config, Source
 from ctxunits.schemas.config.base import HOUR, MINUTE
 
 _NEVER = -(2**62)
+_LONGEST_LAG = 12 * HOUR
 _EDGE = 2 * MINUTE
 """A gap takes in the minutes on either side. So little of an hour is not worth reporting."""
 
@@ -90,25 +92,54 @@ class Coverage:
         return dict(shares)
 
 
-def find_coverage(config: Config, logs: Mapping[str, Log], as_of: int) -> Coverage:
-    """Finds where each action is covered by all its logs. `logs` has every source but tables."""
+def find_coverage(
+    config: Config,
+    logs: Mapping[str, Log],
+    as_of: int,
+    recorded: Collection[Gap] = (),
+    seen: Collection[str] = (),
+) -> Coverage:
+    """Returns where all the logs of each action cover it. `logs` has every source but the tables.
+
+    Earlier builds have `recorded` some gaps, and `seen` rows of some logs. A log that has never had
+    a row covers nothing.
+    """
     marks: dict[str, int] = {}
     stretches: dict[tuple[str, str | None], list[Stretch]] = defaultdict(list)
+    zone = config.timezone
     for name, source in config.sources_of("actions").items():
-        log = logs[name]
-        reached = min(log.newest, last_before_strays(log.traffic, config.timezone))
-        shown = _shown(config, logs, source.domain)
+        log, shown = logs[name], _shown(config, logs, source.domain)
+        reached = min(log.newest, broke_off_at(log.traffic, zone))
         of_whole_log = _silences(config, source, log.traffic, shown, log.filled)
         for action in _actions_of(config, source):
             marks[action] = min(as_of if source.complete else reached, marks.get(action, FOREVER))
-            found = of_whole_log
+            own, found = log.traffic, of_whole_log
             if not source.action:
                 own = tuple(busy for busy in log.traffic if busy.action == action)
-                found = found + without_weekly(silent_stretches(own, shown, config.timezone))
-            others = _others(config, logs, name, action)
-            stretches[action, source.domain] += _unless_handed_over(found, source, others)
+                found = found + without_weekly(silent_stretches(own, shown, zone))
+            # Slow actions trail what is shown, so their log may begin somewhat later.
+            due = hour_start(shown[0].hour + 1, zone) if shown else 0
+            due += min(total_window(config, action), _LONGEST_LAG)
+            found = [(start, stop) for start, stop in found if start > -FOREVER or stop > due]
+            found = [*_unless_handed_over(found, source, _others(config, logs, name, action))]
+            earlier = (g for g in recorded if (g.action, g.domain) == (action, source.domain))
+            stretches[action, source.domain] += [*found, *_outliving(earlier, own, zone)]
+            if source.complete and log.newest == _NEVER and name not in seen:
+                marks[action] = _NEVER
     gaps = (Gap(*key, *stretch) for key, found in stretches.items() for stretch in _joined(found))
     return Coverage(marks, tuple(gaps))
+
+
+def _outliving(recorded: Iterable[Gap], acted: Traffic, timezone: str) -> Iterator[Stretch]:
+    """Yields the gaps that no rows have filled, and whose earlier rows have expired since.
+
+    Those rows were what showed that the log should have had any.
+    """
+    begins = hour_start(acted[0].hour, timezone) if acted else FOREVER
+    for gap in (gap for gap in recorded if gap.start <= begins):
+        resumed = end_of_silence(acted, gap.start, timezone)
+        if gap.stop == FOREVER or gap.stop <= resumed:
+            yield gap.start, min(gap.stop, resumed)
 
 
 def _actions_of(config: Config, source: Source) -> list[str]:
@@ -145,7 +176,7 @@ def _silences(
         for start, stop in silent
         if not any(first - HOUR < start and stop < last + HOUR for first, last in lost)
     ]
-    return without_weekly(_joined(lost + unexplained))
+    return _joined(lost + without_weekly(unexplained))
 
 
 def _others(config: Config, logs: Mapping[str, Log], name: str, action: str) -> list[Traffic]:

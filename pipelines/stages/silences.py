@@ -8,6 +8,7 @@ missing. Minutes are counted and not rows, so a burst or a nightly batch is no e
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import date
+from itertools import chain, islice, pairwise
 from typing import Self
 
 import numba
@@ -61,7 +62,9 @@ def silent_stretches(acted: Traffic, shown: Traffic, timezone: str) -> list[Stre
     """Finds a log's silences. One that reaches an end of all traffic goes on for ever."""
     if not acted or not shown:
         return []
-    days = np.unique([busy.hour // 24 for busy in (*acted, *shown)])
+    known = np.unique([busy.hour // 24 for busy in (*acted, *shown)]).tolist()
+    lost = (range(day, later) for day, later in pairwise(known) if later - day <= _USUAL_DAYS)
+    days = np.unique([*known, *chain.from_iterable(lost)])
     log, exposures = _Grid.of(acted, days), _Grid.of(shown, days)
     evidence = np.where(log.minutes, -_ALIVE, _evidence(log, exposures))
     is_down = _most_likely_down(evidence.ravel(), _SILENT)
@@ -80,6 +83,18 @@ def silent_stretches(acted: Traffic, shown: Traffic, timezone: str) -> list[Stre
         )
         for before, after in busy.searchsorted(edges).tolist()
     ]
+
+
+def end_of_silence(acted: Traffic, start: int, timezone: str) -> int:
+    """Returns when a log has had rows in more than a few minutes since a time, or `FOREVER`."""
+    minutes = (
+        time
+        for busy in acted
+        for minute in range(60)
+        if busy.minutes >> minute & 1
+        and (time := hour_start(busy.hour, timezone) + minute * MINUTE) >= start
+    )
+    return next(islice(minutes, _FEW_MINUTES, None), FOREVER)
 
 
 def days_with_no_file(
@@ -119,11 +134,8 @@ def without_weekly(stretches: list[Stretch]) -> list[Stretch]:
     return [(a, b) for a, b in stretches if b - a >= _WEEK / 2 or sum(repeats(a, b)) < 2]
 
 
-def last_before_strays(acted: Traffic, timezone: str) -> int:
-    """Returns the time at which a log broke off, if only a few stray rows follow.
-
-    Otherwise `FOREVER`.
-    """
+def broke_off_at(acted: Traffic, timezone: str) -> int:
+    """Returns when a log fell silent, if only a few rows have followed. Otherwise `FOREVER`."""
     if not acted:
         return FOREVER
     days = np.unique([busy.hour // 24 for busy in acted])[-_USUAL_DAYS - _FEW_MINUTES :]
@@ -132,28 +144,40 @@ def last_before_strays(acted: Traffic, timezone: str) -> int:
     times = hour_start(0, timezone) + days[day] * DAY + minute * MINUTE
     for last in range(max(0, len(times) - _FEW_MINUTES - 1), len(times) - 1):
         pace = last / max(times[last] - times[0], DAY)
-        if pace * (times[last + 1] - times[last]) >= _SILENT:
+        # A wrong alarm here only keeps labels open until a few more rows have come.
+        enough = _NO_FILE if last >= 2 * _NO_FILE else _SILENT
+        if pace * (times[last + 1] - times[last]) >= enough:
             return int(times[last])
     return FOREVER
 
 
 def _evidence(log: _Grid, exposures: _Grid) -> Floats:
     """Returns what each minute would say for a silence, if it had no row."""
-    answered = (log.minutes & exposures.minutes).sum(axis=2)
-    open_minutes = exposures.minutes.sum(axis=2)
-    first, stop = _usual_days(answered.sum(axis=1))
+    busy, open_minutes = log.minutes.sum(axis=2), exposures.minutes.sum(axis=2)
+    first, stop = _usual_days(busy.sum(axis=1))
 
     def usual(values: NDArray[np.generic]) -> Floats:
         sums = np.cumsum(np.vstack([np.zeros(24), values]), axis=0)
         return np.asarray(sums[stop] - sums[first])
 
-    hits, tries = usual(answered), usual(open_minutes)
-    # An hour of the day that only this day has is taken to be like the others.
-    overall = hits.sum(axis=1, keepdims=True) / (tries.sum(axis=1, keepdims=True) + 1)
-    chance = np.where(tries > open_minutes, hits / (tries + 1), overall)
-    density = exposures.rows / open_minutes.clip(1)
-    volume = density * tries / usual(exposures.rows).clip(1)
-    return np.asarray((-np.log1p(-chance) * volume.clip(max=1))[..., None] * exposures.minutes)
+    def per_open_minute(minutes: NDArray[np.generic]) -> Floats:
+        """An hour of the day that only this day has is taken to be like the others."""
+        hits = usual(minutes * (open_minutes > 0))
+        overall = hits.sum(axis=1, keepdims=True) / (tries.sum(axis=1, keepdims=True) + 1)
+        return np.where(tries > open_minutes, hits / (tries + 1), overall)
+
+    # Quick actions come in the minutes in which something is shown, and slow ones at any time.
+    tries = usual(open_minutes)
+    at_once = -np.log1p(-per_open_minute((log.minutes & exposures.minutes).sum(axis=2)))
+    volume = exposures.rows / open_minutes.clip(1) * tries / usual(exposures.rows).clip(1)
+    while_open = np.maximum(at_once, per_open_minute(busy)) * volume.clip(max=1)
+
+    # Where the exposures are lost too, only the log's own pace is left to go by.
+    hours = np.flatnonzero(open_minutes)
+    places = np.arange(open_minutes.size).reshape(open_minutes.shape)
+    is_dark = (open_minutes == 0) & (hours[0] < places) & (places < hours[-1])
+    while_dark = is_dark * usual(busy) / (60 * (stop - first))[:, None]
+    return np.asarray(while_open[..., None] * exposures.minutes + while_dark[..., None])
 
 
 def _usual_days(minutes: Ints) -> tuple[Ints, Ints]:

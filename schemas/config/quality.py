@@ -56,6 +56,8 @@ class Checks(Section):
     """A source's rows, as a share of the number that is usual for the day's requests."""
     lost_hours: Ceiling = Ceiling(warn=0, block=1)
     """The hours in which a source has less than a quarter of the rows that it should have."""
+    unseen_action: Ceiling = Ceiling(warn=0)
+    """The unmasked labels of a further action that no recent day has had."""
     uncovered: Ceiling = Ceiling(warn=0)
     """The hours that an action's logs do not cover, whose labels are masked."""
     silent_hours: Ceiling = Ceiling(warn=0, block=0.25)

@@ -160,6 +160,12 @@ def test_a_missing_file_masks_its_labels_until_it_comes(shop):
     assert not any(item["masked"] for one in shop.examples() for item in one["target"])
 
 
+def test_an_action_that_never_comes_is_warned_of(shop):
+    shop.settings["sources"]["shown"]["labels"] = {"order": "price > 100"}
+    shop.settings |= {"actions": {"click": {}, "order": {}}, "quality": {"min_requests": 4}}
+    assert "order has 8 labels, but no" in str(shop.trade(1).build().warnings)
+
+
 def test_maturity_goes_by_the_actions_that_are_trained(shop):
     shop.settings["sources"]["orders"] = shop.settings["sources"]["clicks"] | {"action": "order"}
     shop.settings["actions"]["order"] = {"window": "2d"}

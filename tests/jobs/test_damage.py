@@ -80,15 +80,15 @@ def test_damage_is_named_and_then_made_again(shop, pattern, harm):
     right, lake = inputs(shop), Path(shop.config.output)
     harm(victim := min(lake.glob(pattern)))
     faults = verify(shop.config)
-    is_untold = harm is Path.unlink and pattern.startswith(("days", "inventory"))
+    is_untold = harm is Path.unlink and pattern == "inventory.json"
     assert bool(faults) != is_untold
-    assert harm is Path.unlink or str(victim) in faults[0]
+    assert is_untold or "_delta_log" in pattern or str(victim) in faults[0]
     status(shop.config)
     if pattern in FROM_UNITS:
         without_logs(shop)
     shop.build()
     assert (inputs(shop), verify(shop.config), len(shop.units())) == (right, [], 16)
-    assert shop.build().published == []
+    assert shop.build().built == {}
 
 
 def test_a_file_that_is_written_to_is_mended_with_no_verify(shop):
@@ -115,6 +115,21 @@ def test_units_that_nothing_can_give_again_are_named_until_they_are_given_up(sho
         assert "Traceback" not in done.stderr
     assert shop.build([march(1)], allow_loss=True, refresh=True).withdrawn == [march(1)]
     assert run("verify", shop.file).returncode == 0
+
+
+def test_forget_on_a_lake_with_lost_units_is_finished_by_the_build_that_mends_them(shop):
+    min(Path(shop.config.output).glob("units/day=2026-03-01/*")).unlink()
+    with pytest.raises(InputError, match="run `ctxunits build`"):
+        forget(shop.config, "ann")
+    shop.build()
+    assert {example["user_id"] for example in shop.examples()} == {"bo", "cy", "di"}
+
+
+def test_the_list_of_forgotten_users_cannot_vanish_unnoticed(shop):
+    forget(shop.config, "ann")
+    Path(shop.config.output, "forgotten.json").unlink()
+    with pytest.raises(InputError, match=r"forgotten\.json: missing"):
+        shop.build(rebuild=True)
 
 
 def test_clean_waits_while_it_cannot_tell_what_is_in_use(shop):

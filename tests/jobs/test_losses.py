@@ -71,6 +71,37 @@ def test_a_file_that_is_cut_short_stops_its_day_until_the_loss_is_allowed(shop, 
     assert shop.examples() == shop.afresh()
 
 
+def test_allowing_a_loss_gives_up_no_frozen_day_that_is_not_named(shop):
+    shop.trade(1, 2, 3, 4).build()
+    expire(shop, 1, 2)
+    cut(shop, "shown", 4, 2)
+    result = shop.build(allow_loss=True)
+    assert (result.published, result.withdrawn, len(shop.units())) == ([march(4)], [], 13)
+
+
+def test_a_source_that_is_renamed_unfreezes_no_day_whose_logs_are_gone(shop):
+    shop.trade(1, 2, 3, 4).build()
+    examples = shop.examples()
+    expire(shop, 1)
+    shop.settings["sources"] = {f"new_{k}": v for k, v in shop.settings["sources"].items()}
+    assert (list(shop.build().built), shop.examples()) == (days(2, 4), examples)
+
+
+def test_an_action_that_has_died_stays_masked_once_its_last_rows_expire(shop):
+    shop.settings["actions"]["order"] = {}
+    clicks = shop.settings["sources"]["clicks"]
+    clicks["columns"] |= {"action": clicks.pop("action") and "kind"}
+    for day in range(1, 8):
+        ids = [ROW | {"req": f"{day}-{n}", "ts": at(day, 9, 10 * n)} for n in range(60)]
+        shop.write("shown", day, ids)
+        kinds = ("click", "order") if day < 3 else ("click",)
+        shop.write("clicks", day, [row | {"kind": kind} for row in ids for kind in kinds])
+        expire(shop, day - 3)
+        shop.build([march(day)])
+    late = [one for one in shop.examples() if one["time"] >= at(3).timestamp() * 1000]
+    assert (len(late), all("order" in one["target"][0]["masked"] for one in late)) == (300, True)
+
+
 def test_logs_that_were_moved_or_merged_are_not_gone(shop):
     shop.trade(1, 2, 3, 4).build()
     shutil.move(shop.folder / "shown", shop.folder / "moved")

@@ -26,7 +26,8 @@ def reached(times, zone):
     clock = Minutes(zone)
     busy = sorted(clock.of(times))
     for last in range(max(0, len(busy) - 4), len(busy) - 1):
-        if last / max(busy[last] - busy[0], DAY) * (busy[last + 1] - busy[last]) >= SILENT:
+        missing = last / max(busy[last] - busy[0], DAY) * (busy[last + 1] - busy[last])
+        if missing >= (5 if last >= 10 else SILENT):
             return clock.start(busy[last])
     return max(times, default=-inf)
 
@@ -36,19 +37,29 @@ def silences(action_times, shown_times, zone):
     clock = Minutes(zone)
     busy, shown = clock.of(action_times), clock.of(shown_times)
 
+    if not busy:
+        return []
+    open_hours = Counter(minute // 60 for minute in shown)
+    dark = [hour for hour in range(min(open_hours), max(open_hours)) if hour not in open_hours]
+    days = max(*busy, *shown) // DAY - min(*busy, *shown) // DAY + 1
+
     def evidence(minute):
         if minute in busy:
             return -ALIVE
+        if minute not in shown:
+            return sum(other % DAY // 60 == minute % DAY // 60 for other in busy) / (60 * days)
         alike = [other for other in shown if other % DAY // 60 == minute % DAY // 60]
         today = [other for other in alike if other // DAY == minute // DAY]
         usual = shown if alike == today else alike
-        chance = sum(other in busy for other in usual) / (len(usual) + 1)
+        hours = {other // 60 for other in usual}
+        at_once = sum(other in busy for other in usual) / (len(usual) + 1)
+        at_all = sum(other // 60 in hours for other in busy) / (len(usual) + 1)
         now, then = (sum(shown[other] for other in some) / len(some) for some in (today, alike))
-        return -log(1 - chance) * min(1, now / then)
+        return max(-log(1 - at_once), at_all) * min(1, now / then)
 
     # The best reading so far that ends with the log up, and with it down: its worth, its gaps.
     up, down = (0, ()), (-inf, ())
-    for minute in sorted({*busy, *shown}):
+    for minute in sorted({*busy, *shown, *(60 * hour + n for hour in dark for n in range(60))}):
         up = max(up, down, key=lambda reading: reading[0])
         if down[0] <= up[0] - SILENT:
             down = up[0] - SILENT, (*up[1], (minute, minute))

@@ -51,7 +51,9 @@ class World:
         for name, source in self.config.sources_of("actions").items():
             if source.action == action:
                 times = [row.time for row in rows if row.source == name]
-                gaps.append(((as_of if source.complete else reached(times, zone)) + 1, inf))
+                gaps.append(
+                    ((as_of if source.complete and times else reached(times, zone)) + 1, inf)
+                )
                 gaps += silences(times, shown, zone)
         return gaps
 

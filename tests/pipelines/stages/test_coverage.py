@@ -80,6 +80,22 @@ def test_a_day_that_every_log_lost_is_uncovered():
     assert gaps(coverage(shown, "{day}.csv", orders=orders), DAY) == [(5, 6)]
 
 
+def test_a_slow_action_on_a_small_site_has_gaps_too():
+    orders = without(times(70, seed=1), 100 * HOUR, 114 * HOUR)
+    assert gaps(coverage(times(400), orders=orders), DAY) == [(4, 5)]
+
+
+def test_hours_that_every_log_lost_are_a_gap():
+    shown, orders = (without(times(n, seed=n), 100 * HOUR, 130 * HOUR) for n in (5000, 500))
+    assert gaps(coverage(shown, orders=orders)) == [(100, 130)]
+
+
+def test_a_file_that_is_missing_every_week_is_a_gap_each_time():
+    orders = times(100, 21, seed=1)
+    found = coverage(times(5000, 21), "{day}.csv", orders=orders[orders // DAY % 7 != 2])
+    assert gaps(found, DAY) == [(2, 3), (9, 10), (16, 17)]
+
+
 def test_strays_do_not_end_a_stall_and_lasting_does_not_make_it_usual():
     strays = np.array([2 * DAY + 20 * MINUTE, 9 * DAY, 9 * DAY + HOUR, 50 * DAY])
     orders = np.concatenate([times(250, 2, seed=1), strays])
