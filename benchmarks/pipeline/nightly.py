@@ -33,7 +33,7 @@ from ctxunits.pipelines.packing.reuse import MOST_LAYERS
 
 _LONG_AGO = date(2025, 1, 1)
 _MONTH = 30
-_STEP = 7
+_STEP = 6
 """The most days that one build adds as layers, which sets a lake up sooner than nights do."""
 _KINDS = {"Layers": False, "Standalone": True}
 

@@ -14,7 +14,7 @@ MOST_LAYERS = 33
 """So many layers before the days being packed are folded into a new base."""
 UNSETTLED_LAYERS = 3
 """The newest of those stay layers, so that a late file seldom falls within the new base."""
-RANGE_BYTES = 256 << 20
+RANGE_BYTES = 384 << 20
 """The most that one range of a base and its layers should take in memory, as a loader holds it.
 
 Each block has its own catalog, so finer ranges cost more. A day of 50,000 requests took 2.1 MB
