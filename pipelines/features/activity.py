@@ -38,7 +38,7 @@ def count_activity(
     Some of the timelines' parts may be outlines, whose folded rows count from their unit's `known`.
     That is exact for units of later days, which are all that may be wanted then.
     """
-    joined = timelines if isinstance(timelines, Joined) else Joined.of(timelines)
+    joined = Joined.of(timelines)
     units, items = joined.units, joined.items
     users = units.hashes("user_id")
     starts_user = users == MISSING_ID

@@ -1,25 +1,26 @@
 """Makes the blocks of a base for a range of users: from units, or from the last base and layers."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from ctxunits.pipelines.packing.ranges import activity_window, make_outliner, ranges_within
 from ctxunits.pipelines.packing.reuse import Chain, power_of_two
-from ctxunits.pipelines.shards.blocks import BLOCK_BYTES, NewBlock, base_blocks, drop_first
+from ctxunits.pipelines.shards.blocks import BLOCK_BYTES, NewBlock, base_blocks
 from ctxunits.pipelines.shards.chains import StoredBlock
-from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.history import UnitArrays
-from ctxunits.pipelines.shards.join import join
+from ctxunits.pipelines.shards.join import Part, join
 from ctxunits.pipelines.shards.manifest import Hashes, share_of
-from ctxunits.pipelines.shards.reader import decode_part, fetch
+from ctxunits.pipelines.shards.reader import decode_part, fetch, joinable
 from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.shared_vectors import unshared_size
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.pipelines.stages.timelines import example_rules
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.features import MISSING_ID
 
 _RANGE_BYTES = BLOCK_BYTES * 3 // 2
 """The most for a range of a base. Their number is a power of two, so most are well below it."""
@@ -49,15 +50,13 @@ def fold_chain(
     """
     rules, start = example_rules(config), chain.links[-1].until
     count = power_of_two(max(chain.memory / _RANGE_BYTES, 1 / share_of(hashes)))
-    decoded: dict[tuple[str, int], tuple[Timelines, Array]] = {}
+    decoded: dict[tuple[str, int], Part] = {}
     for low, high in ranges_within(hashes, count):
-        parts = {(p.shard.path, p.entry.data.offset): p for p in chain.blocks((low, high))}
-        decoded = {key: decoded.get(key) or _read(store, part) for key, part in parts.items()}
-        joined = join(
-            [timelines for timelines, _ in decoded.values()],
-            [(low <= users) & (users <= high) for _, users in decoded.values()],
-            [part.until for part in parts.values()],
-        )
+        stored = {(one.shard.path, one.entry.data.offset): one for one in chain.blocks((low, high))}
+        decoded = {key: decoded.get(key) or _read(store, one) for key, one in stored.items()}
+        if not decoded:
+            continue
+        joined = join([_wanting(part, low, high) for part in decoded.values()])
         joined = joined.take(UnitArrays(joined, rules).tails(start, activity_window(config)))
         if len(joined):
             tails = joined.timelines()
@@ -67,10 +66,14 @@ def fold_chain(
             yield from _blocks(Timelines(units, tails.items), config, kept, [(low, high)])
 
 
-def _read(store: ShardStore, part: StoredBlock) -> tuple[Timelines, Array]:
-    """A block's own units as history, and the hash of each one's user."""
-    timelines = drop_first(decode_part(part, fetch(store, part)), part.entry.repeated)
-    return timelines, Stack([timelines.units]).hashes("user_id")
+def _read(store: ShardStore, stored: StoredBlock) -> Part:
+    return joinable(stored, decode_part(stored, fetch(store, stored)))
+
+
+def _wanting(part: Part, low: int, high: int) -> Part:
+    """The part with all units of a range of users wanted."""
+    inside = (low <= part.users) & (part.users <= high) & (part.users != MISSING_ID)
+    return replace(part, wanted=np.repeat(inside, part.lengths))
 
 
 def _blocks(

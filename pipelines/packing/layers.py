@@ -12,10 +12,9 @@ from ctxunits.pipelines.features.timelines import add_derived, encode_timelines
 from ctxunits.pipelines.packing.ranges import activity_window, make_outliner, ranges_within
 from ctxunits.pipelines.packing.reuse import Chain
 from ctxunits.pipelines.shards.blocks import NewBlock, layer_blocks
-from ctxunits.pipelines.shards.columns import NEVER
 from ctxunits.pipelines.shards.history import UnitArrays
 from ctxunits.pipelines.shards.index import HistorySizes, history_sizes
-from ctxunits.pipelines.shards.join import Joined, join
+from ctxunits.pipelines.shards.join import Joined, Part, join
 from ctxunits.pipelines.shards.manifest import Hashes
 from ctxunits.pipelines.shards.reader import read_outlines
 from ctxunits.pipelines.shards.runs import Array
@@ -75,15 +74,8 @@ def _after_chain(
     """
     window, rules = activity_window(config), example_rules(config)
     since = day_start(min(days), config.timezone) - max(rules.lookback_ms, window)
-    shards = chain.shards(hashes, since)
-    outlines = read_outlines(store, [shard for shard, _ in shards])
-    joined = join(
-        [*outlines, *days.values()],
-        [False] * len(outlines) + [True] * len(days),
-        [until for _, until in shards] + [NEVER] * len(days),
-        rules,
-        window,
-    )
+    outlines = read_outlines(store, chain.shards(hashes, since))
+    joined = join([*outlines, *(Part.of(day, wanted=True) for day in days.values())], rules, window)
     assert joined.order is not None
     is_new = joined.order >= joined.unit_offsets[len(outlines)]
     return joined, is_new, np.argsort(joined.order[is_new])

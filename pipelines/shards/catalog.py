@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numba import njit
 
-from ctxunits.pipelines.shards.columns import Stack, is_scalar
+from ctxunits.pipelines.shards.columns import Stack, is_scalar, plain
 from ctxunits.pipelines.shards.examples import mix, mix_each
 from ctxunits.pipelines.shards.runs import Array
 from ctxunits.schemas.batch import Lists
@@ -24,19 +25,23 @@ def build_catalog(
     """
     columns = Stack([items])
     keys = columns.hashes("item_id")
-    entries, rows = _distinct(keys)
+    entries, rows = distinct(keys)
     held = []
     for feature in features:
         prints = _fingerprints(columns, feature)
         if not np.array_equal(prints[rows][entries], prints):
             finer_keys = mix_each(keys, prints)
-            finer_entries, finer_rows = _distinct(finer_keys)
+            finer_entries, finer_rows = distinct(finer_keys)
             # A further entry repeats the id and all held features: about six values' worth.
             if 6 * (len(finer_rows) - len(rows)) > len(items) - len(finer_rows):
                 continue
             keys, entries, rows = finer_keys, finer_entries, finer_rows
         held.append(feature)
-    order = np.argsort(-np.bincount(entries), kind="stable")
+    order = np.arange(len(rows))
+    if 4 * len(rows) > len(items):
+        # So large a catalog is much of its block, and sorted ids store only what each one adds.
+        order = pc.sort_indices(plain(items["item_id"].take(rows))).to_numpy()
+    order = order[np.argsort(-np.bincount(entries)[order], kind="stable")]
     ranks = np.empty(len(order), np.int32)
     ranks[order] = np.arange(len(order))
     return ranks[entries], rows[order], held
@@ -74,7 +79,7 @@ def _fold(values: Array, offsets: Array) -> Array:
 
 
 @njit(cache=True, nogil=True)
-def _distinct(hashes: Array) -> tuple[Array, Array]:
+def distinct(hashes: Array) -> tuple[Array, Array]:
     """Numbers the distinct hashes: each row's number, and each number's first row."""
     mask = 1
     while mask < len(hashes) + len(hashes) // 4:

@@ -36,7 +36,7 @@ _ITEM_TYPES = {
     "closed": pa.int16(),
     "delay": pa.float32(),
 }
-_DELTAS = "DELTA_BINARY_PACKED"
+DELTAS = "DELTA_BINARY_PACKED"
 _BYTE_PLANES = "BYTE_STREAM_SPLIT"
 
 
@@ -59,7 +59,7 @@ def encode_block(block: Timelines, schema: FeatureSchema) -> dict[str, bytes]:
 
     planes = dict.fromkeys(["entry", *_later_times(block.items)], _BYTE_PLANES)
     return {
-        UNITS: to_parquet(pa.table(units), {"time": _DELTAS, "request_id": "DELTA_BYTE_ARRAY"}),
+        UNITS: to_parquet(pa.table(units), {"time": DELTAS, "request_id": "DELTA_BYTE_ARRAY"}),
         ITEMS: to_parquet(pa.table(items), planes),
         CATALOG: to_parquet(pa.table(catalog), {"item_id": "DELTA_BYTE_ARRAY"}),
     }

@@ -1,6 +1,6 @@
 """Columns of timelines as NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,12 +35,20 @@ Column = Array | Coded
 
 
 class Stack:
-    """Tables laid end to end, and then put in `order`. A column that one lacks is null there."""
+    """Tables laid end to end, and then put in `order`. A column that one lacks is null there.
 
-    def __init__(self, tables: Sequence[pa.Table], order: Array | Runs | None = None) -> None:
+    `arranged` are int64 columns that are in that order already, and stand for the tables' own.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[pa.Table],
+        order: Array | Runs | None = None,
+        arranged: Mapping[str, Array] | None = None,
+    ) -> None:
         self._tables = tables
         self._names = [set(table.schema.names) for table in tables]
-        self._order = order
+        self._order, self._arranged = order, arranged or {}
 
     def __contains__(self, name: str) -> bool:
         return any(name in names for names in self._names)
@@ -51,6 +59,8 @@ class Stack:
         return Stack(self._tables, rows if order is None else order[rows])
 
     def numbers(self, name: str, dtype: DTypeLike, missing: float = 0) -> Array:
+        if name in self._arranged:
+            return self._arranged[name]
         if name not in self and self._order is not None:
             size = self._order.total if isinstance(self._order, Runs) else len(self._order)
             return _numbers([pa.nulls(size)], dtype, missing)
@@ -58,6 +68,8 @@ class Stack:
 
     def hashes(self, name: str) -> Array:
         """The hash of each text. A column of int64 is taken to be hashed already."""
+        if name in self._arranged:
+            return self._arranged[name]
         chunks = self._chunks(name)
         if len(chunks) == 1 and _is_plain_text(chunks[0]):
             return self._arrange(hash_ids(chunks[0]))
@@ -111,7 +123,11 @@ class Stack:
     def _arrange(self, column: Array) -> Array:
         if isinstance(self._order, Runs):
             return copy_runs(column, self._order)
-        return column if self._order is None else column[self._order]
+        return (
+            column
+            if self._order is None
+            else column.take(self._order, out=allocate(len(self._order), column.dtype), mode="clip")
+        )
 
 
 def plain(column: pa.ChunkedArray) -> pa.Array:

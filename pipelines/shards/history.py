@@ -37,7 +37,7 @@ class UnitArrays:
     """The columns of some timelines' units that decide their histories."""
 
     def __init__(self, timelines: Timelines | Joined, rules: ExampleRules) -> None:
-        joined = timelines if isinstance(timelines, Joined) else Joined.of(timelines)
+        joined = Joined.of(timelines)
         self.rules = rules
         self.columns = joined.units
         self.users = self.columns.hashes("user_id")

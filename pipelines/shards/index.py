@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from ctxunits.pipelines.shards.codec import from_parquet, to_parquet
+from ctxunits.pipelines.shards.codec import DELTAS, from_parquet, to_parquet
 from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.examples import NOT_SHOWN, Examples, find_examples
 from ctxunits.pipelines.shards.history import UnitArrays
@@ -49,7 +49,7 @@ class ExampleIndex:
         return type(self)(*(column[rows] for column in vars(self).values()))
 
     def encode(self) -> bytes:
-        deltas = dict.fromkeys(["time", "history_units", "history_items"], "DELTA_BINARY_PACKED")
+        deltas = dict.fromkeys(["time", "history_units", "history_items"], DELTAS)
         return to_parquet(pa.table(vars(self)), deltas)
 
     @classmethod

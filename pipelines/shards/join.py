@@ -1,7 +1,7 @@
 """Merges the timelines of a base and its layers, without moving a row until it is read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.schemas.features import MISSING_ID
 
 _ALL_UNITS = 2**62
+_LEFT_OUT = -1
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,18 @@ class Joined:
     """Each unit's row among the parts' units laid end to end. None if they are read as they lie."""
     breaks: Array
     """Places at which a timeline begins, even if the unit before is of the same user."""
+    arranged: Mapping[str, Array] = field(default_factory=dict)
+    """Columns of the units that are at hand in this order already."""
 
     @classmethod
-    def of(cls, sources: "Timelines | Joined | Sequence[Timelines | Joined]") -> Self:
+    def of(cls, sources: "Timelines | Joined | Sequence[Timelines | Joined]") -> "Joined":
         """Lays timelines end to end. No history reaches from one source into another."""
+        listed = [sources] if isinstance(sources, Timelines | Joined) else sources
+        if len(listed) == 1 and isinstance(listed[0], Joined):
+            return listed[0]
         parts: list[Timelines] = []
         orders, breaks, stored, taken, is_merged = [], [np.empty(0, np.int64)], 0, 0, False
-        for source in [sources] if isinstance(sources, Timelines | Joined) else sources:
+        for source in listed:
             if isinstance(source, Timelines):
                 source = Joined([source], None, np.zeros(1, np.int64))
             size = sum(len(part.units) for part in source.parts)
@@ -57,7 +63,7 @@ class Joined:
 
     @cached_property
     def units(self) -> Stack:
-        return Stack([part.units for part in self.parts], self.order)
+        return Stack([part.units for part in self.parts], self.order, self.arranged)
 
     @cached_property
     def items(self) -> Stack:
@@ -92,37 +98,68 @@ def take_units(timelines: Timelines, units: Array) -> Timelines:
     )
 
 
-def join(
-    parts: Sequence[Timelines],
-    wanted: Sequence[Array | bool],
-    until: Sequence[int],
-    rules: ExampleRules | None = None,
-    window: int = 0,
-) -> Joined:
+@dataclass(frozen=True)
+class Part:
+    """The units of some days, by user and then by `known`, as `join` takes them."""
+
+    timelines: Timelines
+    users: Array
+    """The hash of the user of each run of units."""
+    lengths: Array
+    """The units in each run."""
+    known: Array
+    times: Array
+    until: int = NEVER
+    """Units count if their time is before this."""
+    wanted: Array | bool = False
+    """The units for whose sake a user's timeline is joined."""
+    rows: Array | None = None
+    """Each unit's row in `timelines`, if like units share one."""
+
+    @classmethod
+    def of(cls, timelines: Timelines, until: int = NEVER, wanted: Array | bool = False) -> Self:
+        units = Stack([timelines.units])
+        known, times = (units.numbers(name, np.int64) for name in ("known", "time"))
+        return cls(timelines, *runs_of(units.hashes("user_id")), known, times, until, wanted)
+
+
+def runs_of(values: Array) -> tuple[Array, Array]:
+    """The value and the length of each run of equal values."""
+    opens = np.ones(len(values), np.bool_)
+    np.not_equal(values[1:], values[:-1], out=opens[1:])
+    starts = np.flatnonzero(opens)
+    return values[starts], np.diff(starts, append=len(values))
+
+
+def join(parts: Sequence[Part], rules: ExampleRules | None = None, window: int = 0) -> Joined:
     """The timelines of the users who have a wanted unit, in order of the user's hash.
 
-    Each part holds other days than the rest, and the oldest comes first. Its units count if their
-    time is before its `until`. With `rules`, units too old for the wanted ones' histories are left
-    out, unless they became known within `window` of one.
+    Each part holds other days than the rest, and the oldest comes first. With `rules`, units too
+    old for the wanted ones' histories are left out, unless they became known within `window`.
     """
+    whole = Joined.of([part.timelines for part in parts])
+    users, offsets = np.concatenate([part.users for part in parts]), whole.unit_offsets
+    known = np.concatenate([part.known for part in parts])
+    rows, earliest, at = np.empty(len(known), np.int64), [], 0
+    for part, first in zip(parts, offsets, strict=False):
+        own = rows[at : at + len(part.known)]
+        np.add(np.arange(len(own)) if part.rows is None else part.rows, first, out=own)
+        is_late = part.times >= part.until
+        np.copyto(own, _LEFT_OUT, where=is_late)
+        earliest.append(np.full(len(part.users), NEVER))
+        if part.wanted is not False and len(own):
+            times = np.where(part.wanted & ~is_late, part.times, NEVER)
+            earliest[-1] = np.minimum.reduceat(times, offsets_of(part.lengths)[:-1])
+            # A unit with no user is in no history.
+            own[(times == NEVER) & np.repeat(part.users == MISSING_ID, part.lengths)] = _LEFT_OUT
+        at += len(own)
+    bounds = offsets_of(np.concatenate([part.lengths for part in parts]))
+    runs = (np.argsort(users, kind="stable"), users, bounds, np.concatenate(earliest))
     most = rules.max_units if rules and not rules.domain_caps else _ALL_UNITS
-    whole = Joined.of(parts)
-    users, offsets = whole.units.hashes("user_id"), whole.unit_offsets
-    known, times = (whole.units.numbers(name, np.int64) for name in ("known", "time"))
-    flags = np.empty(len(users), np.bool_)
-    for number, of_part in enumerate(wanted):
-        flags[offsets[number] : offsets[number + 1]] = of_part
-    opens = np.ones(len(users), np.bool_)
-    np.not_equal(users[1:], users[:-1], out=opens[1:])
-    opens[whole.breaks] = True
-    starts = np.flatnonzero(opens)
-    by_user = np.argsort(users[starts], kind="stable")
-    limits = np.repeat(np.array(until, np.int64), np.diff(np.searchsorted(starts, offsets)))
-    runs = (starts[by_user], np.append(starts[1:], len(users))[by_user], limits[by_user])
-    order, ties = _merge(runs, offsets, users, known, times, flags, most, window)
+    order, known, users, ties = _merge(runs, rows, known, offsets, most, window)
     for start, stop in ties.tolist():
         order[start:stop] = _break_tie(whole, order[start:stop])
-    return Joined(parts, order, np.zeros(1, np.int64))
+    return Joined(whole.parts, order, np.zeros(1, np.int64), {"known": known, "user_id": users})
 
 
 def _break_tie(whole: Joined, tied: Array) -> list[int]:
@@ -174,63 +211,55 @@ def _coalesce(order: Array, offsets: Array) -> tuple[Array, Array]:
 
 @njit(cache=True, nogil=True)
 def _merge(
-    runs: tuple[Array, Array, Array],
-    part_offsets: Array,
-    users: Array,
+    runs: tuple[Array, Array, Array, Array],
+    rows: Array,
     known: Array,
-    times: Array,
-    wanted: Array,
+    part_offsets: Array,
     most: int,
     window: int,
-) -> tuple[Array, Array]:
-    """The order, and the ranges of it in which units of different parts are tied.
+) -> tuple[Array, Array, Array, Array]:
+    """The joined units' rows, `known` and users, and the ranges in which several parts are tied.
 
-    A run is one user's units in one part. The runs come by user, and then by part.
+    A run is one user's units in one part. `runs` has their order, by user and then by part, and
+    then their users, their offsets, and the time of each one's earliest wanted unit.
     """
-    starts, stops, limits = runs
-    order, moments = np.empty(len(users), np.int64), np.empty(len(users), np.int64)
+    by_user, users, bounds, earliest = runs
+    order, moments, owners = np.empty_like(rows), np.empty_like(rows), np.empty_like(rows)
     ties = [(0, 0)]
-    run = end = 0
-    while run < len(starts):
-        user, begin, earliest, overlaps = users[starts[run]], end, NEVER, False
-        while run < len(starts) and users[starts[run]] == user:
+    stop = end = 0
+    while stop < len(by_user):
+        start, user, begin, since = stop, users[by_user[stop]], end, NEVER
+        while stop < len(by_user) and users[by_user[stop]] == user:
+            since = min(since, earliest[by_user[stop]])
+            stop += 1
+        overlaps = False
+        for run in by_user[start : stop if since != NEVER else start]:
+            if user == MISSING_ID and earliest[run] == NEVER:
+                continue
             middle = end
-            for unit in range(starts[run], stops[run]):
-                if times[unit] < limits[run] and (user != MISSING_ID or wanted[unit]):
-                    order[end], moments[end] = unit, known[unit]
-                    earliest = min(earliest, times[unit] if wanted[unit] else NEVER)
-                    end += 1
-            run += 1
+            for unit in range(np.uint64(bounds[run]), np.uint64(bounds[run + 1])):
+                order[np.uint64(end)], moments[np.uint64(end)] = rows[unit], known[unit]
+                end += rows[unit] != _LEFT_OUT
             # Rarely, a unit becomes known after its day's midnight and after a later day's unit.
-            first = middle
-            if user != MISSING_ID and middle < end:
-                while first > begin and moments[first - 1] >= moments[middle]:
-                    first -= 1
-            if first < middle:
+            if begin < middle < end and moments[middle - 1] >= moments[middle]:
                 overlaps = True
-                merged = first + np.argsort(moments[first:end], kind="mergesort")
-                order[first:end], moments[first:end] = order[merged], moments[merged]
-        if earliest == NEVER:
-            end = begin
-            continue
-        if user == MISSING_ID:
-            continue
+        if overlaps and user != MISSING_ID:
+            merged = begin + np.argsort(moments[begin:end], kind="mergesort")
+            order[begin:end], moments[begin:end] = order[merged], moments[merged]
 
-        oldest = first_at_least(moments, begin, end, earliest) - most
-        if oldest > begin:
-            oldest = first_at_least(moments, begin, end, min(moments[oldest], earliest - window))
+        oldest = first_at_least(moments, begin, end, since) - most
+        if oldest > begin and user != MISSING_ID:
+            oldest = first_at_least(moments, begin, end, min(moments[oldest], since - window))
             end -= oldest - begin
-            for place in range(begin, end):
-                order[place] = order[place + oldest - begin]
-                moments[place] = moments[place + oldest - begin]
-        first = begin
-        while overlaps and first < end:
-            stop = first + 1
-            while stop < end and moments[stop] == moments[first]:
-                stop += 1
-            if stop - first > 1:
-                part = np.searchsorted(part_offsets, order[first], side="right")
-                if order[stop - 1] >= part_offsets[part]:
-                    ties.append((first, stop))
-            first = stop
-    return order[:end], np.array(ties)[1:]
+            for place in range(np.uint64(begin), np.uint64(end)):
+                order[place] = order[place + np.uint64(oldest - begin)]
+                moments[place] = moments[place + np.uint64(oldest - begin)]
+        owners[begin:end] = user
+        while overlaps and user != MISSING_ID and begin < end:
+            after = first_at_least(moments, begin, end, moments[begin] + 1)
+            if after - begin > 1:
+                part = np.searchsorted(part_offsets, order[begin], side="right")
+                if order[after - 1] >= part_offsets[part]:
+                    ties.append((begin, after))
+            begin = after
+    return order[:end], moments[:end], owners[:end], np.array(ties)[1:]

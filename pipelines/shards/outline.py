@@ -1,13 +1,14 @@
 """Outlines: the little that packing a day needs to know of each earlier unit.
 
-An outline is a `Timelines` with few columns, whose `user_id` is hashed already. A row that can
-change no later day's view of it is folded into its unit's tallies:
+An outline is a `Timelines` with few columns, whose `user_id` is hashed already. A row that is the
+same to every later day is folded into its unit's tallies:
 
-    units   user_id, domain, time, known, event, rows, tally.rows, tally.action.NAME, request_id?
+    units   user_id, domain, time, known, event, rows, tally.rows, tally.action.NAME, request_id
     items   time, action.NAME, item_id
 
 The rows that remain are those that were shown or acted on after their day's end, and all rows of
-a unit that may tie with one of another day, which also keeps its request id.
+a unit that may tie with one of another day. Apart from user and time, most units are then alike,
+so a unit is stored as when it became known and its row in a small table of kinds.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,15 +18,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numba import njit
 
-from ctxunits.pipelines.shards.codec import from_parquet, to_parquet
+from ctxunits.pipelines.shards.catalog import distinct
+from ctxunits.pipelines.shards.codec import DELTAS, from_parquet, to_parquet
 from ctxunits.pipelines.shards.columns import NEVER, Stack, plain
+from ctxunits.pipelines.shards.examples import mix_each
+from ctxunits.pipelines.shards.join import Part, runs_of
 from ctxunits.pipelines.shards.runs import Array, offsets_of
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.features import MISSING_ID
 
 FOLDED_ROWS, FOLDED_ACTION = "tally.rows", "tally.action."
 
-_UNITS, _ITEMS = "outline.units.parquet", "outline.items.parquet"
+_USERS, _UNITS, _KINDS, _ITEMS = (
+    f"outline.{name}.parquet" for name in ("users", "units", "kinds", "items")
+)
 
 
 def outline_of(
@@ -74,20 +80,33 @@ def outline_of(
 def encode_outlines(outlines: Sequence[Timelines]) -> dict[str, bytes]:
     """The Parquet members that hold these outlines, one after another."""
     units = pa.concat_tables(outline.units for outline in outlines)
-    items = pa.concat_tables(outline.items for outline in outlines)
-    units = _with_column(units, "known", pc.subtract(units["known"], units["time"]))
-    encodings = {"user_id": "PLAIN", "time": "DELTA_BINARY_PACKED"}
-    return {_UNITS: to_parquet(units, encodings), _ITEMS: to_parquet(items, {})}
+    columns = Stack([units])
+    known, has_rows = columns.numbers("known", np.int64), columns.numbers("rows", np.bool_)
+    keys = mix_each(columns.hashes("domain"), np.where(has_rows, np.arange(len(units)), -1))
+    for name in (name for name in units.column_names if name.startswith(("tally.", "event"))):
+        keys = mix_each(keys, columns.numbers(name, np.int64))
+    numbers, firsts = distinct(keys)
+    # A unit with no rows left became known on its own day, so that time can stand for its own.
+    waits = np.where(has_rows, known - columns.numbers("time", np.int64), 0)[firsts]
+    kinds = units.drop_columns(["user_id", "known"]).take(firsts).append_column("wait", [waits])
+    users, lengths = runs_of(columns.hashes("user_id"))
+    return {
+        _USERS: to_parquet(pa.table({"user": users, "units": lengths}), {"user": "PLAIN"}),
+        _UNITS: to_parquet(pa.table({"known": known, "kind": numbers}), {"known": DELTAS}),
+        _KINDS: to_parquet(kinds, {}),
+        _ITEMS: to_parquet(pa.concat_tables(outline.items for outline in outlines), {}),
+    }
 
 
-def decode_outline(members: Mapping[str, pa.Buffer]) -> Timelines:
-    units = from_parquet(members[_UNITS], dictionaries=["domain"])
-    units = _with_column(units, "known", pc.add(units["known"], units["time"]))
-    return Timelines(units, from_parquet(members[_ITEMS]))
-
-
-def _with_column(table: pa.Table, name: str, column: pa.ChunkedArray) -> pa.Table:
-    return table.set_column(table.schema.get_field_index(name), name, column)
+def decode_outline(members: Mapping[str, pa.Buffer], until: int = NEVER) -> Part:
+    """A stored outline, ready to be joined."""
+    users, units, kinds, items = (
+        from_parquet(members[n]) for n in (_USERS, _UNITS, _KINDS, _ITEMS)
+    )
+    known, rows = units["known"].to_numpy(), units["kind"].to_numpy()
+    times = known - kinds["wait"].to_numpy().take(rows)
+    runs = (users["user"].to_numpy(), users["units"].to_numpy())
+    return Part(Timelines(kinds, items), *runs, known, times, until, rows=rows)
 
 
 def _text(column: pa.ChunkedArray) -> pa.Array:

@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ctxunits.pipelines.shards.archive import checksum, unpack_members
+from ctxunits.pipelines.shards.blocks import drop_first
 from ctxunits.pipelines.shards.chains import StoredBlock
 from ctxunits.pipelines.shards.codec import decode_block
 from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.pipelines.shards.index import INDEX, REQUESTS, ExampleIndex, day_number, may_hold
+from ctxunits.pipelines.shards.join import Part
 from ctxunits.pipelines.shards.manifest import BlockEntry, ShardEntry, Span
 from ctxunits.pipelines.shards.outline import decode_outline
 from ctxunits.pipelines.shards.store import ShardStore
@@ -42,15 +44,16 @@ def decode_index(span: bytes) -> ExampleIndex:
     return ExampleIndex.decode(unpack_members(span)[INDEX])
 
 
-def read_outlines(store: ShardStore, shards: Sequence[ShardEntry]) -> list[Timelines]:
-    """The outlines of these shards of bases and layers, which are fetched side by side."""
+def read_outlines(store: ShardStore, shards: Sequence[tuple[ShardEntry, int]]) -> list[Part]:
+    """The outlines of shards of bases and layers, each up to a time. They are fetched together."""
 
     def read(shard: ShardEntry) -> bytes:
         assert shard.outline is not None
         return read_span(store, shard, shard.outline)
 
     with ThreadPoolExecutor(READERS) as pool:
-        return [decode_outline(unpack_members(span)) for span in pool.map(read, shards)]
+        spans = [(pool.submit(read, shard), until) for shard, until in shards]
+        return [decode_outline(unpack_members(span.result()), until) for span, until in spans]
 
 
 def fetch(store: ShardStore, part: StoredBlock) -> Fetched:
@@ -70,6 +73,13 @@ def decode_part(part: StoredBlock, fetched: Fetched) -> Timelines:
     served = np.isin(Stack([units]).numbers("day", np.int32, -1), [*map(day_number, part.days)])
     days = pc.if_else(served, units["day"], None)
     return Timelines(units.drop_columns("day").append_column("day", days), timelines.items)
+
+
+def joinable(stored: StoredBlock, timelines: Timelines) -> Part:
+    """A decoded block of a base or a layer, as its own units with its targets wanted."""
+    timelines = drop_first(timelines, stored.entry.repeated)
+    wanted = bool(stored.days) and timelines.units["day"].is_valid().to_numpy()
+    return Part.of(timelines, stored.until, wanted)
 
 
 def may_hold_request(

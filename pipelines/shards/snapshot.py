@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from ctxunits.pipelines.shards.blocks import drop_first
 from ctxunits.pipelines.shards.chains import Block, StoredBlock, find_blocks
 from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.gather import Gatherer
@@ -24,6 +23,7 @@ from ctxunits.pipelines.shards.reader import (
     decode_index,
     decode_part,
     fetch,
+    joinable,
     read_span,
 )
 from ctxunits.pipelines.shards.runs import Array
@@ -120,12 +120,7 @@ class Snapshot:
         ]
         if not block.is_joined:
             return Joined.of(parts)
-        parts = [drop_first(t, p.entry.repeated) for t, p in zip(parts, block.parts, strict=True)]
-        wanted = [
-            bool(part.days) and timelines.units["day"].is_valid().to_numpy()
-            for part, timelines in zip(block.parts, parts, strict=True)
-        ]
-        return join(parts, wanted, [part.until for part in block.parts], self.rules)
+        return join([*map(joinable, block.parts, parts)], self.rules)
 
     def timelines(self, block: Block) -> Timelines:
         """The same as one pair of tables."""

@@ -62,5 +62,5 @@ def _faults(
         yield "its examples are not those that the manifest counts"
     if shard.outline:
         outline = decode_outline(unpack_members(spans[shard.outline]))
-        if not np.array_equal(outline.units["known"], np.concatenate(known)):
+        if not np.array_equal(outline.known, np.concatenate(known)):
             yield "its outline disagrees with its units"
