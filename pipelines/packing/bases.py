@@ -82,5 +82,5 @@ def _blocks(
     times, known = (timelines.units[name].to_numpy() for name in ("time", "known"))
     outliner = make_outliner(times, known, config)
     return base_blocks(
-        timelines, config.action_names, example_rules(config), kept, ranges, outliner
+        timelines, config.action_names, example_rules(config), kept, ranges, outliner, BLOCK_BYTES
     )

@@ -63,7 +63,7 @@ def base_blocks(
     kept: Array,
     ranges: Sequence[Hashes],
     outliner: Outliner,
-    block_bytes: int = BLOCK_BYTES,
+    block_bytes: int,
 ) -> Iterator[NewBlock]:
     """A block of the `kept` units for each range of the column `user_hash`.
 

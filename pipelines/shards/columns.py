@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from numba import njit
 from numpy.typing import DTypeLike
 
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.pipelines.shards.runs import Array, Runs, allocate, copy_runs, offsets_of
+from ctxunits.pipelines.shards.runs import Array, Runs, allocate, copy_runs, offsets_of, place_runs
 from ctxunits.schemas.batch import Lists
 from ctxunits.schemas.features import MISSING_ID, Feature
 
@@ -58,22 +59,22 @@ class Stack:
         order = self._order.row_numbers() if isinstance(self._order, Runs) else self._order
         return Stack(self._tables, rows if order is None else order[rows])
 
-    def numbers(self, name: str, dtype: DTypeLike, missing: float = 0) -> Array:
+    def numbers(
+        self, name: str, dtype: DTypeLike, missing: float = 0, out: Array | None = None
+    ) -> Array:
         if name in self._arranged:
             return self._arranged[name]
-        if name not in self and self._order is not None:
-            size = self._order.total if isinstance(self._order, Runs) else len(self._order)
-            return _numbers([pa.nulls(size)], dtype, missing)
-        return self._arrange(_numbers(self._chunks(name), dtype, missing))
+        return self._gather(self._columns(name), dtype, missing, out)
 
     def hashes(self, name: str) -> Array:
         """The hash of each text. A column of int64 is taken to be hashed already."""
         if name in self._arranged:
             return self._arranged[name]
         chunks = self._chunks(name)
-        if len(chunks) == 1 and _is_plain_text(chunks[0]):
-            return self._arrange(hash_ids(chunks[0]))
-        return self._arrange(_numbers([*map(_hashed, chunks)], np.int64, MISSING_ID))
+        if self._order is None and len(chunks) == 1 and _is_plain_text(chunks[0]):
+            return hash_ids(chunks[0])
+        hashed = [[*map(_hashed, column)] for column in self._columns(name)]
+        return self._gather(hashed, np.int64, MISSING_ID)
 
     def feature(self, feature: Feature) -> Column:
         if feature.outcome or not is_scalar(feature):
@@ -84,16 +85,14 @@ class Stack:
         return self.numbers(f"feature.{feature.name}", *_scalar_type(feature))
 
     def coded(self, feature: Feature) -> Coded:
-        codes, parts, rows = [], [], 0
-        for chunk in self._chunks(f"feature.{feature.name}"):
-            is_coded = pa.types.is_dictionary(chunk.type)
-            codes.append(
-                pc.add(chunk.indices, pa.scalar(rows, pa.int32()))
-                if is_coded
-                else pa.array(np.arange(rows, rows + len(chunk), dtype=np.int32))
-            )
-            parts.append(_table_of(chunk))
-            rows += len(parts[-1])
+        codes: list[list[pa.Array]] = []
+        parts, rows = [], 0
+        for column in self._columns(f"feature.{feature.name}"):
+            codes.append([])
+            for chunk in column:
+                codes[-1].append(_codes_of(chunk, rows))
+                parts.append(_table_of(chunk))
+                rows += len(parts[-1])
         parts.append(pa.nulls(1))
         table: Values
         if feature.kind in ("ids", "text"):
@@ -102,7 +101,7 @@ class Stack:
             table = _numbers(parts, *_scalar_type(feature))
         else:
             table = np.concatenate([vectors(part, feature.width) for part in parts])
-        return Coded(self._arrange(_numbers(codes, np.int32, -1)), table)
+        return Coded(self._gather(codes, np.int32, -1), table)
 
     def _lists(self, feature: Feature, parts: list[pa.Array]) -> Lists[Array]:
         lengths, values = _flatten(parts, np.int64)
@@ -114,20 +113,55 @@ class Stack:
             raise ValueError(f"`weights.{feature.name}` needs one weight for each id")
         return Lists(values, offsets_of(lengths), weights)
 
-    def _chunks(self, name: str) -> list[pa.Array]:
-        chunks: list[pa.Array] = []
-        for table, names in zip(self._tables, self._names, strict=True):
-            chunks += table[name].chunks if name in names else [pa.nulls(len(table))]
-        return chunks
+    def _columns(self, name: str) -> list[list[pa.Array]]:
+        """Each table's chunks of a column."""
+        return [
+            table[name].chunks if name in names else [pa.nulls(len(table))]
+            for table, names in zip(self._tables, self._names, strict=True)
+        ]
 
-    def _arrange(self, column: Array) -> Array:
-        if isinstance(self._order, Runs):
-            return copy_runs(column, self._order)
-        return (
-            column
-            if self._order is None
-            else column.take(self._order, out=allocate(len(self._order), column.dtype), mode="clip")
+    def _chunks(self, name: str) -> list[pa.Array]:
+        return [chunk for column in self._columns(name) for chunk in column]
+
+    def _gather(
+        self,
+        columns: list[list[pa.Array]],
+        dtype: DTypeLike,
+        missing: float,
+        out: Array | None = None,
+    ) -> Array:
+        """The tables' columns as one array in `order`."""
+        order, chunks = self._order, [chunk for column in columns for chunk in column]
+        if order is None:
+            return _numbers(chunks, dtype, missing, out)
+        if out is None:
+            out = allocate(order.total if isinstance(order, Runs) else len(order), dtype)
+        is_null = [all(chunk.null_count == len(chunk) for chunk in column) for column in columns]
+        if not isinstance(order, Runs) and not all(is_null):
+            return _numbers(chunks, dtype, missing).take(order, out=out, mode="clip")
+        if any(is_null):
+            out[:] = missing
+        # A table at a time, so that its column is still in the cache as it is dealt out.
+        for number, column in enumerate(columns):
+            if not is_null[number]:
+                place_runs(_numbers(column, dtype, missing), out, self._runs_by_table[number])
+        return out
+
+    @cached_property
+    def _runs_by_table(self) -> list[Runs]:
+        """The runs of `order`, none of which spans two tables, as rows of each table."""
+        assert isinstance(self._order, Runs)
+        total, starts, lengths, places, *_ = self._order
+        offsets = offsets_of(np.array([len(table) for table in self._tables], np.int64))
+        owners = (np.searchsorted(offsets, starts, "right") - 1).astype(
+            np.min_scalar_type(len(offsets))
         )
+        ends = np.bincount(owners, minlength=len(self._tables)).cumsum()
+        by_table = np.split(np.argsort(owners, kind="stable"), ends[:-1])
+        return [
+            Runs(total, starts[own] - first, lengths[own], places[own])
+            for own, first in zip(by_table, offsets, strict=False)
+        ]
 
 
 def plain(column: pa.ChunkedArray) -> pa.Array:
@@ -171,7 +205,19 @@ def decode(table: Values, codes: Array) -> Values:
     return Lists(copy_runs(table.values, runs), runs.offsets(), weights)
 
 
+def _codes_of(chunk: pa.Array, first: int) -> pa.Array:
+    """Each row's place in `_table_of(chunk)`, counted from `first`."""
+    if pa.types.is_dictionary(chunk.type):
+        return pc.add(chunk.indices, pa.scalar(first, pa.int32()))
+    if pa.types.is_null(chunk.type):
+        return chunk
+    return pa.array(np.arange(first, first + len(chunk), dtype=np.int32))
+
+
 def _table_of(chunk: pa.Array) -> pa.Array:
+    """The values that a column's codes stand for. One that its table lacks needs none."""
+    if pa.types.is_null(chunk.type):
+        return chunk[:0]
     return chunk.dictionary if pa.types.is_dictionary(chunk.type) else chunk
 
 
@@ -184,7 +230,7 @@ def _is_plain_text(column: pa.Array) -> bool:
 
 
 def _hashed(texts: pa.Array) -> pa.Array:
-    if texts.type == pa.int64():
+    if texts.type in (pa.int64(), pa.null()):
         return texts
     if _is_plain_text(texts):
         return pa.array(hash_ids(texts))
@@ -193,9 +239,11 @@ def _hashed(texts: pa.Array) -> pa.Array:
     return pa.DictionaryArray.from_arrays(texts.indices, hash_ids(texts.dictionary), safe=False)
 
 
-def _numbers(chunks: Sequence[pa.Array], dtype: DTypeLike, missing: float) -> Array:
-    """Always a fresh array: Numba would compile everything again for Arrow's read-only ones."""
-    numbers = allocate(sum(map(len, chunks)), dtype)
+def _numbers(
+    chunks: Sequence[pa.Array], dtype: DTypeLike, missing: float, out: Array | None = None
+) -> Array:
+    """The chunks copied into one array, since Numba would compile anew for read-only ones."""
+    numbers = allocate(sum(map(len, chunks)), dtype) if out is None else out
     start = 0
     for chunk in chunks:
         part = numbers[start : start + len(chunk)]
@@ -223,7 +271,7 @@ def _numbers(chunks: Sequence[pa.Array], dtype: DTypeLike, missing: float) -> Ar
 
 
 def _as_type(chunk: pa.Array, dtype: DTypeLike) -> pa.Array:
-    """Even a cast that changes nothing costs more than copying a request's column."""
+    """The chunk cast if it must be: a needless cast costs more than copying a request's column."""
     kind = pa.from_numpy_dtype(dtype)
     if chunk.type == pa.date32() and kind == pa.int32():
         return chunk.view(kind)
@@ -232,7 +280,7 @@ def _as_type(chunk: pa.Array, dtype: DTypeLike) -> pa.Array:
 
 @njit(cache=True, nogil=True)
 def _fill_nulls(numbers: Array, validity: Array, offset: int, missing: float) -> None:
-    """Arrow's own `fill_null` goes run by run, which is slow where nulls are scattered."""
+    """Sets the null rows to `missing`. Arrow's `fill_null` is slow where nulls are scattered."""
     for row in range(len(numbers)):
         bit = np.uint64(offset + row)
         valid = validity[bit >> np.uint64(3)] >> (bit & np.uint64(7)) & np.uint64(1)

@@ -180,7 +180,9 @@ def _break_tie(whole: Joined, tied: Array) -> list[int]:
 
 def _item_runs(parts: Sequence[Timelines], order: Array) -> Runs:
     offsets = offsets_of(Stack([part.units for part in parts]).numbers("rows", np.int64))
-    return Runs.end_to_end(*_coalesce(order, offsets))
+    is_first = np.zeros(len(offsets), np.bool_)
+    is_first[offsets_of(np.array([len(part.units) for part in parts], np.int64))] = True
+    return Runs.end_to_end(*_coalesce(order, offsets, is_first))
 
 
 def _concat(tables: list[pa.Table]) -> pa.Table:
@@ -197,15 +199,16 @@ def _concat(tables: list[pa.Table]) -> pa.Table:
 
 
 @njit(cache=True, nogil=True)
-def _coalesce(order: Array, offsets: Array) -> tuple[Array, Array]:
-    """The starts and lengths of the units' rows, with neighbours as one run."""
-    starts, lengths = np.empty(len(order) + 1, np.int64), np.zeros(len(order) + 1, np.int64)
+def _coalesce(order: Array, offsets: Array, is_first: Array) -> tuple[Array, Array]:
+    """The starts and lengths of the units' rows, with neighbours in one part as one run."""
+    starts, lengths = np.empty(len(order) + 1, np.int64), np.empty(len(order) + 1, np.int64)
     run, last, first = 0, -2, 0
     for unit in order:
-        is_new = unit != last + 1
-        run += is_new
-        first = offsets[unit] if is_new else first
-        starts[run], lengths[run], last = first, offsets[unit + 1] - first, unit
+        if offsets[unit] < offsets[unit + 1]:
+            is_new = (unit != last + 1) | is_first[unit]
+            run += is_new
+            first = offsets[unit] if is_new else first
+            starts[run], lengths[run], last = first, offsets[unit + 1] - first, unit
     return starts[1 : run + 1], lengths[1 : run + 1]
 
 

@@ -37,7 +37,7 @@ class Runs(NamedTuple):
         return cls(int(offsets[-1]), starts, lengths, offsets[:-1])
 
     def offsets(self) -> Array:
-        """Of ranges that lie end to end."""
+        """Where each range begins and the last ends, if they lie end to end."""
         return np.append(self.places, self.total).astype(np.int32)
 
     def row_numbers(self) -> Array:
@@ -80,7 +80,7 @@ def allocate(count: int, dtype: DTypeLike) -> Array:
 
 
 def copy_runs(values: Array, runs: Runs) -> Array:
-    """Of a matrix it takes ranges of rows, but no single rows."""
+    """The rows that `runs` name, packed. Of a matrix it takes ranges, but no single rows."""
     if values.ndim == 2:
         width = values.shape[1]
         cells = Runs(runs.total * width, *(part * width for part in runs[1:4]))
@@ -88,6 +88,21 @@ def copy_runs(values: Array, runs: Runs) -> Array:
     copied = allocate(runs.total, values.dtype)
     _copy_runs(values, copied, *runs[1:])
     return copied
+
+
+def place_runs(values: Array, target: Array, runs: Runs) -> None:
+    """Copies ranges of `values`, which are near each other, to places that are far apart."""
+    _place_runs(values, target, *runs[1:4])
+
+
+@njit(cache=True, nogil=True)
+def _place_runs(values: Array, target: Array, starts: Array, lengths: Array, places: Array) -> None:
+    for run in range(len(starts)):
+        coming = min(run + AHEAD // 4, len(starts) - 1)
+        prefetch(target, places[coming])
+        prefetch(target, places[coming] + lengths[coming] // 2)
+        prefetch(target, places[coming] + lengths[coming])
+        _copy(target, places[run], values, starts[run], lengths[run])
 
 
 @njit(cache=True, nogil=True)

@@ -59,7 +59,7 @@ class ItemArrays:
             len(actions), len(self.times)
         )
         for times, action in zip(self.action_times, actions, strict=True):
-            times[:] = self.columns.numbers(f"action.{action}", np.int64, NEVER)
+            self.columns.numbers(f"action.{action}", np.int64, NEVER, out=times)
         self.feedback, self.stamps, self._settled = _summarise(
             units.firsts, self.shown_offsets, self.times, self.action_times
         )
