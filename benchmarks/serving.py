@@ -30,7 +30,7 @@ from ctxunits.model.loader import ShardLoader
 from ctxunits.model.networks.unicon import SIZES, UniCon
 from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.pipelines.simulator import Simulation, simulate
-from ctxunits.pipelines.stages.timelines import example_rules
+from ctxunits.pipelines.stages.interleaving import example_rules
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import CtxunitsError
 

@@ -6,7 +6,7 @@ entries:
   unicon: {}
   keep-0.2: {training: {options: {keep_ratio: 0.2}}}
   keep-1.0: {training: {options: {keep_ratio: 1}}}
-  # Each candidate shard repeats the history, so batches grow to keep about as many steps.
+  # Each candidate part repeats the history, so batches grow to keep about as many steps.
   shard-5: {config: shop/shard-5.yaml, training: {max_tokens: 14000}}
   shard-10: {config: shop/shard-10.yaml, training: {max_tokens: 7400}}
   width-16: {training: {options: {width: 16, expert_size: 16}}}

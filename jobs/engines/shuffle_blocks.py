@@ -17,7 +17,7 @@ import polars as pl
 
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.runs import rows_of
-from ctxunits.pipelines.stages.grouping import Ints, Mask, ints, offsets_of, run_starts, take
+from ctxunits.pipelines.stages.grouping import Ints, Mask, group_offsets, ints, run_starts, take
 from ctxunits.pipelines.stages.logins import HEAD_COLUMNS, request_heads
 from ctxunits.pipelines.stages.rows import WORTH_RUNS, Key, Rows, bucket_of, keys_of, size_of, stack
 
@@ -58,7 +58,7 @@ class _Runs:
         return replace(self, shared=take(self.shared, order), own=own)
 
     def split(self, buckets: int) -> Iterator[tuple[int, Self]]:
-        offsets = offsets_of(bucket_of(ints(self.shared[_KEY]), buckets), buckets)
+        offsets = group_offsets(bucket_of(ints(self.shared[_KEY]), buckets), buckets)
         rows = np.append(0, ints(self.shared[_LENGTH]).cumsum())[offsets]
         for bucket in np.flatnonzero(np.diff(offsets)).tolist():
             shared, own = (slice(*ends[bucket : bucket + 2].tolist()) for ends in (offsets, rows))

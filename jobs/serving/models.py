@@ -18,7 +18,7 @@ from ctxunits.model.training.acceleration import mixed_precision
 from ctxunits.model.training.checkpoints import Checkpoint
 from ctxunits.model.training.evaluation import TrainedNetwork, load_network
 from ctxunits.pipelines.shards.timelines import ExampleRules
-from ctxunits.pipelines.stages.timelines import example_rules
+from ctxunits.pipelines.stages.interleaving import example_rules
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError, InputError

@@ -34,8 +34,8 @@ from ctxunits.pipelines.quality.gate import miscounts
 from ctxunits.pipelines.shards.manifest import Manifest, Pointer
 from ctxunits.pipelines.shards.store import new_set_name
 from ctxunits.pipelines.stages.days import day_of, day_start
+from ctxunits.pipelines.stages.interleaving import example_rules
 from ctxunits.pipelines.stages.rows import hash_range
-from ctxunits.pipelines.stages.timelines import example_rules
 from ctxunits.schemas.config.base import DAY
 
 SET_DAYS = 31

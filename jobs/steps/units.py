@@ -33,11 +33,11 @@ from ctxunits.pipelines.quality.metrics import measure
 from ctxunits.pipelines.stages.context_units import make_context_units
 from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.days import day_start
+from ctxunits.pipelines.stages.interleaving import same_units
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.rows import Rows, hash_range
 from ctxunits.pipelines.stages.silences import FOREVER
-from ctxunits.pipelines.stages.timelines import same_units
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import REJECTED
 

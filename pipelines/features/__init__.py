@@ -1,5 +1,6 @@
 """Features, each stateless or point-in-time, and written once for training and serving."""
 
+from ctxunits.pipelines.features.featurizing import featurize
 from ctxunits.pipelines.features.item_statistics import (
     ItemCounts,
     Tallies,
@@ -7,7 +8,6 @@ from ctxunits.pipelines.features.item_statistics import (
     counts_reach,
     counts_schema,
 )
-from ctxunits.pipelines.features.timelines import featurize
 
 __all__ = [
     "ItemCounts",

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ctxunits.pipelines.features.timelines import add_derived
+from ctxunits.pipelines.features.featurizing import add_derived
 from ctxunits.pipelines.online.lake_view import LakeView
 from ctxunits.pipelines.online.raw_rows import LogRows
 from ctxunits.pipelines.online.request_reader import Candidates, RequestReader, checked

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ctxunits.pipelines.features.timelines import encode_timelines
+from ctxunits.pipelines.features.featurizing import encode_timelines
 from ctxunits.pipelines.online.request_reader import Candidates
 from ctxunits.pipelines.shards.timelines import Timelines
+from ctxunits.pipelines.stages.interleaving import dotted
 from ctxunits.pipelines.stages.lookups import IndexedTable
 from ctxunits.pipelines.stages.rows import Rows
-from ctxunits.pipelines.stages.timelines import dotted
 from ctxunits.pipelines.stages.units import feature_columns, form_units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError

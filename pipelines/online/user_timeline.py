@@ -9,15 +9,15 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ctxunits.pipelines.features.timelines import encode_timelines
+from ctxunits.pipelines.features.featurizing import encode_timelines
 from ctxunits.pipelines.online.stored_units import open_lists, repeated_events, resume
 from ctxunits.pipelines.online.target import ANY_DAY
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.pipelines.stages.context_units import assemble_units
+from ctxunits.pipelines.stages.interleaving import make_timelines
 from ctxunits.pipelines.stages.lookups import IndexedTable, join_table
 from ctxunits.pipelines.stages.nesting import conform, nest, table_schema
 from ctxunits.pipelines.stages.rows import Rows, stack, with_user_hash
-from ctxunits.pipelines.stages.timelines import make_timelines
 from ctxunits.pipelines.stages.users import resolve_users
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN

@@ -18,7 +18,7 @@ from ctxunits.pipelines.shards.runs import Array
 from ctxunits.pipelines.shards.shared_vectors import unshared_size
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import Timelines
-from ctxunits.pipelines.stages.timelines import example_rules
+from ctxunits.pipelines.stages.interleaving import example_rules
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.features import MISSING_ID
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ctxunits.pipelines.features import Tallies
 from ctxunits.pipelines.features.activity import count_activity
-from ctxunits.pipelines.features.timelines import add_derived, encode_timelines
+from ctxunits.pipelines.features.featurizing import add_derived, encode_timelines
 from ctxunits.pipelines.packing.ranges import activity_window, make_outliner, ranges_within
 from ctxunits.pipelines.packing.reuse import Chain
 from ctxunits.pipelines.shards.blocks import NewBlock, layer_blocks
@@ -22,7 +22,7 @@ from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.pipelines.shards.visibility import ItemArrays
 from ctxunits.pipelines.stages.days import day_start
-from ctxunits.pipelines.stages.timelines import example_rules, make_timelines
+from ctxunits.pipelines.stages.interleaving import example_rules, make_timelines
 from ctxunits.schemas.config import Config
 
 

@@ -24,7 +24,7 @@ from ctxunits.pipelines.lake.files import Lake, row_groups_within
 from ctxunits.pipelines.lake.item_counts import ByItem, read_by_item, write_by_item
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.manifest import Hashes
-from ctxunits.pipelines.stages.grouping import Ints, offsets_of
+from ctxunits.pipelines.stages.grouping import Ints, group_offsets
 from ctxunits.pipelines.stages.nesting import LISTS, lengths_of, whole
 from ctxunits.pipelines.stages.rows import bucket_of
 from ctxunits.schemas.config import Config
@@ -116,7 +116,7 @@ def answer(
     tallies = ItemCounts.of(own, config).look_up(hashes, periods, np.ones_like(hashes))
     columns = [*asked.columns, *np.ascontiguousarray(tallies.T)]
     answers = pa.table(columns, _answers_schema(config)).filter(tallies.any(axis=1))
-    ends = np.unique(offsets_of(answers["asker"].to_numpy(), 0)).tolist()
+    ends = np.unique(group_offsets(answers["asker"].to_numpy(), 0)).tolist()
     shares = [answers.slice(start, stop - start) for start, stop in pairwise(ends)] or [answers]
     return lake.write_parquet("counts/undated", *shares, write_statistics=["asker"])[0]
 

@@ -18,8 +18,8 @@ from ctxunits.pipelines.shards.blocks import BLOCK_BYTES, NewBlock, standalone_b
 from ctxunits.pipelines.shards.manifest import Hashes, Manifest, ShardEntry
 from ctxunits.pipelines.shards.verify import verify_shard
 from ctxunits.pipelines.shards.writer import write_blocks
+from ctxunits.pipelines.stages.interleaving import make_timelines
 from ctxunits.pipelines.stages.nesting import conform, memory_schema
-from ctxunits.pipelines.stages.timelines import make_timelines
 from ctxunits.schemas.config import Config
 
 

@@ -53,7 +53,7 @@ def ranks_of(keys: Ints, values: pl.Series | None = None) -> Ints:
     return ints(ranks[groups])
 
 
-def offsets_of(groups: Ints, count: int) -> Ints:
+def group_offsets(groups: Ints, count: int) -> Ints:
     """Returns where each of `count` groups starts in rows ordered by group, and the end."""
     return ints(np.concatenate([[0], np.bincount(groups, minlength=count).cumsum()]))
 
@@ -61,7 +61,7 @@ def offsets_of(groups: Ints, count: int) -> Ints:
 def order_by(groups: Ints, *keys: Ints) -> Ints:
     """Returns the stable order of rows by group number, then by up to three keys."""
     first, second, third = (ints(key) for key in (*keys, groups, groups, groups)[:3])
-    return ints(_order_by(ints(groups), offsets_of(groups, 0), first, second, third))
+    return ints(_order_by(ints(groups), group_offsets(groups, 0), first, second, third))
 
 
 def run_starts(*keys: Ints) -> Mask:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.days import total_window
-from ctxunits.pipelines.stages.grouping import Ints, group_ids, ints, offsets_of, order_by
+from ctxunits.pipelines.stages.grouping import Ints, group_ids, group_offsets, ints, order_by
 from ctxunits.pipelines.stages.rows import stack
 from ctxunits.pipelines.stages.showings import LABELLED_AT, STATED, outcome_time
 from ctxunits.pipelines.stages.units import Units
@@ -60,7 +60,7 @@ def measure_delays(units: Units, acted: pl.DataFrame, config: Config, coverage: 
     delays = _delays(
         ints(users[len(acted) :][units.unit_of("items")]),
         ints(items["time"]),
-        offsets_of(of_acted, users.max(initial=-1) + 1),
+        group_offsets(of_acted, users.max(initial=-1) + 1),
         ints(times[order_by(of_acted, times)]),
         horizon,
     )

@@ -9,8 +9,8 @@ from ctxunits.pipelines.stages.days import NEAR_MISS, total_window
 from ctxunits.pipelines.stages.grouping import (
     Ints,
     group_ids,
+    group_offsets,
     ints,
-    offsets_of,
     order_by,
 )
 from ctxunits.pipelines.stages.rows import Rows, keys_of
@@ -80,7 +80,7 @@ def _judged(shown: Spool, actions: Spool, config: Config) -> Iterator[pl.DataFra
                 of_shown, times = groups[: len(some)], ints(some["time"])
                 has_own |= any_between(
                     ints(times[order_by(of_shown, times)]),
-                    offsets_of(of_shown, groups.max() + 1),
+                    group_offsets(of_shown, groups.max() + 1),
                     ints(groups[len(some) :]),
                     ints(now - back),
                     ints(now + config.matching.early_action),

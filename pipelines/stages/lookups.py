@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.pipelines.stages.grouping import Ints, ints, offsets_of, order_by
+from ctxunits.pipelines.stages.grouping import Ints, group_offsets, ints, order_by
 from ctxunits.pipelines.stages.units import Units
 from ctxunits.pipelines.stages.versions import ALWAYS, usable_versions
 from ctxunits.schemas.config import Config
@@ -37,7 +37,7 @@ class IndexedTable:
         slots = hashes & (size - 1)
         order = order_by(slots, hashes)
         available = ints(self.versions["available"])
-        self._index = offsets_of(slots, size), *map(ints, (hashes[order], available[order]))
+        self._index = group_offsets(slots, size), *map(ints, (hashes[order], available[order]))
         self._rows = order.astype(np.uint32)
 
     def join(self, rows: Mapping[str, pl.Series], times: Ints) -> dict[str, pl.Series]:

@@ -9,7 +9,7 @@ import polars as pl
 
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import days_of
-from ctxunits.pipelines.stages.grouping import group_ids, ints, offsets_of, order_by
+from ctxunits.pipelines.stages.grouping import group_ids, group_offsets, ints, order_by
 from ctxunits.pipelines.stages.rows import PARTS, Rows, set_aside
 from ctxunits.pipelines.stages.spool import Spool, unspooled
 from ctxunits.schemas.config import Config
@@ -114,7 +114,7 @@ def limit_users(rows: Rows, config: Config, *, more_to_come: bool = False) -> Ro
         return rows
     time = ints(keys["time"])
     groups = group_ids(ints(keys["user_hash"]), ints(days_of(keys["time"], config.timezone)))
-    order, offsets = order_by(groups, time), offsets_of(groups, 0)
+    order, offsets = order_by(groups, time), group_offsets(groups, 0)
     is_excess = np.zeros(len(keys), np.bool_)
     for group in np.flatnonzero(np.diff(offsets) > limit):
         own = order[offsets[group] : offsets[group + 1]]

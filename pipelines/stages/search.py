@@ -13,9 +13,9 @@ from ctxunits.pipelines.stages.grouping import (
     Mask,
     break_ties,
     group_ids,
+    group_offsets,
     hashes,
     ints,
-    offsets_of,
     order_by,
     run_starts,
 )
@@ -67,7 +67,7 @@ def search(
     order = order_by(of_rows, time[: len(rows)])
     starts = run_starts(of_rows[order], time[order])
     order = break_ties(order, starts, rows, [pl.col("domain"), pl.col("request_id")])
-    offsets = offsets_of(of_rows, groups.max(initial=-1) + 1)
+    offsets = group_offsets(of_rows, groups.max(initial=-1) + 1)
     return Matches(
         *_search(order, offsets, groups, time, request, user, domain, by_request, window, early)
     )

@@ -16,10 +16,10 @@ from ctxunits.pipelines.stages.grouping import (
     as_text,
     break_ties,
     group_ids,
+    group_offsets,
     hashes,
     ints,
     mix,
-    offsets_of,
     order_by,
     ranks_of,
     run_starts,
@@ -93,7 +93,7 @@ def form_units(listed: pl.DataFrame, config: Config) -> tuple[Units, pl.DataFram
     groups = group_ids(ints(listed["user_hash"]), request)
     order = order_by(groups, time, position)
 
-    rules, bounds = config.units, offsets_of(groups, 0)
+    rules, bounds = config.units, group_offsets(groups, 0)
     walked = order, bounds, time, ints(item + candidate)
     unit, first, leads = _walk(*walked, rules.max_pause, rules.max_span)
     kept = _settle_repeats(listed, config, first, time, position)

@@ -2,16 +2,19 @@
 
 import os
 from collections import Counter
+from contextlib import suppress
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 
 import pytest
 
+from ctxunits.jobs.build import StoppedDays
 from ctxunits.jobs.clean import clean
 from ctxunits.jobs.compact import compact
 from ctxunits.jobs.dump import dump
 from ctxunits.jobs.forget import forget
+from ctxunits.jobs.status import status
 from ctxunits.jobs.steps import pack
 from ctxunits.model.loader import ShardLoader
 from ctxunits.pipelines.lake.files import Lake
@@ -121,6 +124,17 @@ def test_days_that_are_only_history_get_layers_too(tmp_path):
     assert (len(pointer.sets), shop.kinds()) == (5, ["base", "layer", "layer", "layer"])
     clean(shop.config, 0)
     shop.assert_as_backfill(8)
+
+
+def test_a_stopped_days_earlier_layer_still_feeds_later_days(nights):
+    nights.night(7)
+    before, shown = nights.sets(), nights.folder / f"shown/{march(6)}.csv"
+    whole = shown.read_text()
+    shown.write_text("".join(whole.splitlines(keepends=True)[:3]))
+    with suppress(StoppedDays):
+        nights.night(8)
+    assert [day.state for day in status(nights.config)][5] == "stopped"
+    assert before[march(6)] in ShardStore(nights.config.output).pointer(str(march(8))).sets
 
 
 def test_a_changed_config_starts_a_new_base(nights):

@@ -1,6 +1,6 @@
 """Finds the history units that the examples of one request have in common.
 
-Until a unit meets its target, its tokens are the same in each page or candidate shard of the
+Until a unit meets its target, its tokens are the same in each page or candidate part of the
 request, so they are computed once. Shapes are as in `schemas.batch`; a prime marks the distinct.
 """
 

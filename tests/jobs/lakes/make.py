@@ -11,7 +11,7 @@ from pathlib import Path
 import fsspec
 
 from ctxunits.schemas.tables import FORMAT_VERSION
-from tests.jobs.shop import Shop, at
+from tests.jobs.shop import Shop, at, days
 
 
 def shop_of(folder):
@@ -36,7 +36,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         shop = shop_of(folder)
         deliver(shop, 1, 2)
-        shop.build(as_of=at(5))
+        for day in days(1, 2):  # A base, and a layer upon it.
+            shop.build([day], as_of=at(5))
         shutil.rmtree(target, ignore_errors=True)
         shutil.copytree(shop.config.output, target, ignore=shutil.ignore_patterns("reports", ".*"))
         created = next(target.glob("units/_delta_log/*0.json"))

@@ -3,12 +3,15 @@
 import json
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from ctxunits.jobs.compact import compact
 from ctxunits.jobs.status import status
+from ctxunits.model.loader import ShardLoader
+from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.schemas.errors import InputError
 from tests.jobs.lakes.make import deliver, shop_of
 from tests.jobs.shop import days, march
@@ -28,6 +31,19 @@ def test_an_old_lake_serves_its_examples_and_takes_new_days(shop):
     assert [day.state for day in status(shop.config)] == ["frozen", "frozen", "published"]
     assert {len(example["history"]) for example in shop.examples(march(3))} == {2}
     assert compact(shop.config) == days(1, 3)
+
+
+def test_one_epoch_reads_old_sets_beside_new_layers(shop):
+    for day in (3, 4):
+        deliver(shop, day)
+        shop.build()
+    lake = shop.config.output
+    assert ShardStore(lake).manifest(shop.sets()[march(4)]).kind == "layer"
+    loaded = [int(key) for batch in ShardLoader(lake) for key in batch.example_ids]
+    assert sorted(loaded) == [example["example_id"] for example in shop.examples()]
+    assert Counter(len(example["history"]) for example in shop.examples()) == dict.fromkeys(
+        range(4), 4
+    )
 
 
 @pytest.mark.parametrize("path", ["records/2026-03-01.json", "units/_delta_log/*0.json"])

@@ -12,7 +12,7 @@ from ctxunits.jobs.config import load_config, parse_config
 from ctxunits.pipelines.online.encoder import Encoder
 from ctxunits.pipelines.online.lake_view import LakeView
 from ctxunits.pipelines.online.user_timeline import Timeline
-from ctxunits.pipelines.stages.timelines import example_rules
+from ctxunits.pipelines.stages.interleaving import example_rules
 from ctxunits.schemas.errors import InputError
 from tests.jobs.shop import Shop, at
 from tests.reference.awkward import DAY, DAYS, MINUTE, USERS, awkward_case
