@@ -50,7 +50,7 @@ def expired_logs(record: DayRecord, index: SourceIndex, records: Records) -> str
     return ""
 
 
-def describe_loss(old: DayRecord, new: DayRecord, *, however_small: bool = False) -> str:
+def describe_loss(old: DayRecord, new: DayRecord, *, however_small: bool = False, logs_only: bool = False) -> str:
     """Says what a new version of a day has far less of than the old, or nothing if it may stand.
 
     If some of the old version's files are gone, any loss at all is too much. Another config, or
@@ -67,7 +67,7 @@ def describe_loss(old: DayRecord, new: DayRecord, *, however_small: bool = False
         new.inputs.meaning,
         new.inputs.settings,
     )
-    if (is_alike or not old.inputs.meaning) and new.as_of >= old.as_of:
+    if (is_alike or not old.inputs.meaning) and new.as_of >= old.as_of and not logs_only:
         now = _sizes(new)
         pairs = {what: (count, now.get(what, 0)) for what, count in _sizes(old).items()} | pairs
     elif old.logged is None and is_strict:

@@ -127,6 +127,7 @@ def _stored_state(
         open_labels=record.open_labels,
         old_meaning=tuple(record.inputs.conflicts(meaning)) if record.units else (),
         outdated=shards or next(changes, ""),
+        awaits_erasure=bool(contents.forgotten.pending),
         has_new_features=then.get("features") != now.get("features"),
         damaged_units=damaged(file.path for file in record.units),
         damaged_record=damaged(record.counts),

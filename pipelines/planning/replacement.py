@@ -40,7 +40,7 @@ def decide(
         and old.inputs.files.keys() <= new.inputs.files.keys()
     )
     has_moved = "timezone" in state.old_meaning  # Its rows now belong to other days.
-    loss = "" if has_moved else describe_loss(old, new)
+    loss = "" if has_moved else describe_loss(old, new, logs_only=state.awaits_erasure)
     if old.targets and not new.targets and not has_moved:
         loss = loss or "it would keep no example"
     if loss:

@@ -49,6 +49,8 @@ class DayState:
     """Whether the days that the gate compares it with have changed."""
     outdated: str = ""
     """Why its examples no longer follow from the units in the table."""
+    awaits_erasure: bool = False
+    """Whether its units may still hold users who have been forgotten."""
     has_new_features: bool = False
     """Whether the config's features have changed since it was packed."""
 
