@@ -50,7 +50,9 @@ def expired_logs(record: DayRecord, index: SourceIndex, records: Records) -> str
     return ""
 
 
-def describe_loss(old: DayRecord, new: DayRecord, *, however_small: bool = False, logs_only: bool = False) -> str:
+def describe_loss(
+    old: DayRecord, new: DayRecord, *, however_small: bool = False, logs_only: bool = False
+) -> str:
     """Says what a new version of a day has far less of than the old, or nothing if it may stand.
 
     If some of the old version's files are gone, any loss at all is too much. Another config, or
