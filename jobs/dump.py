@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctxunits.jobs.serving.outputs import output_file, write_tables
+from ctxunits.jobs.outputs import output_file, write_tables
 from ctxunits.pipelines.shards.chains import Block
 from ctxunits.pipelines.shards.flat import IDS, batches_with_ids, feature_columns, label_columns
 from ctxunits.pipelines.shards.gather import Gatherer

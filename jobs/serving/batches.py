@@ -11,8 +11,8 @@ from typing import Any
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ctxunits.jobs.outputs import output_file, write_tables
 from ctxunits.jobs.serving.models import Model, Predictor, Probabilities, Where, load_for_shards
-from ctxunits.jobs.serving.outputs import output_file, write_tables
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.model.training.evaluation import MAX_TOKENS
 from ctxunits.pipelines.features.encoding import fixed_lists

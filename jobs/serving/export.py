@@ -5,8 +5,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from ctxunits.jobs.outputs import output_file
 from ctxunits.jobs.serving.models import Where, load_run, rules_of
-from ctxunits.jobs.serving.outputs import output_file
 from ctxunits.model.export import export_bundle
 from ctxunits.model.loader import ShardLoader
 from ctxunits.model.networks.paths import MutualPaths
