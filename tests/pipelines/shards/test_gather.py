@@ -72,6 +72,7 @@ def test_a_target_is_its_candidates_with_the_labels_of_its_shown_rows(seed):
                     "actions": [seen.get(f"action.{name}") is not None for name in SCHEMA.actions],
                     "actions_known": [bool(seen.get("closed", 0) & bit) for bit in (1, 2)],
                     "delays": seen.get("delay"),
+                    "outcomes": [seen.get("feature.watched")],
                 }
         assert not rows
 
