@@ -26,7 +26,7 @@ class Dataset(Protocol):
 
     @property
     def size(self) -> int:
-        """The bytes that the rows would take in memory."""
+        """The bytes that the rows would take in memory, as `Rows.load` counts them."""
 
     def heads(self) -> "Dataset":
         """A small copy that says only who had, or acted on, which request when."""

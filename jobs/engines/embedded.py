@@ -21,6 +21,9 @@ from ctxunits.pipelines.stages.rows import Key, Rows
 
 _MOST_THREADS = 8
 """Each holds a bucket in memory. Polars spreads its own part of a task over every core."""
+_LARGE, _LEAN = 2.5, 8
+"""A build is large if its `size` is `_LARGE` times the memory. Holding a part of it
+gains little, so it then holds only one `_LEAN`th as much."""
 
 
 class EmbeddedEngine:
@@ -28,21 +31,27 @@ class EmbeddedEngine:
 
     def __init__(self, threads: int | None = None, memory: int = 2**30) -> None:
         self.slots = threads or min(pl.thread_pool_size(), _MOST_THREADS)
-        self.spare_memory = memory
-        self._store = _BlockStore(memory)
+        self._memory, self._store = memory, _BlockStore(memory)
+
+    @property
+    def spare_memory(self) -> int:
+        return self._store.memory
 
     def scan(self, scans: Sequence[Scan], more: Dataset | None) -> tuple[Dataset, list[FileFacts]]:
         assert more is None or isinstance(more, _Pieces)
 
         def read(scan: Scan) -> list[tuple[_Piece, int, FileFacts]]:
             return [
-                (self._store.put(ShuffleBlock.of(r)), r.size, facts) for r, facts in scan.read()
+                (self._store.put(ShuffleBlock.of(r)), r.load, facts) for r, facts in scan.read()
             ]
 
         found = [batch for of_file in self.map(read, scans) for batch in of_file]
         pieces, size = [piece for piece, _, _ in found], sum(size for _, size, _ in found)
         if more is not None:
             pieces, size = more.pieces + pieces, more.size + size
+        if size > _LARGE * self._memory:
+            pieces = self.map(self._store.spill, pieces)
+            self._store.memory = self._memory // _LEAN
         return _Pieces(self, self._store, pieces, size), [facts for _, _, facts in found]
 
     def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -56,6 +65,7 @@ class EmbeddedEngine:
 
     def close(self) -> None:
         self._store.clear()
+        self._store.memory = self._memory
 
 
 @dataclass
@@ -73,7 +83,7 @@ class _BlockStore:
     """Holds rows until they are taken, in memory as far as they fit."""
 
     def __init__(self, memory: int) -> None:
-        self._memory = self._free = memory
+        self.memory, self._used = memory, 0
         self._file: int | None = None
         self._end = 0
         self._lock = threading.Lock()
@@ -81,8 +91,8 @@ class _BlockStore:
     def put(self, block: ShuffleBlock, *, spill: bool = False) -> _Piece:
         size = block.size
         with self._lock:
-            if size <= self._free and not spill:
-                self._free -= size
+            if self._used + size <= self.memory and not spill:
+                self._used += size
                 return _Piece(size, block)
         data = block.encode()
         with self._lock:
@@ -95,10 +105,13 @@ class _BlockStore:
             written += os.pwrite(self._file, memoryview(data)[written:], place + written)
         return _Piece(size, (place, len(data)))
 
+    def spill(self, piece: _Piece) -> _Piece:
+        return piece if piece.is_spilled else self.put(self.take(piece), spill=True)
+
     def take(self, piece: _Piece) -> ShuffleBlock:
         block = self.peek(piece)
         with self._lock:
-            self._free += 0 if piece.is_spilled else piece.size
+            self._used -= 0 if piece.is_spilled else piece.size
         piece.held = None
         return block
 
@@ -112,7 +125,7 @@ class _BlockStore:
     def clear(self) -> None:
         if self._file is not None:
             os.close(self._file)
-        self._free, self._file, self._end = self._memory, None, 0
+        self._used, self._file, self._end = 0, None, 0
 
 
 @dataclass(frozen=True)

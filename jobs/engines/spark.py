@@ -213,7 +213,7 @@ def _scanned(batches: Iterable[tuple[Rows, FileFacts]]) -> Blocks:
     for rows, facts in batches:
         if len(rows):
             yield 0, ShuffleBlock.of(rows).encode()
-        yield _RESULT, pickle.dumps((rows.size, facts))
+        yield _RESULT, pickle.dumps((rows.load, facts))
 
 
 def _unpacked(batches: Batches) -> Blocks:

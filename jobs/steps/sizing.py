@@ -5,7 +5,7 @@ from functools import partial
 
 import polars as pl
 
-from ctxunits.jobs.engines.base import BUCKET_BYTES
+from ctxunits.jobs.engines.base import BUCKET_BYTES, Engine, choose_buckets
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import TableCopy
 from ctxunits.pipelines.stages.rows import size_of
@@ -14,8 +14,20 @@ from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import FEATURE, WEIGHTS
 
 _SAMPLE_ROWS = 1024
+_WORTH_HALVING = 2**30
+_DAY_BYTES = 2**23
+"""From this size on, the fixed costs of a bucket's day are small beside the others."""
 _COPIES = 2
 """A bucket holds its vectors as they were read, and again as its units share them."""
+
+
+def choose_unit_buckets(size: int, days: int, engine: Engine) -> int:
+    """Returns how many buckets make the units of rows of this size, on so many days.
+
+    Buckets of half the size take half the memory, but twice the files, which small days feel.
+    """
+    buckets = choose_buckets(size, engine)
+    return 2 * buckets if size > _WORTH_HALVING and size > _DAY_BYTES * days * buckets else buckets
 
 
 def joined_size(lake: Lake, config: Config, copies: Iterable[TableCopy], rows: int) -> int:

@@ -8,12 +8,11 @@ from datetime import date
 import polars as pl
 import pyarrow as pa
 
-from ctxunits.jobs.engines.base import choose_buckets
 from ctxunits.jobs.engines.user_shuffles import shuffle_to_users
 from ctxunits.jobs.steps.parts import Day, MemoryBudget, Part, by_day
 from ctxunits.jobs.steps.read_logs import Logs
 from ctxunits.jobs.steps.record import Bucket, record_days
-from ctxunits.jobs.steps.sizing import joined_size
+from ctxunits.jobs.steps.sizing import choose_unit_buckets, joined_size
 from ctxunits.jobs.steps.statistics import keep_counts
 from ctxunits.jobs.steps.table_versions import Tables
 from ctxunits.jobs.steps.workspace import Workspace
@@ -63,7 +62,7 @@ def make_units(
     if rows is not None:
         count = sum(sum((facts.rows or {}).values()) for facts in index.logs_near(days))
         joined = joined_size(work.lake, config, tables.snapshots[max(days)], count)
-        buckets = work.buckets or choose_buckets(rows.size + joined, work.engine)
+        buckets = work.buckets or choose_unit_buckets(rows.size + joined, len(days), work.engine)
         forgotten = work.contents.forgotten.user_hashes
         task = _UnitsTask(
             work.lake,

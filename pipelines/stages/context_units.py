@@ -36,6 +36,9 @@ from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN
 from ctxunits.schemas.tables import KEPT, MISPLACED, OTHER_USER, READ
 
+_LISTED_AT_ONCE = 2**18
+"""Rejected rows. With the names of their files they take several times their own size."""
+
 
 @dataclass(frozen=True)
 class ContextUnits:
@@ -71,7 +74,8 @@ def make_context_units(
     def reject(rejected: pl.DataFrame) -> None:
         if len(rejected):
             ledger.count_rejected(rejected)
-            keep_rejected(list_rejected(rejected, origins))
+            for some in rejected.iter_slices(_LISTED_AT_ONCE):
+                keep_rejected(list_rejected(some, origins))
 
     rows = Rows()
     for piece in pieces:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 import numpy as np
 import polars as pl
@@ -17,6 +17,9 @@ Key = Literal["user", "request"]
 
 WORTH_RUNS = 8_192
 """In fewer rows, finding the runs of repeated values costs more than it saves."""
+_ITEM_SAMPLE = 2**16
+_ITEM_BYTES = 200
+"""What counting an item takes beside its rows."""
 
 _COLUMNS = {
     "source": pl.Int16,
@@ -92,6 +95,13 @@ class Rows:
     def size(self) -> int:
         """Roughly the bytes that the rows take in memory."""
         return sum(map(size_of, self.parts.values()))
+
+    @property
+    def load(self) -> int:
+        """The bytes that buckets are sized by: more than `size`, if few rows share an item."""
+        ids = self.listed["item_id"].head(_ITEM_SAMPLE)
+        are_distinct = len(ids) >= WORTH_RUNS and cast(int, ids.approx_n_unique()) > 0.9 * len(ids)
+        return self.size + are_distinct * _ITEM_BYTES * len(self.listed)
 
     def rejecting(self, *rejected: pl.DataFrame, **parts: pl.DataFrame) -> Self:
         """Returns these rows with some parts replaced, and more set aside."""

@@ -56,7 +56,7 @@ class Spool:
         if self._file is None or not self._written:
             yield stack([*self._held, self._empty])
             return
-        group, rows = [], 0
+        group, rows = list[pl.DataFrame](), 0
         for place, length in self._written:
             self._file.seek(place)
             frame = pl.read_ipc_stream(self._file.read(length))

@@ -162,7 +162,7 @@ def _meetings(
         searches = _searches(near, seekers, config, by_request=by_request)
         if by_request:
             searches += login_searches(near, seekers.filter("foreign"), config)
-        return np.any([found.decisive for _, found in searches], axis=0)
+        return np.asarray(np.any([found.decisive for _, found in searches], axis=0))
 
     keys = ("request_id" if by_request else "user_hash", "item_id")
     for near, alike in partitions(keys, shown, actions) if len(actions) else ():
