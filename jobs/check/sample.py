@@ -10,10 +10,10 @@ import polars as pl
 
 from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, deal, unpack
 from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.planning.daily_files import dump_time
 from ctxunits.pipelines.planning.exports import export_time, read_kept_tables
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.source_index import logs_of
-from ctxunits.pipelines.planning.table_days import dump_time
 from ctxunits.pipelines.sources import SourceFile, SourceReader, find_files
 from ctxunits.pipelines.stages.context_units import ContextUnits, make_context_units
 from ctxunits.pipelines.stages.coverage import Coverage, find_coverage
@@ -133,16 +133,20 @@ def _lookups(config: Config, samples: dict[str, SourceSample], rows: Rows) -> li
     days = days_of(times, config.timezone).drop_nulls().unique().to_list()
     lookups = []
     for name, source in config.sources_of("items", "users").items():
-        table, files, is_undecided = samples[name].rows, find_files(config, name), False
+        table, files = samples[name].rows, find_files(config, name)
         if not len(table):
             continue
+        lookup = Lookup(name, days, partial(_versions_of, table), source.static or ())
         if not any(file.day for file in files):
             timing = timing_of(source, holds_history(table, source.table_key))
-            table = table.with_columns(exported=pl.lit(export_time(files, table, None), pl.Int64))
-            table = count_from_export(table, source.table_key, timing)
-            is_undecided = timing == "unsure" and name not in read_kept_tables(Lake(config.output))
-        read = partial(_versions_of, table)
-        lookups.append(Lookup(name, days, read, source.static or (), is_undecided))
+            exported = export_time(files, table, None)
+            table = table.with_columns(exported=pl.lit(exported, pl.Int64))
+            read = partial(_versions_of, count_from_export(table, source.table_key, timing))
+            lookup = replace(lookup, read=read, timing=timing)
+            if name not in read_kept_tables(Lake(config.output)):
+                # A table that was read in part lacks ids for that reason alone.
+                lookup = replace(lookup, exported=0 if samples[name].cut_short else exported)
+        lookups.append(lookup)
     return lookups
 
 

@@ -77,7 +77,7 @@ def context_units(
     for name in config.sources_of("items", "users"):
         files = tuple(path for found in facts if found.source == name for path in found.snapshot)
         table = add_export(lake, config, name, {SourceFile(name, "catalog"): files})
-        lookups.append(lookup_of(lake, config, table.snapshot))
+        lookups.append(lookup_of(lake, table.snapshot))
         del blocks[name]
     origins = Origins(config, list(config.sources), [None] * len(config.sources))
     coverage = find_coverage(config, logs_of(config, facts), now)

@@ -8,6 +8,7 @@ import polars as pl
 from ctxunits.jobs.engines.base import BUCKET_BYTES, Engine, choose_buckets
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import TableCopy
+from ctxunits.pipelines.lake.table_copies import count_rows
 from ctxunits.pipelines.stages.rows import size_of
 from ctxunits.pipelines.stages.vectors import shared_columns
 from ctxunits.schemas.config import Config
@@ -49,13 +50,8 @@ def _added_by(lake: Lake, config: Config, copy: TableCopy, rows: int) -> float:
         return copied
     widths = (config.features.declared[name.removeprefix(FEATURE)].width for name in shared.columns)
     each = 4 * sum(width or 0 for width in widths)
-    versions = sum(lake.read_each(copy.paths, partial(_count_rows, lake)).values())
+    versions = sum(lake.read_each(copy.paths, partial(count_rows, lake)).values())
     if config.sources[copy.source].role == "users":
         return copied + _COPIES * each * min(versions, rows)
     # Any bucket may need any item. That is no matter while all of them fit beside its rows.
     return copied + (0 if each * versions <= BUCKET_BYTES / _COPIES else _COPIES * each * rows)
-
-
-def _count_rows(lake: Lake, path: str) -> int:
-    with lake.open_parquet(path) as parquet:
-        return int(parquet.metadata.num_rows)

@@ -133,6 +133,6 @@ class _UnitsTask:
                 days_of[snapshot].append(day)
         sources = list(self.origins.config.sources)
         return [
-            lookup_of(self.lake, self.origins.config, snapshot, days_of[snapshot])
+            lookup_of(self.lake, snapshot, days_of[snapshot])
             for snapshot in sorted(days_of, key=lambda snapshot: sources.index(snapshot.source))
         ]

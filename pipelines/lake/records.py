@@ -45,6 +45,15 @@ class Inputs(BaseModel):
             key for key, value in self.meaning.items() if meaning.get(key, value) != value
         )
 
+    def changed_files(self, now: Self) -> set[str]:
+        """Returns the files that are still there, in another version."""
+        return {
+            key
+            for key in self.files.keys() & now.files.keys()
+            if self.files[key] != now.files[key]
+            or self.identities.get(key) not in (None, "", now.identities[key])
+        }
+
 
 class Export(BaseModel):
     """The rows that one export of an item or user table added or changed."""
@@ -55,6 +64,10 @@ class Export(BaseModel):
     files: tuple[str, ...]
     outdated: tuple[str, ...] = ()
     """The features that were read under a meaning that they no longer have."""
+    version: str = ""
+    """A fingerprint of the files that it was read from. They alone can give its rows again."""
+    day: date | None = None
+    """The `{day}` in their paths, in a daily table."""
 
 
 class TableCopy(BaseModel):

@@ -12,7 +12,6 @@ from ctxunits.pipelines.lake.units_table import ALL_HASHES
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.versions import TIMES, count_from_export
-from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import FEATURE, WEIGHTS
 
 _ROW_GROUP_ROWS = 32_768
@@ -23,6 +22,11 @@ def write_copy(lake: Lake, rows: pl.DataFrame) -> str:
     key = "item_id" if "item_id" in rows.columns else "user_id"
     table = rows.with_columns(hash=hash_ids(rows[key].to_arrow())).sort("hash").to_arrow()
     return lake.write_parquet("snapshots", table, row_group_size=_ROW_GROUP_ROWS)[0]
+
+
+def count_rows(lake: Lake, path: str) -> int:
+    with lake.open_parquet(path) as parquet:
+        return int(parquet.metadata.num_rows)
 
 
 def read_rows(
@@ -76,10 +80,8 @@ def read_copy(
     return count_from_export(rows, key, snapshot.timing) if snapshot.exports else rows
 
 
-def lookup_of(
-    lake: Lake, config: Config, snapshot: TableCopy, days: Sequence[date] | None = None
-) -> Lookup:
-    """How a task joins the snapshot to the units of these days, or of all."""
-    is_undecided = snapshot.timing == "unsure" and config.sources[snapshot.source].static is None
+def lookup_of(lake: Lake, snapshot: TableCopy, days: Sequence[date] | None = None) -> Lookup:
+    """Returns how a task joins the snapshot to the units of these days, or of all."""
     read = partial(read_copy, lake, snapshot)
-    return Lookup(snapshot.source, days, read, snapshot.static, is_undecided)
+    exported = max((export.time for export in snapshot.exports), default=None)
+    return Lookup(snapshot.source, days, read, snapshot.static, snapshot.timing, exported)

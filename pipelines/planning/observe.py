@@ -7,9 +7,10 @@ from statistics import median
 
 from ctxunits.pipelines.lake import names
 from ctxunits.pipelines.lake.contents import Contents
-from ctxunits.pipelines.lake.records import DayRecord, Inputs, Records, stamp_baseline
+from ctxunits.pipelines.lake.records import DayRecord, Records, stamp_baseline
 from ctxunits.pipelines.planning import fingerprints
 from ctxunits.pipelines.planning.losses import expired_logs, lost_rows
+from ctxunits.pipelines.planning.lost_copies import lost_for_good
 from ctxunits.pipelines.planning.provenance import provenance
 from ctxunits.pipelines.planning.source_index import SourceIndex
 from ctxunits.pipelines.planning.states import DayState, States
@@ -45,6 +46,11 @@ def observe(index: SourceIndex, contents: Contents, more: Iterable[date] = ()) -
         if unreadable:
             near = map(unreadable.get, days_between(*margin_days(config, day)))
             state = replace(state, unreadable=next(filter(None, near), ""))
+        if error := index.unreadable_table(day):
+            state = replace(state, unreadable=error)
+        if state.damaged_extras and state.has_units and not state.old_meaning:
+            lost = lost_for_good(records.committed[day], index, contents)
+            state = replace(state, lost_copy=lost, damaged_extras="") if lost else state
         if latest := records.latest.get(day):
             record, age = records.committed.get(day), newest - day
             is_old = age.days * DAY > config.lake.freeze_after
@@ -158,19 +164,10 @@ def _describe_change(record: DayRecord, index: SourceIndex, *, is_committed: boo
         return "the config changed"
     for verb, keys in (
         ("is new", now.files.keys() - then.files.keys()),
-        ("changed", _changed_files(then, now)),
+        ("changed", then.changed_files(now)),
     ):
         if keys:
             return f"{min(keys)} {verb}" + (f", and {len(keys) - 1} more" if len(keys) > 1 else "")
     if then.gaps != now.gaps:
         return "the time that its logs of actions cover has changed"
     return "its label windows have moved on" if then.watermarks != now.watermarks else ""
-
-
-def _changed_files(then: Inputs, now: Inputs) -> set[str]:
-    return {
-        key
-        for key in then.files.keys() & now.files.keys()
-        if then.files[key] != now.files[key]
-        or then.identities.get(key) not in (None, "", now.identities[key])
-    }

@@ -57,7 +57,7 @@ class Plan:
     blocked: Reasons = field(default_factory=dict)
     """The days that cannot be built, since a log file near them cannot be read."""
     lost: Reasons = field(default_factory=dict)
-    """The days with lost or damaged units that cannot be made again."""
+    """The days with lost or damaged units, or copies of tables, that cannot be made again."""
 
 
 def choose_days(states: States, request: BuildRequest, config: Config) -> Plan:
@@ -91,6 +91,9 @@ def plan_build(states: States, request: BuildRequest, config: Config) -> Plan:
         why = why or why_units_are_stale(state, follows_change)
         if state.unreadable and (why or not state.is_frozen):
             plan.blocked[day] = state.unreadable
+        elif state.lost_copy and not (is_asked and request.allow_loss):
+            if why or state.damaged_units or not state.is_frozen:
+                plan.lost[day] = state.lost_copy
         elif why:
             plan.make[day] = why
         elif state.damaged_units:
@@ -271,9 +274,10 @@ def _refuse_meaning(states: States, days: list[date], config: Config) -> str:
 def _why_forced(state: DayState, request: BuildRequest) -> str:
     if request.rebuild:
         return "asked to rebuild"
-    # A frozen day whose logs are gone is given up only by name.
-    is_given_up = state.expired and request.days is not None and not state.old_meaning
-    is_held_back = state.stopped and not state.is_frozen
+    # A frozen day whose logs or copies of tables are gone is given up only by name.
+    is_gone = state.expired or state.lost_copy
+    is_given_up = is_gone and request.days is not None and not state.old_meaning
+    is_held_back = (state.stopped or state.lost_copy) and not state.is_frozen
     if request.allow_loss and (is_given_up or is_held_back or state.damaged_units):
         return "asked to allow a loss, so it may shrink or be withdrawn"
     is_mendable = state.stopped and not state.expired

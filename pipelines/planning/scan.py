@@ -49,12 +49,12 @@ class Scan:
         )
 
     def read(self) -> Iterator[tuple[Rows, FileFacts]]:
-        """Yields the file's batches. The error of a log that is named for a day is its last."""
+        """Yields the file's batches. The error of one that is named for a day is its last."""
         yield Rows(), self.facts(rows={})
         try:
             yield from map(self.accept, self.reader.read(self.file))
         except InputError as error:
-            if self.file.day is None or self.config.sources[self.source].is_table:
+            if self.file.day is None:
                 raise
             yield Rows(), self.facts(error=str(error))
 

@@ -53,6 +53,12 @@ class SourceIndex:
                 self.scans[f"{name}: {file.path}"] = scan
         self.named = {(scan.source, scan.file.day) for scan in self.scans.values()}
         """Each source with each day that it has a file for."""
+        self._static_from = {
+            name: min((day for of, day in self.named if of == name and day), default=None)
+            for name, source in config.sources.items()
+            if source.static
+        }
+        """The day of a daily table's first file, whose static features reach every earlier day."""
         self.facts: dict[str, FileFacts] = {}
         """Of the files that need not be read to know what they hold."""
         self.unreadable: dict[str, FileFacts] = {}
@@ -131,6 +137,7 @@ class SourceIndex:
             for key, scan in self.scans.items()
             if (day := scan.file.day) is None
             or (day <= last and (day in near or self._is_table(scan.source)))
+            or day == self._static_from.get(scan.source)
         }
         # A rare action's log may skip days. Its next file shows that it has not stalled.
         for name in self.config.sources_of("actions"):
@@ -158,7 +165,7 @@ class SourceIndex:
         return [facts for facts in near.values() if not self._is_table(facts.source)]
 
     def unreadable_days(self) -> dict[date, str]:
-        """Returns the days on which each unreadable file may have rows, with its error.
+        """Returns the days on which each unreadable log may have rows, with its error.
 
         It raises for a file that could hold any day.
         """
@@ -166,9 +173,18 @@ class SourceIndex:
         for key, facts in self.unreadable.items():
             if facts.path_day is None:
                 raise InputError(facts.error)
-            earlier = self.cached.get(key, facts)
-            found |= dict.fromkeys([facts.path_day, *facts.days, *earlier.days], facts.error)
+            if not self._is_table(facts.source):
+                earlier = self.cached.get(key, facts)
+                found |= dict.fromkeys([facts.path_day, *facts.days, *earlier.days], facts.error)
         return found
+
+    def unreadable_table(self, day: date) -> str:
+        """Returns the error of a daily table's file that the day would take versions from."""
+        for facts in self.unreadable.values():
+            last = max(day, self._static_from.get(facts.source) or day)
+            if self._is_table(facts.source) and facts.path_day and facts.path_day <= last:
+                return facts.error
+        return ""
 
     def logged(self, day: date) -> dict[str, int]:
         """Returns how many rows of a day each log has, as far as its files were read."""

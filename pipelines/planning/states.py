@@ -60,6 +60,8 @@ class DayState:
     """Its record or its item counts, which can be made again from its units."""
     damaged_extras: str = ""
     """Its rejected rows or its copies of tables, which only the logs can give again."""
+    lost_copy: str = ""
+    """A copy of a table that nothing can give again. Its units have the only values left."""
 
     @property
     def is_frozen(self) -> bool:

@@ -12,13 +12,15 @@ import pyarrow as pa
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.grouping import Ints, group_offsets, ints, order_by
 from ctxunits.pipelines.stages.units import Units
-from ctxunits.pipelines.stages.versions import ALWAYS, usable_versions
+from ctxunits.pipelines.stages.versions import ALWAYS, Timing, usable_versions
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.tables import FEATURE
 
 _NEVER = ALWAYS - 1
 """A time at which no version is available."""
+_FEW_LOST, _SHARE_LOST = 5, 0.25
+"""A true history may start late for fewer ids than this, or for this share of those that change."""
 _PARTS = {"user_id": ("units",), "item_id": ("items", "candidates")}
 
 
@@ -54,16 +56,33 @@ class IndexedTable:
             for name, values in joined.items()
         }
 
-    def too_late_for(self, rows: pl.DataFrame, times: Ints) -> Iterator[str]:
-        """Yields the features that a row lacks only because its id's first version is newer."""
+    def too_late_for(self, rows: pl.DataFrame, times: Ints, exported: int) -> Iterator[str]:
+        """Yields the features that a row lacks because its id's first version is newer.
+
+        So it is too if the table, `exported` after the row, lacks the id: it may have been deleted.
+        """
         first, stop = self._find(rows[self.key], times)
         early = np.flatnonzero((first >= 0) & (first == stop) & (times != _NEVER))
+        has_id = rows[self.key].is_not_null().to_numpy()
+        gone = np.flatnonzero((first < 0) & has_id & (times != _NEVER) & (times < exported))
         for name in (name for name in self._features if name.startswith(FEATURE)):
             is_lost = self._features[name].is_not_null().gather(self._rows[first[early]])
+            is_lost = is_lost.extend_constant(True, len(gone))
             if name in rows.columns:
-                is_lost &= rows[name].is_null().gather(early)
+                is_lost &= rows[name].is_null().gather(np.concatenate([early, gone]))
             if is_lost.any():
                 yield name.removeprefix(FEATURE)
+
+    def has_lost_versions(self, ids: pl.Series, times: Ints) -> bool:
+        """Whether many of the ids that changed after these times have no version from before."""
+        (first, stop), keys = self._find(ids, times), self._index[1]
+        is_known = (first >= 0) & (times != _NEVER) & (stop < len(keys))
+        first, stop = first[is_known], stop[is_known]
+        lost, changed = (
+            np.count_nonzero(np.bincount(first[which]))
+            for which in (first == stop, keys[stop] == keys[first])
+        )
+        return bool(lost >= _FEW_LOST and lost > _SHARE_LOST * changed)
 
     def _find(self, ids: pl.Series, times: Ints) -> tuple[Ints, Ints]:
         hashes = ints(hash_ids(ids.to_arrow()))
@@ -81,23 +100,27 @@ class Lookup:
     """The table's canonical rows in which this column has one of these ids."""
     static: Sequence[str] = ()
     """The features whose values also reach the time before they were available."""
-    is_undecided: bool = False
-    """Whether the source must say what is `static`, if a unit is older than a version it needs."""
+    timing: Timing = "export"
+    exported: int | None = None
+    """When the newest export was made. With none, the timing is not checked against the units."""
 
 
 def join_tables(units: Units, lookups: Sequence[Lookup], config: Config) -> Units:
-    """Reads the versions that these units need of each table, and joins them in that order."""
-    too_late: dict[str, set[str]] = {}
+    """Reads the versions that these units need of each table, and joins them in that order.
+
+    It refuses a table whose rows count from their own times, if the units show that they cannot.
+    """
+    refusals = dict[str, str]()
     for lookup in lookups:
         key = config.sources[lookup.source].table_key
         ids = pl.concat([getattr(units, part)[key] for part in _PARTS[key]]).unique()
-        table = IndexedTable(config, lookup.source, lookup.read(key, ids), lookup.static)
-        for _, rows, times in _keyed_rows(units, key, lookup.days) if lookup.is_undecided else ():
-            for name in table.too_late_for(rows, times):
-                too_late.setdefault(lookup.source, set()).add(name)
+        versions = lookup.read(key, ids)
+        table = IndexedTable(config, lookup.source, versions, lookup.static)
+        if refusal := _refuse_timing(units, lookup, table, versions, config):
+            refusals[lookup.source] = refusal
         units = join_table(units, table, lookup.days)
-    if too_late:
-        raise ConfigError("\n".join(_ask_for_static(config, *one) for one in too_late.items()))
+    if refusals:
+        raise ConfigError("\n".join(refusals.values()))
     return units
 
 
@@ -123,6 +146,39 @@ def _keyed_rows(
     for part in _PARTS[key]:
         if len(rows := getattr(units, part)):
             yield part, rows, times if part == "units" else times.repeat(ints(units.units[part]))
+
+
+def _refuse_timing(
+    units: Units, lookup: Lookup, table: IndexedTable, versions: pl.DataFrame, config: Config
+) -> str:
+    """Returns why the table would tell these units their future by what it lacks, or nothing."""
+    name, source = lookup.source, config.sources[lookup.source]
+    is_undecided = lookup.timing == "unsure" and source.static is None
+    is_guessed = lookup.timing == "own" and "available_time" not in source.columns
+    if lookup.exported is None or not (is_undecided or is_guessed):
+        return ""
+    if lookup.static:
+        table = IndexedTable(config, name, versions)
+    # With no times nothing reaches back, so an id that is gone looks like any other.
+    exported = lookup.exported if is_undecided and "time" in source.columns else ALWAYS
+    lacking = {
+        feature
+        for _, rows, times in _keyed_rows(units, table.key, lookup.days)
+        if is_undecided or table.has_lost_versions(rows[table.key], times)
+        for feature in table.too_late_for(rows, times, exported)
+    } - {*lookup.static}
+    ask = _ask_for_static if is_undecided else _ask_if_history
+    return ask(config, name, lacking) if lacking else ""
+
+
+def _ask_if_history(config: Config, name: str, features: set[str]) -> str:
+    return (
+        f"{config.file}: sources.{name}.columns: the table repeats ids as a history does, but many "
+        "have no version as old as the logs that name them, so these would be missing just where "
+        f"a row was updated later: {', '.join(sorted(features))}. If it does hold every version, "
+        "map its time as `available_time` too. If its rows are overwritten, leave out the stale "
+        "ones or do not map `time`, and list under `static` the features that never change."
+    )
 
 
 def _ask_for_static(config: Config, name: str, features: set[str]) -> str:

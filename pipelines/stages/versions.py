@@ -16,7 +16,7 @@ TIMES = ("time", "available_time")
 Timing = Literal["own", "export", "unsure"]
 """From when a table's rows count.
 
-own     From their own times, since the table is a history of versions.
+own     From their own times, since the table is a history of versions, or looks like one.
 export  From the export that held them. An overwritten row's time tells of a later update.
 unsure  The same, for a source that has yet to say what is `static`. The first rows seen of an id
         count from their own time, which is sound as long as no unit is older than that.
@@ -50,19 +50,23 @@ def count_from_export(rows: pl.DataFrame, key: str, timing: Timing) -> pl.DataFr
     return rows.with_columns(available_time=pl.max_horizontal(exported, *stated)).drop("exported")
 
 
-def changed_versions(kept: pl.DataFrame, rows: pl.DataFrame, key: str) -> pl.DataFrame:
-    """Returns the rows of a new export that differ from the last kept row of their id and times."""
+def changed_versions(
+    kept: pl.DataFrame, rows: pl.DataFrame, key: str, times: Collection[str] = TIMES
+) -> pl.DataFrame:
+    """Returns the rows of an export that differ from the last kept row of their id and `times`."""
     both = pl.concat([kept, rows], how="diagonal")
-    identity = [key, *(name for name in TIMES if name in both.columns)]
+    identity = [key, *(name for name in times if name in both.columns)]
     features = [name for name in both.columns if name.startswith((FEATURE, WEIGHTS))]
 
     def in_force(part: pl.DataFrame) -> pl.DataFrame:
         if part.select(identity).is_duplicated().any():
             part = part.sort(pl.col("export").neg(), *as_text(part, features))
-        return part.unique(identity, keep="first").select(*identity, *features)
+        return part.unique(identity, keep="first")
 
     old, new = in_force(both.head(len(kept))), in_force(both.slice(len(kept)))
-    return new.join(old, on=new.columns, how="anti", nulls_equal=True).select(rows.columns)
+    compared = [*identity, *features]
+    changed = new.join(old.select(compared), on=compared, how="anti", nulls_equal=True)
+    return changed.select(rows.columns)
 
 
 def usable_versions(

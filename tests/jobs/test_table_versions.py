@@ -1,6 +1,5 @@
 """What the lake keeps of a table's exports, and which versions a day or a request then takes."""
 
-import json
 import os
 from pathlib import Path
 
@@ -12,11 +11,13 @@ from ctxunits.jobs.clean import clean
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.forget import forget
 from ctxunits.jobs.init import init
+from ctxunits.jobs.steps.result import UnusableFile
+from ctxunits.jobs.verify import verify
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import Records
 from ctxunits.pipelines.online.lake_view import LakeView
 from ctxunits.schemas.errors import ConfigError
-from tests.jobs.shop import Shop, at, march
+from tests.jobs.shop import Shop, at, days, march
 
 
 class Stocked(Shop):
@@ -68,9 +69,9 @@ def test_versions_outlive_exports_the_cache_and_clean(shop):
         ("tea", 2),
     ]
     shop.trade(2, 3, 4).build()
-    assert (shop.of_tea(), shop.ages()) == ([1, 2, 2, 2], [0, 0, 1, 2])
+    assert (shop.of_tea(), shop.ages()) == ([1, 2, 2, 2], [1, 0, 1, 2])
     forget(shop.config, ["ann"])
-    assert shop.ages() == [0, 0, 1, 2]
+    assert shop.ages() == [1, 0, 1, 2]
 
 
 def test_a_copy_changes_no_date_and_an_old_date_on_new_rows_is_not_believed(shop):
@@ -109,13 +110,13 @@ def test_a_day_with_a_copy_of_unknown_date_keeps_it_until_it_is_rebuilt(shop):
     shop.export(at(1), "tea,1,b")
     shop.trade(1).build()
     Path(shop.config.output, "tables.json").unlink()
-    path = Path(shop.config.output, "records", f"{march(1)}.json")
-    record = json.loads(path.read_text())
+    lake = Lake(shop.config.output)
+    record = Records.load(lake).committed[march(1)].model_dump(mode="json")
     record["snapshots"] = [
         {"source": "stock", "features": one["features"], "files": one["exports"][0]["files"]}
         for one in record["snapshots"]
     ]
-    path.write_text(json.dumps(record))
+    lake.write_json(f"records/{march(1)}.json", record)
     shop.export(at(9), "tea,2,c")
     assert shop.build().built == {}
     shop.click_jam(1)
@@ -276,3 +277,123 @@ def test_init_lists_as_static_only_what_is_named_so(shop):
     shop.trade(1).export(at(9), "tea,1,b", "jam,2,c")
     config = load_config(init([shop.folder], out=shop.folder / "drafted.yaml"))
     assert config.sources["stock"].static == ("brand",)
+
+
+@pytest.mark.parametrize("nightly", [False, True])
+def test_an_id_that_may_have_been_deleted_asks_for_the_key(shop, nightly):
+    if nightly:
+        shop.dated(at(0), ("rye", 1, at(-9)))
+        shop.trade(0).build()
+    shop.dated(at(2), ("jam", 1, at(-9)))
+    with pytest.raises(ConfigError, match=r"stock\.static: .*: brand, stock\."):
+        shop.trade(1).build()
+    shop.table["static"] = []
+    shop.build()
+    assert shop.units()["items"].explode().struct["feature_stock"].count() == 0
+
+
+def test_an_id_that_an_older_export_lacks_needs_no_key(shop):
+    shop.dated(at(1), ("jam", 1, at(-9)))
+    shop.trade(1).build()
+    assert shop.of_tea() == [None]
+
+
+@pytest.mark.parametrize("static", [None, [], ["brand"]])
+def test_a_seeming_history_that_has_lost_its_earlier_versions_is_refused(shop, static):
+    skus = ["tea", *(f"sku{n}" for n in range(11))]
+    shown = {"req": "ed1", "uid": "ed", "ts": at(1, 10), "pos": 1, "price": 3, "shelf": "top"}
+    order = ("req", "uid", "sku", "ts", "pos", "price", "shelf")
+    rows = [{name: (shown | {"sku": sku})[name] for name in order} for sku in skus]
+    shop.trade(1).write("shown", 1, rows, append=True)
+    shop.table["static"] = static
+    updated, old = ([(sku, n, at(day, 11)) for sku in skus] for n, day in ((2, 1), (1, -9)))
+    shop.dated(at(2), *updated, *old[:2])
+    for job in (check, lambda _: shop.build(buckets=1)):
+        with pytest.raises(ConfigError, match=r"stock\.columns: .*stock\. .*available_time"):
+            job(shop.config)
+    shop.dated(at(2), *updated, *old[:-1])
+    shop.build()
+    assert shop.of_tea() == [1]
+
+
+def lose_first_copy(shop):
+    record = Records.load(Lake(shop.config.output)).committed[march(1)]
+    (path := Path(shop.config.output, record.snapshots[0].paths[0])).unlink()
+    return path.name
+
+
+def test_a_lost_copy_of_an_earlier_export_is_named_until_it_is_given_up(shop):
+    shop.table["static"] = []
+    shop.export(at(1), "tea,1,b")
+    shop.trade(1).build()
+    shop.export(at(2), "tea,2,b")
+    shop.build()
+    name = lose_first_copy(shop)
+    for rebuild in (False, True):
+        with pytest.raises(UnusableFile, match=f"{name}: missing.*--allow-loss"):
+            shop.trade(2).build(rebuild=rebuild)
+        assert shop.of_tea() == [1, 2]
+    shop.build([march(1)], allow_loss=True, refresh=True)
+    assert (shop.of_tea(), shop.build().built) == ([None, 2], {})
+
+
+def test_a_frozen_day_keeps_its_values_when_its_copy_is_lost(shop):
+    shop.table["static"], shop.settings["lake"] = [], {"freeze_after": "1d"}
+    shop.export(at(1), "tea,1,b")
+    shop.trade(1).build()
+    shop.trade(2, 3)
+    name = lose_first_copy(shop)
+    shop.export(at(2), "tea,2,b")
+    assert list(shop.build().built) == [march(2), march(3)]
+    assert (shop.of_tea(), name in verify(shop.config)[0]) == ([1, 2, 2], True)
+
+
+@pytest.mark.parametrize("path", ["stock.csv", "stock-{day}.csv"])
+def test_a_lost_copy_of_a_file_that_is_still_there_is_made_again(shop, path):
+    shop.table |= {"path": path, "static": []}
+    shop.export(at(1), "tea,1,b", name=path.format(day=march(0)))
+    shop.trade(1).build()
+    lose_first_copy(shop)
+    shop.trade(2).build()
+    assert (shop.of_tea(), verify(shop.config)) == ([1, 1], [])
+
+
+def test_a_log_of_changes_outlives_its_files(shop):
+    shop.table["path"] = "stock-{day}.csv"
+    for day, sku in enumerate(["tea", "jam"], 1):
+        shop.dated(at(day + 1), (sku, 5, at(day, 1)))
+        (shop.folder / f"stock-{march(day - 1)}.csv").unlink(missing_ok=True)
+        (shop.folder / "stock.csv").rename(shop.folder / f"stock-{march(day)}.csv")
+        shop.trade(day).build()
+    assert shop.of_tea() == [5, 5]
+
+
+def test_daily_dumps_keep_only_their_changes_also_when_one_is_mended(shop):
+    shop.table["path"] = "stock-{day}.csv"
+    for day, stock in enumerate([1, 1, 2, 1]):
+        shop.export(at(day + 1), f"tea,{stock},b", "jam,1,b", name=f"stock-{march(day)}.csv")
+    shop.trade(1, 2, 3, 4).build()
+    (taken,) = Records.load(Lake(shop.config.output)).committed[march(4)].snapshots
+    rows = [len(pl.read_parquet(f"{shop.config.output}/{path}")) for path in taken.paths]
+    assert (shop.of_tea(), rows, shop.ages()) == ([1, 1, 2, 1], [2, 1, 1], [0, 0, 0, 1])
+    shop.export(at(9), "tea,7,b", "jam,1,b", name=f"stock-{march(0)}.csv")
+    shop.build()
+    assert shop.of_tea() == [7, 1, 2, 1]
+
+
+def test_an_unreadable_daily_file_stops_the_days_from_it_on(shop):
+    shop.table["path"] = "stock-{day}.csv"
+    for day in (0, 3):
+        shop.export(at(day + 1), "tea,1,b", name=f"stock-{march(day)}.csv")
+    (shop.folder / f"stock-{march(2)}.csv").write_bytes(b"sku,stock,brand\n\xff\xfe,1,b\n")
+    with pytest.raises(UnusableFile, match=f"stock-{march(2)}.csv") as stopped:
+        shop.trade(1, 2, 3, 4, 5).build()
+    assert (list(stopped.value.result.stopped), shop.of_tea()) == (days(2, 5), [1])
+
+
+def test_a_stale_table_ages_though_it_is_copied_each_night(shop):
+    shop.table["static"] = []
+    for day in (1, 2, 3):
+        shop.dated(at(day), ("tea", 1, at(-9)))
+        shop.trade(day).build()
+    assert shop.ages() == [1, 2, 3]
