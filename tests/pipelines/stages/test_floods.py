@@ -8,6 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from ctxunits.jobs.config import parse_config
+from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, unpack
 from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.pipelines.stages import logins, requests, spool, users
 from ctxunits.pipelines.stages.rows import Rows
@@ -61,7 +62,7 @@ def largest(monkeypatch):
         (users, "search"),
         (requests, "search"),
         (logins, "search"),
-        (logins, "_lacks_own_request"),
+        (logins, "any_between"),
     ]:
         monkeypatch.setattr(module, name, partial(noting, getattr(module, name)))
     return sizes
@@ -113,7 +114,9 @@ def test_one_users_flood_with_no_request_ids(items, largest):
 def test_logins_are_found_in_one_users_flood(count, largest):
     config = config_of("exposures", "actions")
     pieces = flood(config, 0, [*map(str, range(count))], ["bot"], 3)
-    whole = logins.foreign_requests(config, 1000, 0, [Rows.concat(pieces)])
+    blocks = [ShuffleBlock.of(piece).heads() for piece in pieces]
+    pieces = [unpack([block]) for block in blocks]
+    whole = logins.foreign_requests(config, 1000, 0, [unpack(blocks)])
     largest.clear()
     assert logins.foreign_requests(config, 1000, 0, pieces).tolist() == whole.tolist()
     assert max(largest) <= FRAME
