@@ -30,6 +30,7 @@ from ctxunits.jobs.clean import clean
 from ctxunits.jobs.compact import compact
 from ctxunits.jobs.config import load_config
 from ctxunits.pipelines.packing.reuse import MOST_LAYERS
+from ctxunits.pipelines.shards.store import ShardStore
 
 _LONG_AGO = date(2025, 1, 1)
 _MONTH = 30
@@ -47,9 +48,12 @@ def age(bench: Bench) -> None:
         young, old = (logs.variant(name, features) for name in ("young", "old"))
         _grow(young, days[:1], days[8])
         tenth, _ = _print_night(10, young, days[9])
-        _grow(old, [days[123 - MOST_LAYERS]], days[123])
+        _grow(old, [days[124 - MOST_LAYERS]], days[123])
         usual, written = _print_night(125, old, days[124])
         _, with_base = _print_night("126, with a new base", old, days[125])
+        pointers = ShardStore(old.lake).pointers(map(str, days[123:]))
+        if len({pointer.sets[0] for pointer in pointers.values()}) != 2 or with_base < 2 * written:
+            raise SystemExit("night 126 did not make the new base")
         backfilled = _backfilled_day(logs.variant("backfill", features, standalone=True))
         month = ((_MONTH - 1) * written + with_base) / _MONTH
         print(

@@ -79,8 +79,11 @@ class ShardStore:
         self.write_document(_manifest_path(manifest.name), manifest.to_json(), FORMAT_VERSION)
 
     def manifest(self, shard_set: str) -> Manifest:
-        self.require_set(shard_set)
-        return self._read_document(_manifest_path(shard_set), Manifest.from_json)
+        try:
+            return self._read_document(_manifest_path(shard_set), Manifest.from_json)
+        except DamagedFile:
+            self.require_set(shard_set)
+            raise
 
     def require_set(self, shard_set: str) -> None:
         path = _manifest_path(shard_set)
