@@ -1,6 +1,7 @@
 """Runs a command as a process of its own, and measures it with all that it starts."""
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -65,7 +66,9 @@ def measure(command: Command, environment: Mapping[str, str] | None = None) -> U
     # The system's account is exact, but lacks descendants that nobody waited for, such as a JVM.
     cpu = max(used.ru_utime + used.ru_stime, sum(watch.seconds.values()))
     busy = max(0, machine - cpu) / wall / psutil.cpu_count()
-    return Usage(wall, cpu, max(watch.peak, used.ru_maxrss * 1024), watch.own_peak, busy)
+    # A child's account of its memory starts from this process's, so only more than that is its own.
+    is_own = used.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return Usage(wall, cpu, max(watch.peak, used.ru_maxrss * 1024 * is_own), watch.own_peak, busy)
 
 
 def size_of(folder: Path) -> int:
