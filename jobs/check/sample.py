@@ -83,7 +83,7 @@ def _dated(config: Config, name: str, file: SourceFile, rows: pl.DataFrame) -> p
     source = config.sources[name]
     if not (source.is_table and file.day and len(rows)):
         return rows
-    dumped = dump_time(config, source, file, lambda time: (rows["time"] < time).any())
+    dumped = dump_time(config, source, file, lambda *span: rows["time"].is_between(*span).any())
     return rows.with_columns(available_time=pl.lit(dumped, pl.Int64)) if dumped else rows
 
 

@@ -53,8 +53,8 @@ def add_daily_files(
         anew = {day: files for day, files in files_by_day(copies).items() if day >= first}
         for day, files in anew.items():
             paths = tuple(path for file in files for path in copies[file])
-            has_rows_before = partial(_has_rows_before, lake, paths)
-            time = max(dump_time(config, source, file, has_rows_before) or ALWAYS for file in files)
+            has_rows_within = partial(_has_rows_within, lake, paths)
+            time = max(dump_time(config, source, file, has_rows_within) or ALWAYS for file in files)
             exports[day] = Export(time=time, files=paths, version=version_of(files), day=day)
             if not paths:
                 del exports[day]
@@ -74,25 +74,30 @@ def files_by_day(files: Iterable[SourceFile]) -> dict[date, list[SourceFile]]:
 
 
 def dump_time(
-    config: Config, source: Source, file: SourceFile, has_rows_before: Callable[[int], bool]
+    config: Config, source: Source, file: SourceFile, has_rows_within: Callable[[int, int], bool]
 ) -> int | None:
     """Returns when a file of a daily table counts from, or None if its rows' own times say.
 
     A day's file with rows from well before that day is a dump of the whole table, and not a log of
-    changes. It lacks the versions that were replaced during the day.
+    changes. It lacks the versions that were replaced during the day. So is one whose rows are all
+    stamped with the day's first moment, which stands for a date.
     """
     if "available_time" in source.columns:
         return None
     if file.day is None:
         return None if "time" in source.columns else export_time([file], pl.DataFrame(), None)
     zone = source.timezone or config.timezone
-    is_dump = "time" in source.columns and has_rows_before(day_start(file.day - timedelta(1), zone))
+    eve, start = (day_start(file.day - timedelta(back), zone) for back in (1, 0))
+    is_dump = "time" in source.columns and (
+        has_rows_within(ALWAYS, eve - 1)
+        or not (has_rows_within(eve, start - 1) or has_rows_within(start + 1, -ALWAYS))
+    )
     return day_end(file.day, zone) if is_dump else None
 
 
-def _has_rows_before(lake: Lake, paths: Sequence[str], time: int) -> bool:
+def _has_rows_within(lake: Lake, paths: Sequence[str], first: int, last: int) -> bool:
     for path in paths:
         with lake.open_parquet(path) as parquet:
-            if row_groups_within(parquet, "time", (ALWAYS, time - 1)):
+            if row_groups_within(parquet, "time", (first, last)):
                 return True
     return False

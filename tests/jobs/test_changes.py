@@ -6,7 +6,7 @@ import pytest
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.features import MISSING_ID
-from tests.jobs.shop import days, march
+from tests.jobs.shop import at, days, march
 
 
 def test_an_added_feature_is_missing_from_older_shards(shop):
@@ -108,5 +108,20 @@ def test_each_day_joins_the_snapshot_of_the_day_before(shop):
     for day in (1, 2, 3):
         (shop.folder / "people" / f"{march(day)}.csv").write_text(f"uid,tier\nann,t{day}\n")
         shop.trade(day).build([march(day)], buckets=2)
+    tiers = shop.units().filter(user_id="ann").sort("day")["feature_tier"]
+    assert tiers.to_list() == [None, "t1", "t2"]
+
+
+def test_a_daily_file_that_is_stamped_with_its_midnight_counts_from_the_next(shop):
+    columns = {"user_id": "uid", "time": "ts"}
+    shop.settings["sources"]["people"] = {
+        "role": "users",
+        "path": "people/{day}.csv",
+        "columns": columns,
+    }
+    shop.settings["features"]["user"] = {"tier": "categorical"}
+    for day in (1, 2, 3):
+        shop.trade(day).write("people", day, [{"uid": "ann", "tier": f"t{day}", "ts": at(day)}])
+    shop.build()
     tiers = shop.units().filter(user_id="ann").sort("day")["feature_tier"]
     assert tiers.to_list() == [None, "t1", "t2"]

@@ -37,7 +37,7 @@ def silences(action_times, shown_times, zone):
     clock = Minutes(zone)
     busy, shown = clock.of(action_times), clock.of(shown_times)
 
-    if not busy:
+    if not busy or not shown:
         return []
     open_hours = Counter(minute // 60 for minute in shown)
     dark = [hour for hour in range(min(open_hours), max(open_hours)) if hour not in open_hours]
