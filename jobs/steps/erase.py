@@ -99,7 +99,7 @@ def _replace_shards(
     work: Workspace, records: Records, users: Users, days: frozenset[date]
 ) -> list[date]:
     """Packs anew the days whose sets held or counted the users, and removes the leftovers."""
-    sets = sorted({found[1] for found in map(names.OF_SET.fullmatch, work.contents.files) if found})
+    sets = sorted({of[1] for of in map(names.OF_SET.fullmatch, work.lake.find("shards")) if of})
     held = work.engine.map(partial(erasure.inspect_set, work.lake.store, users), sets)
     tainted = {
         name
