@@ -18,7 +18,7 @@ Column = Tensor | Lists[Tensor]
 
 @dataclass(frozen=True)
 class PaddedBatch:
-    """Padding is zero or false, and follows the real rows.
+    """A batch as dense tensors. Padding is zero or false, and follows the real rows.
 
     A list feature gains a last dimension L, with `NAME.lengths` and any `NAME.weights` beside it.
     """

@@ -31,7 +31,7 @@ class Passes:
         self._aim[:] = torch.tensor([self.count, *start])
 
     def begin(self, worker: int, workers: int, team: int) -> Start:
-        """`team` is common to workers that were started together.
+        """Counts a pass and returns its start. `team` is common to workers started together.
 
         A DataLoader that is left early ends any worker that is slow to start, whose counter then
         misses that pass. So a new team takes its number from the first member to arrive.
@@ -57,7 +57,7 @@ class Passes:
 
     @property
     def current(self) -> Start:
-        """Of the pass that began last, or that is aimed at."""
+        """The start of the pass that began last, or that is aimed at."""
         return self._start_of(self.count - 1)
 
     def _start_of(self, number: int) -> Start:

@@ -74,7 +74,7 @@ def empty_batch(snapshot: Snapshot) -> Batch[Array]:
 
 
 class _Windows:
-    """The cache. It holds each lane's window decoded, and its next one as stored bytes."""
+    """Holds each lane's window decoded, and its next one as stored bytes."""
 
     def __init__(
         self, snapshot: Snapshot, plan: EpochPlan, downloads: Executor, workers: Executor

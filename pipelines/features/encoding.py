@@ -76,7 +76,7 @@ def _encode(name: str, values: pa.Array, feature: Declared) -> pa.Array:
 
 
 def _finite(numbers: pa.Array) -> NDArray[np.float32]:
-    """Infinities become the extremes, which keeps their order and poisons no sum of logarithms."""
+    """The numbers as float32, with infinities as the extremes, so that they spoil no sum."""
     values = numbers.to_numpy(zero_copy_only=False)
     return np.clip(values, -_LARGEST, _LARGEST, out=np.empty(len(values), np.float32))
 

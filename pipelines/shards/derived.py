@@ -148,7 +148,7 @@ def _start(value_offsets: Array | None, item: int) -> int:
 
 @njit
 def _mask(values: int) -> int:
-    """Values are hashes, so their low bits index the table. It is sparse, as most look-ups miss."""
+    """The low bits of a hash that index a table. It is sparse, as most look-ups miss."""
     mask = 1
     while mask < 32 * values:
         mask = 2 * mask + 1

@@ -28,7 +28,7 @@ class Examples(NamedTuple):
 
 
 def find_examples(units: UnitArrays, items: ItemArrays) -> Examples:
-    """A target is its candidate rows, or its shown rows if it has none."""
+    """Cuts each target into examples: of its candidate rows, or its shown rows if it has none."""
     targets = units.targets
     firsts, stops = items.candidate_offsets[:-1][targets], items.candidate_offsets[1:][targets]
     pooled = stops > firsts
@@ -152,9 +152,9 @@ def _find_shown(targets: Array, sizes: Array, rows: Array, offsets: Array, ids: 
 
 @njit(inline="always")
 def _sort_few(keys: Array, size: int, first: int, rows: Array, at: int) -> None:
-    """The usual target is one short page, whose sort would be mostly mispredicted branches.
+    """Sorts one short page by counting lesser keys, where a sort would mispredict its branches.
 
-    So this counts lesser keys. A key's place stands in for its last bits, to part equal ones.
+    A key's place stands in for its last bits, to part equal ones.
     """
     for place in range(_FEW):
         keys[place] = keys[place] & -_FEW | place if place < size else _LAST_KEY

@@ -32,7 +32,7 @@ def new_set_name() -> str:
 
 
 class ShardStore:
-    """It can be sent to tasks and to forked workers, and used by several threads."""
+    """Reads and writes a lake's shard files. Tasks, forked workers and threads may share it."""
 
     def __init__(
         self, lake: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
@@ -66,7 +66,7 @@ class ShardStore:
         return data
 
     def write(self, path: str, data: bytes) -> None:
-        """Readers see all of the file or none of it, even after a crash."""
+        """Writes a file so that readers see all of it or none, even after a crash."""
         try:
             if isinstance(self._files, LocalFileSystem):
                 _write_local(Path(self._root, path), data)

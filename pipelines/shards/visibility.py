@@ -36,7 +36,7 @@ class Selection(NamedTuple):
 
 
 class ItemArrays:
-    """The rows of those units. Shown rows come first, so that a history is one run of rows."""
+    """The columns of those units' rows. Shown rows come first, so a history is one run."""
 
     def __init__(self, columns: Stack, units: UnitArrays, actions: Sequence[str]) -> None:
         self.order: Array | None = None
@@ -176,7 +176,7 @@ def _lay_out(
     stored: tuple[Array, ...],
     outputs: tuple[Array, ...],
 ) -> int:
-    """Settled units become a run of items. Only the newest few are looked at row by row.
+    """Fills a batch's layout. Settled units are one run, and only the newest go row by row.
 
     Those rows follow the candidates in `singles`. Returns the number of runs of units.
     """

@@ -42,7 +42,7 @@ def example_rules(config: Config) -> ExampleRules:
 
 
 def timeline_order(units: pa.Table) -> Ints:
-    """By user, then by when each unit became known, then by domain, request id and item id."""
+    """The order of the units: by user, when each became known, domain, request id and item id."""
     users, known = _users(units), ints(units["known"].to_numpy())
     ranks = ranks_of(ints(units["user_hash"].to_numpy()))
     order = order_by(ranks, users, known).copy()
@@ -82,7 +82,7 @@ def same_units(first: pa.Table, second: pa.Table) -> bool:
 
 
 def _flat(units: pa.Table) -> Iterator[pl.DataFrame]:
-    """Polars compares these many times faster than lists of structs."""
+    """The units as flat frames, which Polars compares many times faster than lists of structs."""
     lengths = (pl.Series(name, lengths_of(units[name])) for name in LISTS)
     yield pl.DataFrame(units.drop_columns([*LISTS])).with_columns(lengths)
     for name in LISTS:
@@ -164,7 +164,7 @@ def _rows(units: pa.Table, config: Config) -> pa.Table:
 
 
 def dotted(table: pa.Table) -> pa.Table:
-    """Shards write `feature.NAME`. The table cannot, since Spark takes a dot for a path."""
+    """Renames `feature_NAME` to `feature.NAME`, as shards have it. Spark takes a dot for a path."""
     prefixes = (FEATURE, WEIGHTS, ACTION, KNOWN)
     names = (n.replace("_", ".", 1) if n.startswith(prefixes) else n for n in table.column_names)
     return table.rename_columns(list(names))
