@@ -146,7 +146,7 @@ def step_times(
     network, ranks = kind(replace(config, embeddings=small_tables), TAAC), Ranks(device)
     tables = place_network(network, ranks, sharded=False)
     optimizers = Optimizers(network, tables, Training(optimizer="adamw", learning_rate=1e-4))
-    optimizers.reset_tables(epoch=0)
+    optimizers.reset_tables(epoch=0, common={})
     accelerate(network, compile=device.type == "cuda", recompute=False)
     batches = [
         standard_batch(case.lists, CANDIDATES, seed, TAAC, case.max_units)

@@ -4,6 +4,7 @@ from ctxunits.schemas.features import Feature
 
 HOUR_OF_DAY = Feature("local_hour", "context", "categorical")
 WEEKDAY = Feature("local_weekday", "context", "categorical")
+CLOCK = (HOUR_OF_DAY, WEEKDAY)
 ACTIVITY = "user_activity"
 ITEM_STATISTICS = "item_statistics"
 HISTORY_COUNTS_PREFIX = "history_of_"

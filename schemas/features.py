@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 Scope = Literal["item", "context", "user"]
 Kind = Literal["categorical", "numeric", "ids", "text", "vector"]
+ID_KINDS = ("categorical", "ids", "text")
 
 MISSING_ID = 0
 """Stands for a missing categorical value. A missing number is NaN, and a missing list is empty."""

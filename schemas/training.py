@@ -52,7 +52,7 @@ class Training:
     embedding_epsilon: float = 5e-3
     """Added to Adagrad's divisor. An id whose gradients stay below it moves only a little."""
     embedding_scale: float = 0.01
-    """The standard deviation of the id tables' first values."""
+    """The standard deviation of the id tables' first values, but for the rows of common ids."""
     reset_embeddings: bool = False
     """Whether each later epoch starts the id tables afresh, and warms up again."""
 

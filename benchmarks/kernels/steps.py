@@ -1,6 +1,7 @@
 """A whole training step or inference pass of UniCon, against the baselines."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import cycle
 
 import torch
@@ -29,7 +30,8 @@ def build(name: str, size: str, device: str) -> Ranker:
     """`name` is `ctxunits`, `A`, or B with its two operators, as in `B: flex 64, varlen`."""
     torch.manual_seed(0)
     with torch.device(device):
-        network = UniCon(SIZES[size], SCHEMA)
+        # As in the paper, since the stock operators cannot weigh keys.
+        network = UniCon(replace(SIZES[size], weigh_candidates=False), SCHEMA)
     backend.choose("auto" if name == "ctxunits" else "torch")
     if name == "ctxunits":
         return network
@@ -67,7 +69,7 @@ class Contender:
         optimizers = Optimizers(
             self.network, tables, Training(optimizer="adamw", learning_rate=1e-4)
         )
-        optimizers.reset_tables(epoch=0)
+        optimizers.reset_tables(epoch=0, common={})
         step = Step(self.network, tables, optimizers, ranks, self.upload)
         return lambda batch: step({0: batch}, seed=0)
 

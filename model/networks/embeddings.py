@@ -14,16 +14,20 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctxunits.model.kernels.segments import lengths_of, segment_ids
-from ctxunits.model.networks.options import require_positive
+from ctxunits.model.networks.matches import MatchEmbedding
+from ctxunits.model.networks.options import added_option, require_positive
 from ctxunits.schemas.batch import Batch, Lists
 from ctxunits.schemas.errors import ConfigError
-from ctxunits.schemas.features import ITEM_ID, MISSING_ID, Feature, FeatureSchema
+from ctxunits.schemas.features import ID_KINDS, ITEM_ID, MISSING_ID, Feature, FeatureSchema
 
 # Small, so that an id which training never saw says next to nothing.
 TABLE_INIT_STD = 0.01
 FIT_ROWS = 200_000
 OLDEST_SECONDS = 1.5 * 365 * 86_400
 """Older units and events are embedded as if of this age."""
+
+MATCHES = Feature("<matches>", "item", "numeric", candidates_only=True)
+"""The field that `MatchEmbedding` computes. Its column is the whole batch."""
 
 Weights = Literal["logarithms", "counts", "similarities"]
 
@@ -43,6 +47,10 @@ class EmbeddingConfig:
     weights: dict[str, Weights] = field(default_factory=dict)
     """How the weights of single id lists are read, by name. See `ListEmbedding`."""
     number_bins: int = 8
+    common_scale: float = added_option(0.3, formerly=0.0)
+    """The standard deviation of the first vectors of common ids. At 0 they start like the rest."""
+    matches: bool = added_option(True, formerly=False)
+    """Whether candidates have a field that says what they share with the request and history."""
 
     def __post_init__(self) -> None:
         require_positive(self, "size", "number_bins")
@@ -81,6 +89,12 @@ class SharedTable(nn.Module):
         super().__init__()
         self._hidden = (table,)
 
+    @property
+    def holder(self) -> nn.Module:
+        """The table itself."""
+        table = self._hidden[0]
+        return table.holder if isinstance(table, SharedTable) else table
+
     def forward(self, rows: Tensor) -> Tensor:
         vectors: Tensor = self._hidden[0](rows)
         return vectors
@@ -97,6 +111,7 @@ class IdEmbedding(nn.Module):
         else:
             self.rows, self.salt = config.rows_for(feature), 0
             self.table = Table(self.rows, config.size)
+        self.common_scale = config.common_scale
 
     def forward(self, hashes: Tensor) -> Tensor:
         vectors: Tensor = self.table(table_rows(hashes, self.rows, self.salt))
@@ -220,10 +235,17 @@ class FieldEmbeddings(nn.Module):
         super().__init__()
         self.features = tuple(features)
         self.size = config.size
-        self.width = len(self.features) * config.size
         self.encoders = nn.ModuleDict(
             {_key(f): encoder_for(f, config, shared) for f in self.features}
         )
+
+    @property
+    def width(self) -> int:
+        return len(self.features) * self.size
+
+    def add(self, feature: Feature, encoder: nn.Module) -> None:
+        self.features += (feature,)
+        self.encoders[_key(feature)] = encoder
 
     def forward(self, columns: Mapping[str, Any], rows: int, device: torch.device) -> Tensor:
         if not self.features:
@@ -236,10 +258,10 @@ class FieldEmbeddings(nn.Module):
         fields = []
         for feature, encode in zip(self.features, self.encoders.values(), strict=True):
             column = column_of(batch, feature)
-            if isinstance(column, Lists):  # Picking lists first would have to wait for their size.
-                fields.append(encode(column).index_select(0, rows))
-            else:
+            if isinstance(column, Tensor):
                 fields.append(encode(column.index_select(0, rows)))
+            else:  # Picking lists first would have to wait for their size.
+                fields.append(encode(column).index_select(0, rows))
         return (
             torch.stack(fields)
             if fields
@@ -252,9 +274,13 @@ class FieldEmbeddings(nn.Module):
             if isinstance(encoder, NumberEmbedding | VectorEmbedding):
                 values = torch.cat([column_of(batch, feature) for batch in sample])
                 encoder.fit(values[:: 1 + len(values) // FIT_ROWS])
+            elif isinstance(encoder, MatchEmbedding):
+                encoder.fit(sample)
 
 
 def column_of(batch: Batch[Tensor], feature: Feature) -> Any:
+    if feature == MATCHES:
+        return batch
     return (batch.items if feature.scope == "item" else batch.units).features[feature.name]
 
 
@@ -280,7 +306,7 @@ class Fields(NamedTuple):
 class Embeddings(nn.Module):
     def __init__(self, schema: FeatureSchema, config: EmbeddingConfig) -> None:
         super().__init__()
-        of_ids = [f for f in schema.features if f.kind in ("categorical", "ids", "text")]
+        of_ids = [f for f in schema.features if f.kind in ID_KINDS]
         weighted = [f for f in schema.features if f.weighted]
         require_features("embeddings.tables", config.tables, schema.features, "feature")
         require_features("embeddings.shared", config.shared, of_ids, "feature of ids")
@@ -289,6 +315,8 @@ class Embeddings(nn.Module):
         of_items = schema.of("item")
         self.item = FieldEmbeddings([f for f in of_items if not f.candidates_only], config, shared)
         self.candidate = FieldEmbeddings([f for f in of_items if f.candidates_only], config, shared)
+        if config.matches:
+            self.candidate.add(MATCHES, MatchEmbedding(schema, config.size))
         self.context = FieldEmbeddings(schema.of("context"), config, shared)
         self.user = FieldEmbeddings(schema.of("user"), config, shared)
 
@@ -296,7 +324,9 @@ class Embeddings(nn.Module):
         items, units, device = batch.items, batch.units, batch.unit_offsets.device
         return Fields(
             self.item(items.features, items.positions.shape[0], device),
-            self.candidate(items.features, batch.labels.exposed.shape[0], device),
+            self.candidate(
+                items.features | {MATCHES.name: batch}, batch.labels.exposed.shape[0], device
+            ),
             self.context(units.features, units.ages.shape[0], device),
             self.user(units.features, units.ages.shape[0], device),
         )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass, replace
+from dataclasses import field, fields, is_dataclass, replace
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -32,6 +32,22 @@ def with_options(config: Any, options: Mapping[str, Any], path: str = "") -> Any
         return replace(config, **changes)
     except ValueError as error:
         raise ConfigError(f"{path}{error}") from None
+
+
+def added_option(default: Any, formerly: Any) -> Any:
+    """An option that older checkpoints lack. They take `formerly`, and so score as they did."""
+    return field(default=default, metadata={"formerly": formerly})
+
+
+def as_trained(config: Any, stored: Mapping[str, Any]) -> Any:
+    """The config with each added option that a checkpoint did not store at its former value."""
+    changes = {}
+    for option in fields(config):
+        if is_dataclass(part := getattr(config, option.name)):
+            changes[option.name] = as_trained(part, stored.get(option.name, {}))
+        elif option.name not in stored and "formerly" in option.metadata:
+            changes[option.name] = option.metadata["formerly"]
+    return replace(config, **changes)
 
 
 def require_positive(config: object, *names: str) -> None:

@@ -120,6 +120,7 @@ class SequenceReader(nn.Module):
 
         self.request_features = groups.context.features + groups.user.features
         self.candidate_features = groups.item.features + groups.candidate.features
+        self.target_fields = len(self.request_features) + len(self.candidate_features)
         self.event_fields = len(groups.item.features) + len(groups.context.features) + 3
 
     def forward(self, batch: Batch[Tensor]) -> Inputs:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ctxunits.model.kernels import backend
 from ctxunits.model.kernels.startup import check_kernels
 from ctxunits.model.networks.catalog import build_network, network_config
+from ctxunits.model.networks.options import as_trained
 from ctxunits.model.networks.ranker import Ranker
 from ctxunits.model.training.acceleration import Uploader
 from ctxunits.model.training.checkpoints import Checkpoint, Run
@@ -158,6 +159,7 @@ def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[PlacedTable]]:
     """The run's network on this rank's device, with its tables yet to be drawn or loaded."""
     training = run.training
     config = network_config(training.model, training.size, run.network_config)
+    config = as_trained(config, run.network_config)
     host = torch.device("cpu")
     with own_random_state(host), deferred_tables():
         seed_device(host, training.seed)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from ctxunits.model.networks.common_ids import CommonRows
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.seeds import derive_seed
 
@@ -23,19 +24,23 @@ class PlacedTable:
     """An id table of which every rank holds a copy."""
 
     def __init__(self, name: str, module: nn.Embedding, ranks: Ranks) -> None:
-        self.name, self._module, self._ranks = name, module, ranks
+        self.name, self.module, self._ranks = name, module, ranks
         self.rows = self._local_rows()
         shape = len(self.rows), module.embedding_dim
         self.weight = module.weight = nn.Parameter(torch.empty(shape, device=ranks.device))
 
     @torch.no_grad()
-    def draw(self, scale: float, seed: int) -> None:
+    def draw(self, scale: float, seed: int, common: CommonRows | None = None) -> None:
         """Fills the table at random. A row's values do not depend on which rank holds it."""
         first = self.rows.start - self.rows.start % ROWS_DRAWN_AT_ONCE
         for start in range(first, self.rows.stop, ROWS_DRAWN_AT_ONCE):
             generator = torch.Generator().manual_seed(derive_seed(seed, self.name, start))
-            count = min(ROWS_DRAWN_AT_ONCE, self._module.num_embeddings - start)
-            values = scale * torch.randn(count, self.weight.shape[1], generator=generator)
+            count = min(ROWS_DRAWN_AT_ONCE, self.module.num_embeddings - start)
+            scales = torch.full((count,), float(scale))
+            if common is not None:
+                here = (common.rows >= start) & (common.rows < start + count)
+                scales.scatter_reduce_(0, common.rows[here] - start, common.scales[here], "amax")
+            values = scales[:, None] * torch.randn(count, self.weight.shape[1], generator=generator)
             self.copy_rows(self.weight, values, start)
 
     def copy_rows(self, target: Tensor, values: Tensor, start: int) -> None:
@@ -63,7 +68,7 @@ class PlacedTable:
         )
 
     def _local_rows(self) -> range:
-        return range(self._module.num_embeddings)
+        return range(self.module.num_embeddings)
 
 
 class ShardedTable(PlacedTable):

@@ -1,12 +1,13 @@
 """How weights change: Adagrad for id tables, AdamW or Muon for the rest, warm-up and averaging."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ctxunits.model.networks.common_ids import CommonRows
 from ctxunits.model.training.id_tables import PlacedTable
 from ctxunits.model.training.seeds import derive_seed
 from ctxunits.schemas.training import Training
@@ -32,10 +33,11 @@ class Optimizers:
         self._steps = 0
         """Steps since the tables were last drawn."""
 
-    def reset_tables(self, epoch: int) -> None:
+    def reset_tables(self, epoch: int, common: Mapping[nn.Module, CommonRows]) -> None:
         """Draws the id tables afresh, and starts to warm up."""
+        seed = derive_seed(self._training.seed, epoch)
         for table in self._tables:
-            table.draw(self._training.embedding_scale, derive_seed(self._training.seed, epoch))
+            table.draw(self._training.embedding_scale, seed, common.get(table.module))
             self.squares[table.name].zero_()
         self._steps = 0
 

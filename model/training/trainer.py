@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ctxunits.model.checksums import json_checksum
+from ctxunits.model.networks.common_ids import common_rows
 from ctxunits.model.training.acceleration import Uploader, accelerate
 from ctxunits.model.training.checkpoints import (
     Checkpoint,
@@ -34,7 +35,7 @@ from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.training import Training
 
 SCALER_TOKENS = 262_144
-"""The size of the sample of training examples to which numbers' encodings are fitted."""
+"""The size of the sample of training examples that finds common ids and fits numbers' bins."""
 
 
 def train(
@@ -99,11 +100,13 @@ class _Trainer:
         sample = map(self.mask, alone)
         first = next(sample)
         upload = Uploader(ranks.device, stand_in=first)
+        draws_tables = checkpoint is None or run.training.reset_embeddings
+        batches = first, *islice(sample, draws_tables * SCALER_TOKENS // options["max_tokens"])
+        self.common_rows = common_rows(self.network, batches)
         if checkpoint:
             checkpoint.load(self.network, self.tables, ranks, self.optimizers)
         else:
-            self.optimizers.reset_tables(epoch=0)
-            batches = first, *islice(sample, SCALER_TOKENS // options["max_tokens"])
+            self.optimizers.reset_tables(0, self.common_rows)
             self.network.fit_scalers(map(upload, batches))
 
         compile = run.training.compile
@@ -166,7 +169,7 @@ class _Trainer:
         if progress.loader is None:
             self.loader.set_epoch(progress.epoch)
             if progress.epoch and training.reset_embeddings:
-                self.optimizers.reset_tables(progress.epoch)
+                self.optimizers.reset_tables(progress.epoch, self.common_rows)
         else:
             self.loader.load_state_dict(progress.loader)
         self.network.start_epoch(progress.epoch)

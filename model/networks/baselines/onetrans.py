@@ -133,7 +133,7 @@ class OneTrans(Network):
         self.config, size, width = config, config.embeddings.size, config.width
         self.reader = SequenceReader(schema, config.embeddings, config.sequences)
         self.event = nn.Linear(self.reader.event_fields * size, width)
-        self.features = mlp(len(schema.features) * size, 2 * width, config.tokens * width)
+        self.features = mlp(self.reader.target_fields * size, 2 * width, config.tokens * width)
         self.layers = nn.ModuleList(PyramidLayer(config, tail) for tail in config.tails)
         self.add_heads(Heads(config.tokens * width, config.heads, schema))
 

@@ -25,7 +25,7 @@ class PooledFields(nn.Module):
         self.event = nn.Linear(reader.event_fields * size, width)
         self.query = nn.Linear(len(reader.candidate_features) * size, width)
         self.pooling = DinPooling(width)
-        self.count = len(schema.features) + HISTORY_FIELDS
+        self.count = reader.target_fields + HISTORY_FIELDS
 
     def forward(self, batch: Batch[Tensor]) -> Tensor:
         """Each candidate's fields, with its pooled history among them: [C, F, e]."""

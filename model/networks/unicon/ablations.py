@@ -34,7 +34,8 @@ class WithoutIntra(UniCon):
     def represent(self, batch: Batch[Tensor]) -> Tensor:
         candidates = TargetPrefix(batch.labels.offsets, batch.labels.exposed.shape[0])
         tokens, offsets = self.tokenize(batch)
-        stream = Stream(self.age(tokens, batch.units.ages, offsets), offsets, batch.example_offsets)
+        tokens, weights = self.age(tokens, batch.units.ages, offsets), self.candidate_weights(batch)
+        stream = Stream(tokens, offsets, batch.example_offsets, weights=weights)
         for block, inter in enumerate(self.inter):
             stream = inter(stream.with_tokens(self.intra[block](stream)))
         represented: Tensor = self.last(stream.with_tokens(self.intra[-1](stream)), candidates)
@@ -77,7 +78,7 @@ class WithoutTargetUnit(UniCon):
         targets = self._whole_targets(candidates)
         stream = self._tokenize(batch, targets)
         for block, intra in enumerate(self.intra):
-            tokens = intra(stream.tokens, _loosened(stream, targets))
+            tokens = intra(stream.tokens, _loosened(stream, targets), None)
             if block == 0:
                 tokens = self.age(tokens, batch.units.ages, stream.unit_offsets)
             stream = stream.with_tokens(tokens)
@@ -110,7 +111,8 @@ class WithoutTargetUnit(UniCon):
             new_offsets[last + 1] + torch.arange(-self.extra_tokens, 0, device=last.device)[:, None]
         )
         tokens = tokens.index_copy(0, places.flatten(), own.flatten(0, 1))
-        return Stream(tokens, new_offsets, batch.example_offsets)
+        weights = self.candidate_weights(batch)
+        return Stream(tokens, new_offsets, batch.example_offsets, weights=weights)
 
 
 def _loosened(stream: Stream, targets: TargetPrefix) -> Tensor:

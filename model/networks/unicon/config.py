@@ -7,7 +7,7 @@ from ctxunits.model.kernels.moe import EXPERT_SIZE_STEP
 from ctxunits.model.networks.embeddings import EmbeddingConfig
 from ctxunits.model.networks.heads import HeadConfig
 from ctxunits.model.networks.network import NetworkConfig
-from ctxunits.model.networks.options import require_heads, require_positive
+from ctxunits.model.networks.options import added_option, require_heads, require_positive
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class UniConConfig(NetworkConfig):
     gumbel_scale: float = 0.1
     """Of the noise on keep scores in training. At 1 it would swamp an untrained model's scores."""
     temperature: float = 1.0
+    weigh_candidates: bool = added_option(True, formerly=False)
+    """Whether a target's candidates draw the same attention in all, however many they are."""
     structure: Literal["units", "no_intra", "no_organization", "no_target_unit", "flat"] = "units"
     """The paper's ablations. `flat` is `no_intra` with no compression, so units play no part."""
 

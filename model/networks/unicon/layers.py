@@ -11,8 +11,10 @@ from torch.nn import functional as F
 
 from ctxunits.model.kernels import compress, dense_moe, segment_attention, unit_means
 from ctxunits.model.kernels.segments import (
+    lengths_of,
     ranges,
     segment_ids,
+    segment_sum,
 )
 from ctxunits.model.networks.layout import target_units
 from ctxunits.model.networks.unicon.config import UniConConfig
@@ -25,6 +27,18 @@ class TargetPrefix(NamedTuple):
     total: int
 
 
+class CandidateWeights(NamedTuple):
+    """How much each candidate counts as a key, where any other token counts once."""
+
+    candidates: TargetPrefix
+    weights: Tensor  # [C]
+
+    def key_bias(self, target_starts: Tensor, tokens: int) -> Tensor:
+        """What to add to each token's key logits, given each target's first token: [T]."""
+        rows = ranges(target_starts, *self.candidates)
+        return self.weights.new_zeros(tokens).index_copy(0, rows, self.weights.log())
+
+
 class Stream(NamedTuple):
     """The units that are still in play."""
 
@@ -33,23 +47,50 @@ class Stream(NamedTuple):
     example_offsets: Tensor  # [E + 1]
     log_gates: Tensor | None = None
     """Each unit's log gate [U], in training. It is zero, but its gradient is the unit's worth."""
+    weights: CandidateWeights | None = None
 
     @property
     def instance_offsets(self) -> Tensor:
         return self.unit_offsets[self.example_offsets]
 
     @property
-    def key_bias(self) -> Tensor | None:
-        """Each token's log gate, to add to its key logits. RMSNorm would cancel a gated token."""
-        if self.log_gates is None:
+    def target_starts(self) -> Tensor:
+        return self.unit_offsets[target_units(self.example_offsets)]
+
+    @property
+    def candidate_bias(self) -> Tensor | None:
+        """Each token's log weight as a key: [T]."""
+        if self.weights is None:
             return None
-        return self.log_gates.index_select(0, segment_ids(self.unit_offsets, self.tokens.shape[0]))
+        return self.weights.key_bias(self.target_starts, self.tokens.shape[0])
+
+    @property
+    def key_bias(self) -> Tensor | None:
+        """Each token's log weight and log gate: [T]. RMSNorm would cancel a gated token."""
+        bias = self.candidate_bias
+        if self.log_gates is None:
+            return bias
+        gates = self.log_gates.index_select(0, segment_ids(self.unit_offsets, self.tokens.shape[0]))
+        return gates if bias is None else gates + bias
 
     def with_tokens(self, tokens: Tensor) -> "Stream":
-        return Stream(tokens, self.unit_offsets, self.example_offsets, self.log_gates)
+        return Stream(tokens, self.unit_offsets, self.example_offsets, self.log_gates, self.weights)
 
     def target_rows(self, leading: TargetPrefix) -> Tensor:
-        return ranges(self.unit_offsets[target_units(self.example_offsets)], *leading)
+        return ranges(self.target_starts, *leading)
+
+    def target_means(self, normed: Tensor, means: Tensor) -> Tensor:
+        """Each target's mean token, from the units' plain means, with its candidates weighted."""
+        targets = target_units(self.example_offsets)
+        plain = means.index_select(0, targets)
+        if self.weights is None:
+            return plain
+        candidates, excess = self.weights.candidates, self.weights.weights[:, None] - 1
+        examples, count = segment_ids(*candidates), targets.shape[0]
+        own = normed.index_select(0, self.target_rows(candidates))
+        sizes = lengths_of(self.unit_offsets)[targets, None]
+        sums = sizes * plain + segment_sum(excess * own, examples, count)
+        return sums / (sizes + segment_sum(excess, examples, count))
 
 
 class RMSNorm(nn.RMSNorm):
@@ -112,10 +153,12 @@ class Layer(nn.Module):
 class IntraLayer(Layer):
     """Attention within each unit."""
 
-    def forward(self, tokens: Tensor, unit_offsets: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, unit_offsets: Tensor, key_bias: Tensor | None) -> Tensor:
         normed = self.attention_norm(tokens)
         projected = self.project(normed, normed)
-        attended = segment_attention(*projected, unit_offsets, unit_offsets, short=True)
+        attended = segment_attention(
+            *projected, unit_offsets, unit_offsets, key_bias=key_bias, short=True
+        )
         return self.finish(tokens, attended)
 
 
@@ -138,12 +181,12 @@ class InterLayer(Layer):
         )
 
     def keep(self, stream: Stream, normed: Tensor) -> Stream:
-        tokens, unit_offsets, example_offsets, log_gates = stream
+        tokens, unit_offsets, example_offsets, log_gates, weights = stream
         config, means = self.config, unit_means(normed, unit_offsets)
         kept = compress(
             tokens,
             means,
-            self.probes(means.index_select(0, target_units(example_offsets))),
+            self.probes(stream.target_means(normed, means)),
             unit_offsets,
             example_offsets,
             self.keep_ratio,
@@ -152,7 +195,7 @@ class InterLayer(Layer):
         )
         if self.training and config.keep_by == "score":
             log_gates = kept.log_gates + (0 if log_gates is None else log_gates[kept.units])
-        return Stream(kept.tokens, kept.unit_offsets, kept.example_offsets, log_gates)
+        return Stream(kept.tokens, kept.unit_offsets, kept.example_offsets, log_gates, weights)
 
     def probes(self, target_means: Tensor) -> Tensor:
         """The target's mean query, taken back through the key weights: [E, d].

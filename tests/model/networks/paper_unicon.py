@@ -24,14 +24,19 @@ def paper_unicon(network, batch):
 
     alive, log_gate = padded_unit_ids >= 0, x.new_zeros(padded_unit_ids.shape)
     histories = [list(example[:-1]) for example in examples]
+    # A target's candidates count as `rivals` keys in all, and every other token as one.
+    counts, weight = batch.labels.offsets.diff().tolist(), torch.ones_like(log_gate)
+    for e, example in enumerate(examples):
+        first = unit_ids[e].index(example[-1])
+        weight[e, first : first + counts[e]] = network.rivals / counts[e]
     same_unit = padded_unit_ids[:, :, None] == padded_unit_ids[:, None, :]
     for block, (intra, inter) in enumerate(
         zip(network.intra, [*network.inter, network.last], strict=True)
     ):
-        x, _, _ = transformer(intra, x, same_unit, torch.zeros_like(log_gate))
+        x, _, _ = transformer(intra, x, same_unit, weight.log())
         if block == 0:
             x = x + age_embedding(network.age.weight, batch.units.ages[padded_unit_ids])
-        x, q, k = transformer(inter, x, alive[:, None, :], log_gate)
+        x, q, k = transformer(inter, x, alive[:, None, :], log_gate + weight.log())
         if inter is network.last:
             break
 
@@ -39,7 +44,8 @@ def paper_unicon(network, batch):
         for e, (example, history) in enumerate(zip(examples, histories, strict=True)):
             if not history:
                 continue
-            query = q[e, padded_unit_ids[e] == example[-1]].mean(0)
+            of_target = weight[e] * (padded_unit_ids[e] == example[-1])
+            query = of_target @ q[e] / of_target.sum()
             scores = torch.stack([k[e, padded_unit_ids[e] == u].mean(0) @ query for u in history])
             scores = scores / math.sqrt(len(query))
             count = math.ceil(Fraction(str(inter.keep_ratio)) * len(history))
@@ -51,7 +57,6 @@ def paper_unicon(network, batch):
             for u in set(history) - set(histories[e]):
                 alive = alive & (padded_unit_ids != u)
 
-    counts = batch.labels.offsets.diff().tolist()
     candidates = [
         x[e, padded_unit_ids[e] == example[-1]][: counts[e]] for e, example in enumerate(examples)
     ]

@@ -11,6 +11,7 @@ from ctxunits.model.export.samples import random_batch
 from ctxunits.model.kernels.backend import uses_triton
 from ctxunits.model.kernels.segments import offsets_of
 from ctxunits.model.networks.catalog import build_network, network_config
+from ctxunits.model.networks.layout import candidate_items, target_units
 from ctxunits.schemas.batch import Batch, Items, Labels, Lists, Units
 from ctxunits.schemas.features import Feature
 
@@ -78,18 +79,6 @@ def take(batch, examples, schema=RICH):
     items, item_offsets = spans(batch.units.item_offsets, units)
     candidates, candidate_offsets = spans(batch.labels.offsets, examples)
     unit_offsets = spans(batch.unit_offsets, units)[1]
-    short = {feature.name for feature in schema.features if feature.candidates_only}
-
-    def pick(column, rows):
-        if not isinstance(column, Lists):
-            return column[rows]
-        members, offsets = spans(column.offsets, rows)
-        weights = None if column.weights is None else column.weights[members]
-        return Lists(column.values[members], offsets, weights)
-
-    labels = {
-        k: v[candidates] for k, v in vars(batch.labels).items() if k != "offsets" and v is not None
-    }
     return Batch(
         batch.example_ids[examples],
         batch.request_keys[examples],
@@ -100,15 +89,53 @@ def take(batch, examples, schema=RICH):
         Units(
             item_offsets,
             batch.units.ages[units],
-            {name: pick(column, units) for name, column in batch.units.features.items()},
+            {name: _pick(column, units) for name, column in batch.units.features.items()},
         ),
-        Items(
-            batch.items.positions[items],
-            batch.items.feedback[items],
-            {
-                name: pick(column, candidates if name in short else items)
-                for name, column in batch.items.features.items()
-            },
-        ),
+        *_pick_items(batch, items, candidates, candidate_offsets, schema),
+    )
+
+
+def with_candidates(batch, example, lists, schema=RICH):
+    """The example once for each list, which names its new candidates among all the batch's."""
+    first, target = batch.example_offsets[example], batch.example_offsets[example + 1] - 1
+    history = torch.arange(batch.units.item_offsets[first], batch.units.item_offsets[target])
+    items = torch.cat([torch.cat([history, candidate_items(batch)[rows]]) for rows in lists])
+    copies, counts = (
+        take(batch, [example] * len(lists), schema),
+        torch.tensor(list(map(len, lists))),
+    )
+    sizes = copies.units.item_offsets.diff()
+    sizes[target_units(copies.example_offsets)] = counts.int()
+    unit_offsets = offsets_of(sizes + schema.extra_tokens)
+    listed, labels = _pick_items(batch, items, torch.cat(lists), offsets_of(counts), schema)
+    return replace(
+        copies,
+        unit_offsets=unit_offsets,
+        instance_offsets=unit_offsets[copies.example_offsets],
+        units=replace(copies.units, item_offsets=offsets_of(sizes)),
+        items=listed,
+        labels=labels,
+    )
+
+
+def _pick(column, rows):
+    if not isinstance(column, Lists):
+        return column[rows]
+    members, offsets = spans(column.offsets, rows)
+    weights = None if column.weights is None else column.weights[members]
+    return Lists(column.values[members], offsets, weights)
+
+
+def _pick_items(batch, items, candidates, candidate_offsets, schema):
+    short = {feature.name for feature in schema.features if feature.candidates_only}
+    features = {
+        name: _pick(column, candidates if name in short else items)
+        for name, column in batch.items.features.items()
+    }
+    labels = {
+        k: v[candidates] for k, v in vars(batch.labels).items() if k != "offsets" and v is not None
+    }
+    return (
+        Items(batch.items.positions[items], batch.items.feedback[items], features),
         Labels(candidate_offsets, **labels),
     )

@@ -14,7 +14,7 @@ def start(rows=20, **options):
         network = nn.Sequential(nn.Embedding(rows, 4, sparse=True), nn.Linear(4, 3))
     tables = place_network(network, Ranks(torch.device("cpu")), sharded=False)
     optimizers = Optimizers(network, tables, Training(**options))
-    optimizers.reset_tables(epoch=0)
+    optimizers.reset_tables(epoch=0, common={})
     return network, optimizers
 
 
@@ -78,7 +78,7 @@ def test_a_reset_redraws_tables_and_leaves_dense_weights():
     network, optimizers = start(rows=70_000, embedding_scale=0.5)
     step(network, optimizers)
     table, dense = network[0].weight.detach().clone(), network[1].weight.detach().clone()
-    optimizers.reset_tables(epoch=1)
+    optimizers.reset_tables(epoch=1, common={})
     assert not torch.isclose(network[0].weight, table).all(1).any()
     assert network[0].weight.std().item() == pytest.approx(0.5, rel=0.01)
     assert not optimizers.squares["0"].any()
