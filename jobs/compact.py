@@ -22,16 +22,18 @@ def compact(
     *,
     engine: str | Engine = "local",
     master: str | None = None,
+    running_month: bool = True,
     dry_run: bool = False,
 ) -> list[date]:
     """Packs each calendar month into one set with the same examples, and returns the days moved.
 
     It reads only the units table, so the logs may be gone. The old sets stay until `clean`.
+    Without `running_month`, the month of the newest day keeps its layers, unless it is the first.
     """
     moved: list[date] = []
 
     def months(work: Workspace) -> list[list[date]]:
-        return plan_compaction(observe_lake(config, work.contents), config)
+        return plan_compaction(observe_lake(config, work.contents), config, running_month)
 
     def merge(work: Workspace) -> dict[date, str]:
         erase_pending(work)

@@ -155,4 +155,5 @@ def _build(config: Config, run: DayRun, step: Literal["units", "pack"]) -> Outco
 def _compact(config: Config) -> None:
     from ctxunits.jobs.compact import compact
 
-    compact(config, engine=config.airflow.engine)
+    # Merging the running month each week would write every user's history again each time.
+    compact(config, engine=config.airflow.engine, running_month=config.lake.standalone)

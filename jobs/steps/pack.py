@@ -77,8 +77,8 @@ def pack_days(
     packed, made_from = Packed(), provenance(work.config, records, days)
     for day, (manifest, faults) in _Packer(work, records).pack(days, standalone).items():
         record = records.committed[day]
-        if found := faults + miscounts(record.metrics, manifest.counts(day.isoformat())):
-            packed.faults[day] = found[0]
+        if faults:
+            packed.faults[day] = faults[0]
             continue
         build = {"as_of": record.as_of, **made_from[day]}
         history = [link.shard_set for link in manifest.history]
@@ -157,7 +157,7 @@ class _Packer:
         ranges = [[hash_range(bucket, buckets) for bucket in share] for share in shares]
         with item_statistics(work, sources, self._counted(days)) as statistics:
             results = self._run(StandaloneTask(sources, statistics, into), ranges)
-        return self._finish(into, results)
+        return self._finish(into, results, days=days)
 
     def _layers(self, days: list[date], chain: Chain) -> dict[date, _NewSet]:
         """Writes a layer for each day after the chain. Those not among `days` are history only."""
@@ -187,7 +187,7 @@ class _Packer:
         packed = {}
         for day, layer in into.items():
             # A fault in one layer spoils the histories of all the later ones.
-            packed[day] = self._finish(layer, results, faults)
+            packed[day] = self._finish(layer, results, faults, [day] * (day in days))
             faults = packed[day].faults
         return {day: packed[day] for day in days}
 
@@ -204,13 +204,19 @@ class _Packer:
         return [one for some in self._work.engine.map(task, items) for one in some]
 
     def _finish(
-        self, into: Manifest, results: list[Written], faults: Sequence[str] = ()
+        self,
+        into: Manifest,
+        results: list[Written],
+        faults: Sequence[str] = (),
+        days: Sequence[date] = (),
     ) -> _NewSet:
-        """Writes the set's manifest, which lists the shards that the tasks returned."""
+        """Writes the set's manifest, and checks its counts of the `days` that it is to serve."""
         own = [result for result in results if result.shard_set == into.name]
         manifest = replace(into, shards=tuple(shard for result in own for shard in result.shards))
         self._work.lake.store.write_manifest(manifest)
         faults = [*faults, *(fault for result in own for fault in result.faults)]
+        for day in days:
+            faults += miscounts(self._records.committed[day].metrics, manifest.counts(str(day)))
         if not faults:
             self._reusable.append(manifest)
         return _NewSet(manifest, faults)

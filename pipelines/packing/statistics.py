@@ -8,8 +8,9 @@ While the counts are few, each process holds them all. Otherwise they are exchan
 """
 
 import threading
+import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -37,7 +38,7 @@ ASKED_FROM = pa.schema(
 """The columns of the units that `ask` reads."""
 _QUESTIONS = pa.schema({"item": pa.int64(), "period": pa.int64(), "asker": pa.int64()})
 
-_held: dict[tuple[str, ...], ItemCounts] = {}
+_held: dict[str, ItemCounts] = {}
 _lock = threading.Lock()
 
 
@@ -47,14 +48,16 @@ class AllCounts:
 
     config: Config
     paths: tuple[str, ...]
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """A Spark worker outlives a job, and the next may read the same files under another config."""
 
     def of_users(self, lake: Lake, hashes: Hashes) -> ItemCounts:
         with _lock:
-            if self.paths not in _held:
+            if self.key not in _held:
                 _held.clear()
                 rows = lake.read_parquet(self.paths, counts_schema(self.config.action_names))
-                _held[self.paths] = ItemCounts.of(rows, self.config)
-            return _held[self.paths]
+                _held[self.key] = ItemCounts.of(rows, self.config)
+            return _held[self.key]
 
 
 def release_counts() -> None:

@@ -205,7 +205,7 @@ def plan_mending(states: States) -> Reasons:
     }
 
 
-def plan_compaction(states: States, config: Config) -> list[list[date]]:
+def plan_compaction(states: States, config: Config, running_month: bool = True) -> list[list[date]]:
     """Returns the days of each month that is split among sets, but for those that would change."""
     unsound = [
         day
@@ -217,6 +217,9 @@ def plan_compaction(states: States, config: Config) -> list[list[date]]:
     for day, state in states.items():
         if state.sets and state.targets and day not in affected and not state.has_new_features:
             months[day.replace(day=1)].append(state)
+    published = sorted({day.replace(day=1) for day, state in states.items() if state.sets})
+    if not running_month and len(published) > 1:
+        months.pop(published[-1], None)
     split = (month for month in months.values() if len({s for one in month for s in one.sets}) > 1)
     return [[state.day for state in month] for month in split]
 

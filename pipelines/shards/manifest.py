@@ -142,7 +142,7 @@ class Manifest:
     shards: tuple[ShardEntry, ...]
     kind: Literal["standalone", "base", "layer"] = "standalone"
     history: tuple[Link, ...] = ()
-    """A layer's base, if it has one, and then the layers before it."""
+    """A layer's base, and then the layers before it."""
     start: int = 0
     """The time from which a base or a layer holds every unit."""
     ranges: int = 1

@@ -140,6 +140,9 @@ def test_upkeep():
     states = states_of(*rows)
     assert plan_compaction(states, CONFIG) == [[march(1), march(2), march(4)]]
     assert plan_compaction(states_of(PUBLISHED, PUBLISHED), CONFIG) == []
+    later = states | {march(n): DayState(march(n), **PUBLISHED | dict(sets=(n,))) for n in (32, 33)}
+    assert len(plan_compaction(later, CONFIG)) == 2
+    assert plan_compaction(later, CONFIG, running_month=False) == plan_compaction(states, CONFIG)
     assert (plan_forgetting(states, {"b", "z"}), [*plan_mending(states)]) == (
         [march(2)],
         [march(3)],
