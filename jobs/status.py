@@ -15,6 +15,7 @@ from ctxunits.schemas.config import Config
 
 State = Literal["missing", "stopped", "immature", "stale", "published", "frozen"]
 
+_WAITING = "wait for their windows to close"
 _LONGEST_GAP = 31
 """Days with no rows are listed, unless so many follow each other that the next must be a stray."""
 
@@ -75,7 +76,9 @@ def _describe(
         return "frozen", f"kept as it is, though {change}" if change else "past lake.freeze_after"
     trained = (action or config.action_names[0] for action in config.training.actions)
     if waiting := sum(map(record.masked, trained)):
-        return "immature", f"{waiting:,} labels wait for their windows to close"
+        gaps = ", ".join(sorted({gap.action for gap in record.inputs.gaps}))
+        cause = f"are masked, and the logs of {gaps} have a gap" if gaps else _WAITING
+        return "immature", f"{waiting:,} labels {cause}"
     verdict = record.verdict
     if verdict.outcome == "overridden":
         return "published", f"overridden ({verdict.override}): {verdict.cause}"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from datetime import date, timedelta
 
-from ctxunits.pipelines.lake.records import DayRecord, Records
+from ctxunits.pipelines.lake.records import DayRecord, Inputs, Records
 from ctxunits.pipelines.planning.source_index import SourceIndex
 from ctxunits.pipelines.sources.files import day_of
 from ctxunits.schemas.tables import KEPT
@@ -53,7 +53,7 @@ def expired_logs(record: DayRecord, index: SourceIndex, records: Records) -> str
 def describe_loss(
     old: DayRecord, new: DayRecord, *, however_small: bool = False, logs_only: bool = False
 ) -> str:
-    """Says what a new version of a day has far less of than the old, or nothing if it may stand.
+    """Says how much of something a new version of a day keeps, if that is too little to stand.
 
     If some of the old version's files are gone, any loss at all is too much. Another config, or
     an earlier as-of time, may rightly give fewer units, so then only the logs are compared.
@@ -70,14 +70,29 @@ def describe_loss(
         new.inputs.settings,
     )
     if (is_alike or not old.inputs.meaning) and new.as_of >= old.as_of and not logs_only:
-        now = _sizes(new)
-        pairs = {what: (count, now.get(what, 0)) for what, count in _sizes(old).items()} | pairs
+        sizes, now = _sizes(old), _sizes(new)
+        if not is_strict and _only_grew(old.inputs, new.inputs):
+            # Further rows can take an action, or an event, to the showing that it really answered.
+            sizes = {what: sizes[what] for what in ("requests", "shown items")}
+        pairs = {what: (count, now.get(what, 0)) for what, count in sizes.items()} | pairs
     elif old.logged is None and is_strict:
         pairs = {"units": (_sizes(old)["units"], _sizes(new)["units"])}
     for what, (then, left) in pairs.items():
         if then - left > (0 if is_strict or not left else max(_SHARE * then, _FEW)):
-            return f"it would keep {left:,.0f} of its {then:,.0f} {what}"
+            return f"{left:,.0f} of its {then:,.0f} {what}"
     return ""
+
+
+def _only_grew(then: Inputs, now: Inputs) -> bool:
+    """Whether each file that has changed is known to be larger than it was."""
+    changed = (
+        key
+        for key, version in then.files.items()
+        if (version.split(" ")[0], then.identities.get(key))
+        != (now.files.get(key, "").split(" ")[0], now.identities.get(key))
+    )
+    sizes = ((then.identities.get(key, ""), now.identities.get(key, "")) for key in changed)
+    return all(old.isdigit() and new.isdigit() and int(old) < int(new) for old, new in sizes)
 
 
 def _logged(record: DayRecord) -> dict[str, int]:

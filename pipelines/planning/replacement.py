@@ -29,7 +29,7 @@ def decide(
     if old is None:
         # A published day may have lost its record. Its shards still say how large it was.
         if new.targets < state.published_requests:
-            loss = f"it would keep {new.targets:,} of its {state.published_requests:,} requests"
+            loss = f"{new.targets:,} of its {state.published_requests:,} requests"
             new = _with_loss(new, loss, "warn" if is_allowed else "block")
         return Decision("commit" if new.verdict.feeds_history else "stop", new, is_allowed)
     # Whoever overrides a stopped day by name has been told by the gate how small it is.
@@ -42,7 +42,7 @@ def decide(
     has_moved = "timezone" in state.old_meaning  # Its rows now belong to other days.
     loss = "" if has_moved else describe_loss(old, new, logs_only=state.awaits_erasure)
     if old.targets and not new.targets and not has_moved:
-        loss = loss or "it would keep no example"
+        loss = loss or "no example"
     if loss:
         new = _with_loss(new, loss, "warn" if is_allowed or is_overridden else "block")
     elif not has_moved and (loss := describe_loss(old, new, however_small=True)):
@@ -63,7 +63,8 @@ def decide(
 def _with_loss(record: DayRecord, loss: str, severity: Severity) -> DayRecord:
     verdict = record.verdict
     advice = f"--day {record.day} --allow-loss accepts that" if severity == "block" else ""
-    finding = Finding(LOSS, severity, loss, advice)
+    keeps = "it would keep" if severity == "block" else "it was built again, and keeps"
+    finding = Finding(LOSS, severity, f"{keeps} {loss}", advice)
     findings = sorted([*verdict.findings, finding], key=lambda one: one.severity != "block")
     return record.model_copy(
         update={"judged": replace(verdict, findings=tuple(findings)).to_json()}

@@ -71,6 +71,18 @@ def test_a_file_that_is_cut_short_stops_its_day_until_the_loss_is_allowed(shop, 
     assert shop.examples() == shop.afresh()
 
 
+def test_labels_that_move_to_a_showing_that_came_late_are_no_loss(shop):
+    shop.settings["actions"]["click"]["window"] = "2d"
+    del shop.settings["sources"]["clicks"]["columns"]["request_id"]
+    shop.trade(1, 2)
+    (shop.folder / "shown" / "2026-03-02.csv").unlink()
+    shop.write("clicks", 1, [{"uid": "ann", "sku": "jam", "ts": at(1, 11)}])
+    shop.build([march(1)])
+    shop.trade(2).write("clicks", 2, [{"req": "", "uid": "ed", "sku": "x", "ts": at(2)}], True)
+    assert "keeps 1 of its 5 click labels" in shop.build().warnings[march(1)][0]
+    assert shop.examples() == shop.afresh()
+
+
 def test_allowing_a_loss_gives_up_no_frozen_day_that_is_not_named(shop):
     shop.trade(1, 2, 3, 4).build()
     expire(shop, 1, 2)
