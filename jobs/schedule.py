@@ -97,11 +97,12 @@ def publish(config: Config, run: DayRun, packed: Outcome) -> list[str]:
 def retrain(config: Config) -> dict[str, Any] | None:
     """The comparison of the old and the new model, or None if no day has matured since."""
     from ctxunits.jobs import train
-    from ctxunits.pipelines.shards.snapshot import Snapshot
+    from ctxunits.model.training.splits import ImmatureError
 
-    if not Snapshot.open(config.output).mature_days(config.training.actions):
+    try:
+        return train.retrain(config, Path(config.file).parent / config.airflow.runs)
+    except ImmatureError:
         return None
-    return train.retrain(config, Path(config.file).parent / config.airflow.runs)
 
 
 def compact(config: Config) -> None:

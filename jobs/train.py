@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from ctxunits.model.networks.catalog import network_config
 from ctxunits.model.training import Training, evaluate, trainer
 from ctxunits.model.training.checkpoints import Checkpoint, write_json
+from ctxunits.model.training.lineage import continued
 from ctxunits.model.training.reports import HEADINGS
-from ctxunits.model.training.splits import DayRange, SplitRule, after, split_lake
+from ctxunits.model.training.splits import DayRange, SplitRule, split_lake
 from ctxunits.schemas.errors import ConfigError
 
 if TYPE_CHECKING:  # Training on a lake's path needs no pydantic.
@@ -74,11 +75,10 @@ def retrain(
     day = split.test.days[-1]
     finished = sorted(file.parent for file in Path(runs).glob("[0-9]*/comparison.json"))
     earlier = finished[-1] if finished else None
-    if earlier and not (
-        earlier.name < day
-        and after(config.output, split.train, Checkpoint.best(earlier).run.split.train)
-    ):
-        return None
+    if earlier:
+        run = Checkpoint.best(earlier).run
+        if earlier.name >= day or not continued(config.output, split, run.split.train, run.lineage):
+            return None
 
     out = Path(runs, day)
     metrics = train(config, out, days=(None, day), start_from=earlier, **changes)

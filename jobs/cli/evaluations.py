@@ -34,7 +34,11 @@ def print_evaluation(report: Report) -> None:
 
 def _by_action(report: Report, prefix: str) -> dict[str, Report]:
     actions = report["by_action"]
-    return {prefix + name: part for name, part in actions.items() if len(actions) > 1}
+    return {
+        prefix + name + " (overlaps training)" * part.get("overlaps_training", False): part
+        for name, part in actions.items()
+        if len(actions) > 1
+    }
 
 
 def _print_reports(reports: dict[str, Report]) -> None:

@@ -36,6 +36,7 @@ class Order:
     max_tokens: int
     max_units: int
     times: tuple[int | None, int | None]
+    gaps: tuple[tuple[int, int], ...]
     domains: tuple[str, ...] | None
     shuffle: bool
     by_day: bool
@@ -147,6 +148,8 @@ class EpochPlan:
             wanted &= index.time >= start
         if stop is not None:
             wanted &= index.time < stop
+        for start, stop in order.gaps:
+            wanted &= (index.time < start) | (stop <= index.time)
         if order.domains is not None:
             wanted &= np.isin(index.domain, [hash_id(domain) for domain in order.domains])
         tokens = index.tokens(self._snapshot.schema.extra_tokens, order.max_units)

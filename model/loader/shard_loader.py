@@ -37,6 +37,7 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         days: One day, a tuple of the first and the last, or a list. By default, all.
         times: Keeps the examples from the first time up to the second, which is left out. Each
             is a datetime with a zone, milliseconds in UTC, or None.
+        gaps: Leaves out the examples in each `(start, stop)`, in milliseconds.
         domains: Keeps the examples whose target is in one of these. Histories keep all domains.
         max_tokens: The most tokens in a batch. A larger example gets a batch of its own.
         max_units: A shorter history than was stored.
@@ -58,6 +59,7 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         *,
         days: Days | None = None,
         times: tuple[Time, Time] = (None, None),
+        gaps: Iterable[tuple[int, int]] = (),
         domains: Iterable[str] | None = None,
         max_tokens: int = 262_144,
         max_units: int | None = None,
@@ -84,6 +86,7 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
             max_tokens=_within("max_tokens", max_tokens, 1, 2**30),
             max_units=_within("max_units", _or(max_units, stored_units), 0, stored_units),
             times=(_milliseconds(times[0]), _milliseconds(times[1])),
+            gaps=tuple(gaps),
             domains=None if domains is None else self._known_domains(domains),
             shuffle=shuffle,
             by_day=by_day,
@@ -226,6 +229,8 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
 
     def _described_order(self) -> dict[str, Any]:
         described: dict[str, Any] = json.loads(json.dumps(asdict(self._order)))
+        if not self._order.gaps:  # Stored states of format 1 have no such key.
+            del described["gaps"]
         return described | {"extra_tokens": self.schema.extra_tokens}
 
     def _ranks(self) -> tuple[int, int]:

@@ -31,6 +31,7 @@ from ctxunits.model.checksums import (
     with_checksum,
 )
 from ctxunits.model.training.id_tables import PlacedTable
+from ctxunits.model.training.lineage import Learned, Lineage
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.splits import Split
@@ -81,6 +82,16 @@ class Run:
     """The `days`, `splits` and `start_from` that the split was made from."""
     progress: Progress = field(default_factory=Progress)
     pipeline_checksum: str | None = None
+    learned: Lineage = field(default_factory=dict)
+    """With several actions, what each has learned from by the end of this run."""
+
+    @property
+    def lineage(self) -> Lineage:
+        """`learned`, or for a checkpoint that lacks it, all up to each action's training's end."""
+        actions = self.network_config.get("heads", {}).get("actions", ())
+        if self.learned or len(actions) < 2:
+            return self.learned
+        return {name: Learned.up_to(self.split.train.of(name)) for name in actions}
 
 
 @dataclass(frozen=True)
@@ -109,6 +120,7 @@ class Checkpoint:
                 stored["asked"],
                 Progress(**stored["progress"]),
                 stored.get("pipeline_checksum"),
+                {name: Learned.from_json(own) for name, own in stored.get("learned", {}).items()},
             )
             if version > 1:
                 return cls(path, run, stored["checksums"])

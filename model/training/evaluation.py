@@ -20,6 +20,7 @@ from ctxunits.model.training.acceleration import Uploader
 from ctxunits.model.training.checkpoints import Checkpoint, Run
 from ctxunits.model.training.id_tables import PlacedTable, deferred_tables, place_network
 from ctxunits.model.training.importance import SAMPLE_TOKENS, rank_features
+from ctxunits.model.training.lineage import Lineage, overlaps
 from ctxunits.model.training.metrics import Rows
 from ctxunits.model.training.paired import Users, is_no_worse, paired_differences
 from ctxunits.model.training.ranks import Ranks, join_ranks
@@ -65,6 +66,7 @@ def evaluate(
     """Measures a run's best checkpoint on a range of days, or else on its test part.
 
     `overlaps_training` in the result says whether any example is as old as those it trained on.
+    With several actions, each has its own under `by_action`, which leaves out skipped examples.
 
     Args:
         against: Another run. The result's `against` then has each metric's difference from it.
@@ -106,10 +108,14 @@ class _Evaluation:
         return scored_rows(self.network, batches, self.ranks, upload)
 
     def report(self, scored: Iterable[list[Rows]]) -> dict[str, Any]:
-        return report(self.network.tasks, scored, _domains(self.lake, self.part), self.ranks) | {
-            "checkpoint": str(self.checkpoint.path),
-            "overlaps_training": not self.part.follows(self.checkpoint.run.split.train),
-        }
+        run, tasks, lake, part = self.checkpoint.run, self.network.tasks, self.lake, self.part
+        overlapping = _overlapping(lake, part, run.lineage)
+        result = report(tasks, scored, _domains(lake, part), self.ranks, overlapping)
+        result["checkpoint"] = str(self.checkpoint.path)
+        if not overlapping:
+            own = part.of(tasks[0].name)
+            result["overlaps_training"] = not own.follows(run.split.train)
+        return result
 
     def importance(self, names: ColumnNames) -> list[dict[str, Any]]:
         run, ranks = self.checkpoint.run, self.ranks
@@ -144,7 +150,14 @@ def _compare(ours: _Evaluation, theirs: _Evaluation) -> dict[str, Any]:
                 by_action[target[0]] = paired_differences(*pair)
     by_action = ours.ranks.share(by_action)
     against = by_action[ours.targets[0][0]] | {"by_action": by_action, "other": other}
-    return result | {"against": against | {"no_worse": is_no_worse(against)}}
+    fair = {
+        name: differences
+        for name, differences in by_action.items()
+        if len(ours.targets) == 1
+        or not any(side["by_action"][name].get("overlaps_training") for side in (result, other))
+    }
+    no_worse = bool(fair) and is_no_worse(next(iter(fair.values())) | {"by_action": fair})
+    return result | {"against": against | {"no_worse": no_worse}}
 
 
 @contextmanager
@@ -173,7 +186,13 @@ def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[PlacedTable]]:
 def measure(network: Ranker, run: Run, lake: str, part: Part, ranks: Ranks) -> dict[str, Any]:
     batches, upload = _batches(run, lake, part, ranks)
     scored = scored_rows(network, batches, ranks, upload)
-    return report(network.tasks, scored, _domains(lake, part), ranks)
+    overlapping = _overlapping(lake, part, run.learned)
+    return report(network.tasks, scored, _domains(lake, part), ranks, overlapping)
+
+
+def _overlapping(lake: str, part: Part, lineage: Lineage) -> dict[str, bool]:
+    """Whether each of several actions would be measured on an example that was trained on."""
+    return {name: overlaps(lake, part.of(name), lineage) for name in lineage}
 
 
 def _domains(lake: str, part: Part) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Scores examples and reports each action's metrics: overall, by domain and by history."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -59,11 +59,17 @@ def scored_rows(
 
 
 def report(
-    tasks: Sequence[Task], scored: Iterable[Sequence[Rows]], domains: Sequence[str], ranks: Ranks
+    tasks: Sequence[Task],
+    scored: Iterable[Sequence[Rows]],
+    domains: Sequence[str],
+    ranks: Ranks,
+    overlapping: Mapping[str, bool],
 ) -> dict[str, Any]:
     """Measures what `scored_rows` gives. Every rank gets the same report.
 
     The first action's metrics stand at the top, and every action's under `by_action`.
+    `overlapping` says, of several actions, which are measured on examples that were trained on.
+    Those stay out of `weighted_logloss`, which chooses checkpoints, unless there is no other.
     """
     losses, weights, is_weighted = np.zeros(len(tasks)), np.zeros(len(tasks)), len(tasks) > 1
     with ExitStack() as stack:
@@ -75,12 +81,17 @@ def report(
                 weights[index] += rows["weight"].sum(dtype=np.float64)
                 is_weighted |= bool((rows["weight"] != 1).any())
         by_action = {name: _measure(rows, domains) for name, rows in kept.items() if len(rows)}
+    for name in overlapping.keys() & by_action.keys():
+        by_action[name]["overlaps_training"] = overlapping[name]
+    fair = [name for name in by_action if not overlapping.get(name)] or list(by_action)
     result = None
     if tasks[0].name in by_action:
         result = by_action[tasks[0].name] | {"by_action": by_action}
+        if overlapping:
+            result["overlaps_training"] = any(overlapping[name] for name in by_action)
         if is_weighted:
             means = losses / np.where(weights > 0, weights, 1)
-            result["weighted_logloss"] = float(means @ [task.weight for task in tasks])
+            result["weighted_logloss"] = float(means @ [t.weight * (t.name in fair) for t in tasks])
     if (result := ranks.share(result)) is None:
         raise InputError("there is nothing to measure: every label of these examples is masked")
     return result

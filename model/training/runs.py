@@ -7,8 +7,9 @@ from typing import Any
 
 from ctxunits.model.networks.catalog import network_config
 from ctxunits.model.training.checkpoints import Checkpoint, Run
+from ctxunits.model.training.lineage import continued, extended
 from ctxunits.model.training.ranks import Ranks
-from ctxunits.model.training.splits import DayRange, Split, SplitRule, after, split_lake
+from ctxunits.model.training.splits import DayRange, Split, SplitRule, split_lake
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import ConfigError, InputError
 from ctxunits.schemas.training import Training
@@ -49,7 +50,7 @@ def open_run(
     if (folder / "metrics.json").exists():
         split = split_lake(lake, rule, days, heads)
         same_held_out = (split.valid, split.test) == (run.split.valid, run.split.test)
-        if not (same_held_out and run.split.train.versions.items() <= split.train.versions.items()):
+        if not (same_held_out and run.split.train.versions.items() <= split.versions.items()):
             raise ConfigError(
                 f"{folder}: holds a finished run on other data; train into another folder"
             )
@@ -65,10 +66,12 @@ def _new_run(
     earlier: Checkpoint | None,
 ) -> Run:
     training = replace(training, max_tokens=training.max_tokens or MAX_TOKENS[ranks.device.type])
-    config = asdict(network_config(training.model, training.size, training.options))
+    config = network_config(training.model, training.size, training.options)
+    actions = list(config.heads.actions) if len(config.heads.actions) > 1 else []
     if earlier is None:
         schema = Snapshot.open(lake, split.train.days).schema
-        return Run(training, _as_json(config), schema, split, asked)
+        learned = extended({}, actions, split.train, list(split.versions))
+        return Run(training, _as_json(asdict(config)), schema, split, asked, learned=learned)
 
     if training.reset_embeddings:
         raise ConfigError(
@@ -77,14 +80,15 @@ def _new_run(
         )
     kept = {name: getattr(training, name) for name in KEPT_FROM_EARLIER_DAY}
     _require_same(kept, earlier, "train from scratch to change it")
-    part = after(lake, split.train, earlier.run.split.train)
-    if part is None:
+    new = continued(lake, split, earlier.run.split.train, earlier.run.lineage)
+    if new is None:
         raise InputError(
             f"{lake}: no new day to train on. {earlier.path} has seen {earlier.run.split.train}, "
             f"and {split.valid} and {split.test} are held out"
         )
-    split = replace(split, train=part)
-    return Run(training, earlier.run.network_config, earlier.run.schema, split, asked)
+    run = earlier.run
+    learned = extended(run.lineage, actions, new.train, list(split.versions))
+    return Run(training, run.network_config, run.schema, new, asked, learned=learned)
 
 
 def _require_same(settings: dict[str, Any], checkpoint: Checkpoint, advice: str) -> None:

@@ -121,6 +121,8 @@ class _Trainer:
             f"Training {training.model} {training.size} on {self.ranks.count} × "
             f"{self.ranks.device.type}: {split.train}; validating on {split.valid}"
         )
+        for action in split.untrained:
+            self.monitor.say(f"Leaving {action} untrained until more of its labels are mature")
         if progress.step:
             self.monitor.say(f"Resuming {self.folder} after step {progress.step}")
         if self.ranks.is_first and not self._is_done():
@@ -152,6 +154,8 @@ class _Trainer:
             "data": asdict(self.run.split),
             "started_from": self.run.asked["start_from"],
         }
+        if untrained := self.run.split.untrained:
+            metrics["untrained"] = untrained
         if self.ranks.is_first:
             write_json(self.folder / "metrics.json", metrics)
         self.ranks.wait()

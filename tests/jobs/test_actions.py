@@ -11,7 +11,7 @@ from ctxunits.jobs.train import train
 from ctxunits.model.networks.heads import HeadConfig
 from ctxunits.model.networks.tasks import RowWeights
 from ctxunits.model.training import Training, evaluate
-from ctxunits.model.training.splits import SplitRule, after, split_lake
+from ctxunits.model.training.splits import SplitRule, split_lake
 from tests.jobs.shop import USERS, Shop, at
 
 pytestmark = pytest.mark.slow
@@ -66,24 +66,11 @@ def days_by_action(lake, part):
 def test_each_action_is_split_by_its_own_maturity(shop):
     lake = shop.config.output
     split = split_lake(lake, SplitRule(), heads=HEADS)
-    assert days_by_action(lake, split.train) == [{1, 2, 3}, {1, 2}]
+    assert days_by_action(lake, split.train) == [{1, 2}, {1, 2}]
     assert days_by_action(lake, split.valid) == [{4}, {3}]
     assert days_by_action(lake, split.test) == [{5}, {4}]
     assert shop.config.training.actions == ("click", "order")
     assert Training(options={"heads": {"given": {"a": "b"}}}).actions == (None, "b")
-
-
-def test_a_later_run_takes_up_each_action_where_it_stopped(shop):
-    lake = shop.config.output
-    third, fourth, fifth = (
-        split_lake(lake, SplitRule(), (None, f"2026-03-0{last}"), HEADS).train for last in (3, 4, 5)
-    )
-    assert days_by_action(lake, after(lake, fifth, third)) == [{2, 3}, {2}]
-    clicks_only = after(lake, fifth, fourth)
-    assert days_by_action(lake, clicks_only) == [{3}, set()]
-    assert after(lake, fifth, clicks_only) is None
-    matured = split_lake(lake, SplitRule()).train
-    assert days_by_action(lake, after(lake, matured, clicks_only)) == [set(), {3}]
 
 
 def test_an_outcome_weighs_its_candidate_and_stays_out_of_the_input(shop):
