@@ -54,7 +54,7 @@ def continued(lake: str, split: Split, trained: Part, lineage: Lineage) -> Split
     """
     if not lineage:
         part = after(lake, split.train, trained)
-        return part and replace(split, train=part)
+        return replace(split, train=part) if part else None
     new = {
         name: {
             day: without(split.train.of(name).spans(day), without([ALWAYS], learned.unseen(day)))

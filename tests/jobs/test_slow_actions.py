@@ -37,10 +37,9 @@ def shop_in(folder):
 def trade(shop, *days, later_hours=()):
     shop.trade(*days)
     for day in days:
-        seen = {"uid": "ann", "sku": "tea", "pos": 1, "price": 3, "shelf": "top"}
-        later = [{"req": f"{hour}-{day}", **seen, "ts": at(day, hour)} for hour in later_hours]
-        if later:
-            shop.write("shown", day, later, append=True)
+        for hour in later_hours:
+            shown = {"req": f"{hour}-{day}", "uid": "ann", "sku": "tea", "ts": at(day, hour)}
+            shop.write("shown", day, [shown | {"pos": 1, "price": 3, "shelf": "top"}], append=True)
         ordered = {"sku": "jam", "ts": at(day, 10, 5)}
         shop.write("orders", day, [{"req": f"{u}{day}", "uid": u, **ordered} for u in USERS])
     shop.build(as_of=at(days[-1] + 1, 8))
