@@ -2,8 +2,8 @@
 
 A cross of two ids that both start near zero has almost no gradient, and is never learned. A rare
 id must start near zero all the same, since its random vector would be noise, or a means to
-memorise it. The item id and the clock stay small too: they are common in a small log, where
-large vectors for them would only hide the other fields.
+memorise it. Lists, the item id and the clock stay small too: their ids are common in a small log,
+where large vectors for them would only hide the other fields.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ctxunits.model.kernels.segments import lengths_of
 from ctxunits.model.networks.embeddings import (
     FieldEmbeddings,
     IdEmbedding,
@@ -20,15 +19,15 @@ from ctxunits.model.networks.embeddings import (
     column_of,
     table_rows,
 )
-from ctxunits.model.networks.layout import candidate_items, take_runs, target_units
-from ctxunits.schemas.batch import Batch, Lists
+from ctxunits.model.networks.layout import candidate_items, target_units
+from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.derived import CLOCK
 from ctxunits.schemas.features import ITEM_ID, MISSING_ID, Feature
 
 LEAST_COUNT = 10
 """An id is common if the sample's targets hold it this many times."""
 FEW_IDS = 16
-"""A feature that is spread over more ids than this starts smaller, by the root of their number.
+"""A feature that is spread over more ids than this starts smaller, in proportion to their number.
 
 With many, it all but names the item or the user. On RankLens, starting such features large cost
 0.003 of validation AUC after two epochs.
@@ -48,8 +47,9 @@ def common_rows(network: nn.Module, sample: Sequence[Batch[Tensor]]) -> dict[nn.
         if not isinstance(fields, FieldEmbeddings):
             continue
         for feature, encoder in zip(fields.features, fields.encoders.values(), strict=True):
-            if not isinstance(encoder, IdEmbedding) or feature in (ITEM_ID, *CLOCK):
+            if feature.kind != "categorical" or feature in (ITEM_ID, *CLOCK):
                 continue
+            assert isinstance(encoder, IdEmbedding)
             table = encoder.table
             table = table.holder if isinstance(table, SharedTable) else table
             common = _common_in(torch.cat([_ids_in_targets(b, feature) for b in sample]), encoder)
@@ -62,7 +62,7 @@ def common_rows(network: nn.Module, sample: Sequence[Batch[Tensor]]) -> dict[nn.
 def _common_in(ids: Tensor, encoder: IdEmbedding) -> CommonRows:
     ids, counts = ids[ids != MISSING_ID].unique(return_counts=True)
     chance_of_a_pair = (counts / counts.sum()).square().sum()
-    scale = encoder.common_scale * (FEW_IDS * chance_of_a_pair).clamp(max=1).sqrt()
+    scale = encoder.common_scale * (FEW_IDS * chance_of_a_pair).clamp(max=1)
     rows = table_rows(ids[counts >= LEAST_COUNT], encoder.rows, encoder.salt)
     return CommonRows(rows, scale.expand(len(rows)))
 
@@ -71,7 +71,5 @@ def _ids_in_targets(batch: Batch[Tensor], feature: Feature) -> Tensor:
     """A feature's ids in the targets alone, since histories repeat one user's ids many times."""
     of_items = feature.scope == "item"
     rows = candidate_items(batch) if of_items else target_units(batch.example_offsets)
-    column: Tensor | Lists[Tensor] = column_of(batch, feature)
-    if isinstance(column, Lists):
-        return column.values[take_runs(column.offsets[rows], lengths_of(column.offsets)[rows]).rows]
+    column: Tensor = column_of(batch, feature)
     return column[rows]
