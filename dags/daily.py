@@ -51,6 +51,7 @@ def daily_dag(pipeline: Pipeline) -> DAG:
         with no_vain_retries():
             run = schedule.plan_run(config, day, pipeline.start, override)
             outcome = schedule.build_until(config, run, "units")
+        schedule.require_files(run, outcome)
         for other, cause in outcome["stopped"].items():
             # A day that is being caught up on is listed by every run, and is news only when built.
             if other != run["day"] and (other in outcome["built"] or other not in run["days"]):

@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 from ctxunits.jobs.submit import submit
 from ctxunits.schemas.config import Config as Config  # DAGs import only jobs
 from ctxunits.schemas.config.base import DAY, SECOND
-from ctxunits.schemas.errors import ConfigError, CtxunitsError, QualityError
+from ctxunits.schemas.errors import ConfigError, CtxunitsError, InputError, QualityError
 
 Result = TypeVar("Result")
 
@@ -34,6 +34,7 @@ class DayRun(TypedDict):
 class Outcome(TypedDict):
     built: list[str]
     stopped: dict[str, str]
+    unusable: list[str]
     staged: list[dict[str, Any]]
 
 
@@ -74,6 +75,12 @@ def plan_run(config: Config, day: date, first: date, override: str | None) -> Da
 def build_until(config: Config, run: DayRun, step: Literal["units", "pack"]) -> Outcome:
     """Builds up to `step`, along with recent days that late logs or labels have made stale."""
     return _on_engine(_build, config, run, step)
+
+
+def require_files(run: DayRun, outcome: Outcome) -> None:
+    """A file of the run's day may still be on its way, so this failure is worth another try."""
+    if run["day"] in outcome["unusable"]:
+        raise InputError(outcome["stopped"][run["day"]])
 
 
 def require_passed(run: DayRun, packed: Outcome) -> None:
@@ -150,7 +157,8 @@ def _build(config: Config, run: DayRun, step: Literal["units", "pack"]) -> Outco
     except StoppedDays as error:
         result = error.result
     stopped = {str(day): cause for day, cause in result.stopped.items()}
-    return Outcome(built=[str(day) for day in result.built], stopped=stopped, staged=result.staged)
+    built, unusable = ([str(day) for day in days] for days in (result.built, result.unusable))
+    return Outcome(built=built, stopped=stopped, unusable=unusable, staged=result.staged)
 
 
 def _compact(config: Config) -> None:

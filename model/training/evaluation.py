@@ -156,8 +156,10 @@ def _compare(ours: _Evaluation, theirs: _Evaluation) -> dict[str, Any]:
         if len(ours.targets) == 1
         or not any(side["by_action"][name].get("overlaps_training") for side in (result, other))
     }
+    dropped = [name for name, given in theirs.targets if (name, given) not in ours.targets]
     no_worse = bool(fair) and is_no_worse(next(iter(fair.values())) | {"by_action": fair})
-    return result | {"against": against | {"no_worse": no_worse}}
+    verdict = {"dropped": dropped, "no_worse": no_worse and not dropped}
+    return result | {"against": against | verdict}
 
 
 @contextmanager

@@ -24,15 +24,12 @@ def rates(day: Comparison) -> Iterator[Reading]:
         yield from _overall_rate(day, action)
     if day.main_logs or day.is_in_row:
         yield from _presence(day)
+        yield from _silent_hours(day)
     for action in list(day.config.actions)[1:]:
         days = (day.today, *day.baseline.metrics.values())
         if not any(metrics.total("positives", action) for metrics in days):
-            yield (
-                "unseen_action",
-                action,
-                day.today.total("shown") - day.today.total("masked", action),
-            )
-        yield from _silent_hours(day)
+            labels = day.today.total("shown") - day.today.total("masked", action)
+            yield "unseen_action", action, labels
 
 
 def _settled_hours(day: Comparison, metrics: DayMetrics) -> list[str]:

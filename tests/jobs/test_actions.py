@@ -8,9 +8,10 @@ from ctxunits.jobs.serving.batches import score_shards
 from ctxunits.jobs.serving.export import export
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.jobs.train import train
+from ctxunits.model import training
 from ctxunits.model.networks.heads import HeadConfig
 from ctxunits.model.networks.tasks import RowWeights
-from ctxunits.model.training import Training, evaluate
+from ctxunits.model.training import Training, evaluate, evaluation
 from ctxunits.model.training.splits import SplitRule, split_lake
 from tests.jobs.shop import USERS, Shop, at
 
@@ -91,6 +92,15 @@ def test_every_action_is_learned_and_measured_by_name(shop, metrics):
     again = evaluate(shop.config.output, shop.folder / "run", against=shop.folder / "run")
     assert (again["by_action"], again["overlaps_training"]) == (test["by_action"], False)
     assert again["against"]["by_action"]["order"]["logloss"]["difference"] == 0
+
+
+def test_a_model_that_drops_an_action_is_not_called_no_worse(shop, metrics, monkeypatch):
+    options = TRAINING["options"] | {"heads": {"actions": ["click"]}}
+    clicks_only = Training(**TRAINING | {"epochs": 1, "options": options})
+    training.train(shop.config.output, shop.folder / "clicks only", clicks_only)
+    monkeypatch.setattr(evaluation, "is_no_worse", lambda differences: True)
+    report = evaluate(shop.config.output, shop.folder / "clicks only", against=shop.folder / "run")
+    assert (report["against"]["dropped"], report["against"]["no_worse"]) == (["order"], False)
 
 
 def test_scores_from_shards_carry_each_action_and_its_label(shop, metrics, tmp_path):
