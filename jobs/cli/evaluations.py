@@ -8,6 +8,9 @@ Report = dict[str, Any]
 LISTED_COLUMNS = 5
 """Of a family of derived numbers, the table lists this many. `--json` has them all."""
 
+LOG_WIDTH = 200
+"""A file or a pipe has no edge, so each row stays on one line there."""
+
 
 def print_parts(metrics: dict[str, Any]) -> None:
     """Prints a finished run's metrics on its held-out parts."""
@@ -64,6 +67,8 @@ def _print_differences(report: Report) -> None:
             rows.append([f"{action} {heading}", *values, change, f"{low} to {high}"])
     print(f"\nAgainst {against['other']['checkpoint']}, resampling {against['users']:,} users:")
     _print_table(["", "this run", "the other", "difference", "95% interval"], rows)
+    if against["dropped"]:
+        print(f"This run does not predict {', '.join(against['dropped'])} as the other does.")
     print("This run is no worse." if against["no_worse"] else "This run may be worse.")
 
 
@@ -90,4 +95,7 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None
     table = Table(Column(headings[0], overflow="fold"), *numbers, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, emoji=False).print(table)
+    console = Console(markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = LOG_WIDTH
+    console.print(table)
