@@ -28,6 +28,7 @@ def overprice(shop, day):
     shop.write("shown", day, [row | {"shelf": "top"}], append=True)
 
 
+@pytest.mark.slow
 def test_with_nothing_changed_nothing_is_written(shop):
     shop.trade(1, 2).build()
     before = shop.lake_files()
@@ -49,6 +50,7 @@ def test_a_log_that_is_saved_again_is_read_but_not_published_again(shop):
     assert (list(result.built), result.published) == ([march(2)], [])
 
 
+@pytest.mark.slow
 def test_late_days_then_all_days(shop):
     shop.trade(1, 2, 3, 4, 5, 6)
     assert shop.build(days(5, 6)).published == days(5, 6)
@@ -58,6 +60,7 @@ def test_late_days_then_all_days(shop):
     assert shop.examples() == shop.afresh()
 
 
+@pytest.mark.slow
 def test_a_late_click_rebuilds_its_day_and_the_histories_after_it(shop):
     shop.trade(1, 2, 3, 4, 5).build()
     shop.click_jam(4)
@@ -81,6 +84,7 @@ def test_naming_a_day_leaves_later_days_unless_asked_to_refresh(shop):
     assert shop.build([march(2)], refresh=True).published == [march(3)]
 
 
+@pytest.mark.slow
 def test_building_each_day_in_turn_matures_the_days_before(shop):
     shop.settings["actions"]["click"]["window"] = "1d"
     for day in (1, 2, 3):
@@ -106,6 +110,7 @@ def crowd(shop, day):
     shop.write("shown", day, [{"req": f"more{n}"} | row for n in range(20)], append=True)
 
 
+@pytest.mark.slow
 def test_a_day_is_judged_again_when_late_logs_change_what_is_usual(shop):
     shop.settings["quality"] = {"min_requests": 4}
     shop.trade(1, 5).build()
@@ -120,6 +125,7 @@ def test_a_day_is_judged_again_when_late_logs_change_what_is_usual(shop):
     assert states(shop) == ["published", *3 * ["missing"], "published"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freeze_after", ["30d", "1d"])
 def test_a_day_built_only_for_comparison_is_judged_in_full_before_it_is_used(shop, freeze_after):
     shop.settings |= {
@@ -135,6 +141,7 @@ def test_a_day_built_only_for_comparison_is_judged_in_full_before_it_is_used(sho
     assert march(2) not in {*shop.sets(), *shop.units()["day"]}
 
 
+@pytest.mark.slow
 def test_a_click_that_is_filed_under_a_much_later_day_still_counts(shop):
     shop.trade(1, 2, 3, 4, 5).build()
     shop.write("clicks", 5, [{"req": "bo1", "uid": "bo", "sku": "jam", "ts": at(1, 10, 3)}], True)
@@ -143,6 +150,7 @@ def test_a_click_that_is_filed_under_a_much_later_day_still_counts(shop):
     assert all(item["labels"] == ["click"] for item in example["target"])
 
 
+@pytest.mark.slow
 def test_nightly_builds_mature_a_window_longer_than_freezing(shop):
     shop.settings |= {"actions": {"click": {"window": "4d"}}, "lake": {"freeze_after": "1d"}}
     for day in range(1, 7):
@@ -150,6 +158,7 @@ def test_nightly_builds_mature_a_window_longer_than_freezing(shop):
     assert not any(item["masked"] for one in shop.examples(march(1)) for item in one["target"])
 
 
+@pytest.mark.slow
 def test_a_missing_file_masks_its_labels_until_it_comes(shop):
     shop.trade(1, 2, 3, 4, 5)
     (shop.folder / f"clicks/{march(3)}.csv").unlink()
@@ -194,6 +203,7 @@ def test_labels_mature_as_the_log_moves_on(shop):
     assert not any(item["masked"] for e in shop.examples(march(1)) for item in e["target"])
 
 
+@pytest.mark.slow
 def test_fresh_days_of_a_long_window_are_not_all_positive(shop):
     """Half of the items are ordered: a quarter at once, and a quarter after three days."""
     shop.settings["actions"]["click"]["window"] = "7d"
@@ -222,6 +232,7 @@ def test_a_further_hour_remakes_only_the_days_that_it_can_touch(shop):
     assert shop.examples() == shop.afresh(as_of=at(3, 11))
 
 
+@pytest.mark.slow
 def test_a_frozen_day_outlives_its_logs_and_changes_only_on_request(shop):
     shop.settings["lake"] = {"freeze_after": "2d"}
     shop.trade(1, 2, 3, 4, 5).build()
@@ -271,6 +282,7 @@ def test_a_day_whose_log_vanishes_keeps_its_units_and_examples(shop):
     assert (shop.build().unchanged, states(shop)[0]) == (days(1, 2), "frozen")
 
 
+@pytest.mark.slow
 def test_a_stopped_day_feeds_no_history_until_it_is_overridden(shop):
     shop.settings["quality"] = {"expectations": [PRICE_LIMIT]}
     overprice(shop.trade(1, 2, 3), 2)
@@ -288,6 +300,7 @@ def test_a_stopped_day_feeds_no_history_until_it_is_overridden(shop):
     assert status(shop.config)[1].why.startswith("overridden (gold is dear)")
 
 
+@pytest.mark.slow
 def test_a_stopped_day_leaves_the_earlier_version_served(shop):
     shop.settings["quality"] = {"expectations": [PRICE_LIMIT]}
     shop.trade(1, 2).build()

@@ -23,6 +23,7 @@ def test_an_added_feature_is_missing_from_older_shards(shop):
     assert has_shelf == {"2026-03-01": False, "2026-03-02": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "key"),
     [

@@ -50,16 +50,19 @@ def backfilled(config, tmp_path_factory):
     return examples
 
 
+@pytest.mark.slow
 def test_a_day_built_alone_has_the_backfills_features(config, backfilled, tmp_path):
     alone = inputs(config, tmp_path, {"days": [LAST_DAY], "buckets": 3})
     np.testing.assert_equal(alone, backfilled)
 
 
+@pytest.mark.slow
 def test_days_built_in_any_order_have_the_backfills_features(config, backfilled, tmp_path):
     builds = ({"days": [LAST_DAY.replace(day=day)]} for day in (12, 3, 14))
     np.testing.assert_equal(inputs(config, tmp_path, *builds), backfilled)
 
 
+@pytest.mark.slow
 def test_deleting_the_future_changes_no_feature(config, backfilled, tmp_path):
     early = inputs(config, tmp_path, {"as_of": datetime(2026, 3, 14, 16, 20, tzinfo=UTC)})
     assert 0 < len(early) < len(backfilled)

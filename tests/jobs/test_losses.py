@@ -35,6 +35,7 @@ def records(shop):
     return {path: path.read_bytes() for path in shop.folder.glob("lake/records/*")}
 
 
+@pytest.mark.slow
 def test_logs_that_are_kept_for_three_days_fail_no_night_and_lose_nothing(shop):
     for day in range(1, 8):
         shop.trade(day).write(
@@ -46,6 +47,7 @@ def test_logs_that_are_kept_for_three_days_fail_no_night_and_lose_nothing(shop):
     assert states(shop) == 4 * ["frozen"] + 3 * ["published"]
 
 
+@pytest.mark.slow
 def test_one_log_that_loses_its_oldest_rows_keeps_their_days(shop):
     shop.settings["sources"]["shown"]["path"] = "shown.csv"
     rows = [ROW | {"req": f"r{n}", "ts": at(1, n).isoformat()} for n in range(24 * 5)]
@@ -56,6 +58,7 @@ def test_one_log_that_loses_its_oldest_rows_keeps_their_days(shop):
     assert (shop.build().published, shop.examples()) == ([], examples)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "loss"), [("shown", "1 of its 4 requests"), ("clicks", "2 of its 4 click")]
 )
@@ -99,6 +102,7 @@ def test_a_source_that_is_renamed_unfreezes_no_day_whose_logs_are_gone(shop):
     assert (list(shop.build().built), shop.examples()) == (days(2, 4), examples)
 
 
+@pytest.mark.slow
 def test_an_action_that_has_died_stays_masked_once_its_last_rows_expire(shop):
     shop.settings["actions"]["order"] = {}
     clicks = shop.settings["sources"]["clicks"]
@@ -114,6 +118,7 @@ def test_an_action_that_has_died_stays_masked_once_its_last_rows_expire(shop):
     assert (len(late), all("order" in one["target"][0]["masked"] for one in late)) == (300, True)
 
 
+@pytest.mark.slow
 def test_logs_that_were_moved_or_merged_are_not_gone(shop):
     shop.trade(1, 2, 3, 4).build()
     shutil.move(shop.folder / "shown", shop.folder / "moved")
@@ -123,6 +128,7 @@ def test_logs_that_were_moved_or_merged_are_not_gone(shop):
     assert shop.examples() == shop.afresh()
 
 
+@pytest.mark.slow
 def test_a_withdrawn_day_is_told_of_and_keeps_its_shards_for_the_retention_time(shop):
     for day in (1, 2, 3, 4):
         shop.trade(day).build()
@@ -139,6 +145,7 @@ def test_a_withdrawn_day_is_told_of_and_keeps_its_shards_for_the_retention_time(
     assert shop.examples() == shop.afresh()
 
 
+@pytest.mark.slow
 def test_a_new_window_starts_on_a_date_and_earlier_days_keep_theirs(shop):
     shop.trade(1, 2, 3, 4, 5).build()
     expire(shop, 1, 2)
@@ -174,6 +181,7 @@ def test_a_change_that_needs_every_day_is_all_or_nothing(shop):
     assert (stopped.value.result.withdrawn, list(shop.sets())) == ([march(1)], [march(2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", ["no_such_column", "NULLIF(sku, sku)"])
 def test_a_build_that_fails_vouches_for_no_mapping(shop, wrong):
     shop.settings["lake"] = {"freeze_after": "1d"}
@@ -204,6 +212,7 @@ def test_a_file_of_one_far_row_freezes_nothing(shop):
     assert march(1) in shop.build().published
 
 
+@pytest.mark.slow
 def test_an_overridden_day_reaches_the_frozen_days_after_it(shop):
     shop.settings |= {"quality": {"expectations": [PRICE_LIMIT]}, "lake": {"freeze_after": "1d"}}
     overprice(shop.trade(*range(1, 7)), 2)

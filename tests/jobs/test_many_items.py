@@ -62,6 +62,7 @@ def lower_limits(monkeypatch):
     monkeypatch.setattr(item_counts, "_ROW_GROUP_ROWS", 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [0, 2**30])
 def test_no_task_holds_all_the_items(tmp_path, monkeypatch, held, memory):
     whole = LargeShop(tmp_path, "whole").trade(1, 2, 3)
@@ -91,6 +92,7 @@ def test_spark_exchanges_them_alike(tmp_path, monkeypatch, spark):
     assert shop.inputs() == whole.inputs()
 
 
+@pytest.mark.slow
 def test_a_night_reads_only_the_counts_of_its_window(tmp_path, held):
     shop = LargeShop(tmp_path)
     for day in range(1, 9):

@@ -80,6 +80,7 @@ def blocks(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [0, 2**30])
 def test_no_step_copies_a_vector_to_each_row(tmp_path, monkeypatch, blocks, memory):
     monkeypatch.setattr(units_table, "_VECTOR_BYTES", COPIED // 4)
@@ -105,6 +106,7 @@ def test_no_step_copies_a_vector_to_each_row(tmp_path, monkeypatch, blocks, memo
     assert shop.records()[march(2)].version == record.version
 
 
+@pytest.mark.slow
 def test_vectors_stay_shared_through_layers_and_their_folding(tmp_path, monkeypatch, blocks):
     monkeypatch.setattr(pack, "MOST_LAYERS", 2)
     monkeypatch.setattr(pack, "UNSETTLED_LAYERS", 1)

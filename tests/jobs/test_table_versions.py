@@ -52,6 +52,7 @@ def shop(tmp_path):
     return Stocked(tmp_path)
 
 
+@pytest.mark.slow
 def test_versions_outlive_exports_the_cache_and_clean(shop):
     shop.table["static"] = []
     shop.export(at(1), "tea,1,b", "jam,1,b")
@@ -92,6 +93,7 @@ def test_an_export_is_no_older_than_its_newest_row(shop):
     assert shop.of_tea() == [None, 1]
 
 
+@pytest.mark.slow
 def test_a_late_click_and_a_new_key_leave_a_published_days_values(shop):
     shop.dated(at(2), ("tea", 1, at(-9)), ("jam", 1, at(-9)))
     shop.trade(1).build()
@@ -322,6 +324,7 @@ def lose_first_copy(shop):
     return path.name
 
 
+@pytest.mark.slow
 def test_a_lost_copy_of_an_earlier_export_is_named_until_it_is_given_up(shop):
     shop.table["static"] = []
     shop.export(at(1), "tea,1,b")
@@ -348,6 +351,7 @@ def test_a_frozen_day_keeps_its_values_when_its_copy_is_lost(shop):
     assert (shop.of_tea(), name in verify(shop.config)[0]) == ([1, 2, 2], True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["stock.csv", "stock-{day}.csv"])
 def test_a_lost_copy_of_a_file_that_is_still_there_is_made_again(shop, path):
     shop.table |= {"path": path, "static": []}
@@ -368,6 +372,7 @@ def test_a_log_of_changes_outlives_its_files(shop):
     assert shop.of_tea() == [5, 5]
 
 
+@pytest.mark.slow
 def test_daily_dumps_keep_only_their_changes_also_when_one_is_mended(shop):
     shop.table["path"] = "stock-{day}.csv"
     for day, stock in enumerate([1, 1, 2, 1]):

@@ -85,6 +85,7 @@ def test_forget_takes_a_user_out_of_the_statistics_of_sets_that_never_held_them(
     assert own.exists()
 
 
+@pytest.mark.slow
 def test_a_reader_keeps_its_version_until_the_retention_after_it_was_replaced(daily):
     long_ago = time.time() - 90 * 86_400
     for path in daily.lake_files():
@@ -160,6 +161,7 @@ def test_forget_leaves_no_trace_and_no_rebuild_brings_the_user_back(tmp_path):
     assert forget(shop.config, ["nobody"]).days == []
 
 
+@pytest.mark.slow
 def test_forget_takes_one_id_or_a_file_and_says_which_it_did_not_find(tmp_path):
     shop = Shop(tmp_path).trade(1)
     row = {"req": "x", "uid": "a", "sku": "tea", "ts": at(1), "pos": 1, "price": 1, "shelf": "x"}

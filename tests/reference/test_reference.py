@@ -61,6 +61,7 @@ def test_the_seeds_of_a_range_build_deal_every_way_of_writing(tmp_path):
     assert any(tmp_path.glob("*/shown/uncommitted.*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_deleting_the_future_changes_no_history(seed):
     case = awkward_case(seed, visits=15)

@@ -10,6 +10,7 @@ from ctxunits.model.training.checkpoints import FORMAT_VERSION
 from tests.jobs.checkpoints.make import MODELS, scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_an_old_checkpoint_scores_as_it_did_and_starts_a_new_run(shop, version, model):

@@ -93,6 +93,7 @@ def test_a_rows_own_ids_do_not_take_the_weights_of_the_tables(scorer, small_requ
     assert encoded.batch.items.features["tags"].weights.tolist() == [1, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_threads_get_the_scores_of_one(shop):
     scorer = Scorer(shop.run, shop.morning_lake)
     requests = [shop.request(rows, scorer.lake.until) for rows in shop.afternoon()[:16]]

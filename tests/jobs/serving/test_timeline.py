@@ -28,6 +28,7 @@ def assert_same_history(first, second):
         assert_frame_equal(*(frame.drop("closed", "delay", strict=False) for frame in frames))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 3, 8, 15])
 def test_an_earlier_timeline_and_newer_rows_give_the_later_one(seed, tmp_path):
     case = awkward_case(seed, visits=40)
@@ -107,6 +108,7 @@ def kept_elsewhere(config, timeline):
     return Timeline(config, timeline.user_id, pq.read_table(pa.BufferReader(file.getvalue())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unmatched", [None, "clicked"])
 @pytest.mark.parametrize("keep", [lambda _, timeline: timeline, kept_elsewhere])
 def test_a_list_its_click_and_the_order_after_it_may_come_in_any_order(keep, unmatched):

@@ -147,6 +147,7 @@ def test_a_shorter_history_keeps_the_newest_units(lake, examples, max_units):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3, 100])
 def test_ranks_take_turns_at_one_sequence_of_batches(lake, ranks):
     loaders = [open_loader(lake, rank=rank, world_size=ranks) for rank in range(ranks)]
@@ -218,6 +219,7 @@ def epoch_ids(lake, epoch):
     return ids(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 def test_each_pass_is_a_new_epoch_unless_one_is_named(lake, workers, persistent):
     epochs = [epoch_ids(lake, epoch) for epoch in range(3)]
@@ -255,6 +257,7 @@ def test_persistent_workers_refuse_a_state_of_other_data(tmp_path):
         list(passes)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_versions_until_they_are_removed(tmp_path):
     old = publish(tmp_path, TIMELINES)
     expected, loader = ids(open_loader(tmp_path)), open_loader(tmp_path)

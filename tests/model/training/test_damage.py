@@ -74,6 +74,7 @@ def run(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES[1:])
 def test_a_run_goes_back_past_a_damaged_checkpoint(lake, finished, run, name, capsys):
     best, latest = checkpoint_folders(run)

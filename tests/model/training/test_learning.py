@@ -22,11 +22,13 @@ def assert_finds_signals(log, run, **settings):
     assert found == pytest.approx(best, abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", FAMILIES)
 def test_a_model_finds_what_links_an_item_to_its_request_or_history(log, tmp_path, model):
     assert_finds_signals(log, tmp_path, model=model, epochs=2)
 
 
+@pytest.mark.slow
 def test_unicon_compares_an_item_with_the_rest_of_its_list(tmp_path):
     log = planted.plant(tmp_path, OF_THE_LIST, requests=1200)
     assert_finds_signals(log, tmp_path / "run")

@@ -32,6 +32,7 @@ def stops(verdicts):
     return [place for place, verdict in enumerate(verdicts) if verdict.stopped]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES, ids=str)
 def test_a_fault_stays_stopped_and_one_override_accepts_it(change):
     days = run_of(*5 * [{}], *12 * [change])
@@ -47,6 +48,7 @@ def test_an_override_of_one_odd_day_excuses_no_later_one():
     assert (verdicts[5].outcome, stops(verdicts)) == ("passed", [6])
 
 
+@pytest.mark.slow
 def test_the_baseline_reaches_back_past_stopped_days_and_leaves_out_first_scraps():
     days = run_of({"requests": 40}, {}, {}, *9 * [{"rate": 0}], {})
     assert judge_in_turn(days)[-1].compared_with == (days[1].day, days[2].day)
@@ -67,6 +69,7 @@ def with_catalogue(ages):
     return days
 
 
+@pytest.mark.slow
 def test_a_daily_table_that_stops_warns_and_then_blocks_until_an_override():
     days = with_catalogue([1, 1, *range(1, 20)])
     verdicts = judge_in_turn(days)
@@ -75,6 +78,7 @@ def test_a_daily_table_that_stops_warns_and_then_blocks_until_an_override():
     assert stops(judge_in_turn(days, overridden=[10])) == []
 
 
+@pytest.mark.slow
 def test_a_weekly_table_passes_while_it_is_renewed():
     verdicts = judge_in_turn(with_catalogue([*2 * [*range(1, 8)], *range(1, 16)]))
     assert {verdict.outcome for verdict in verdicts[:23]} == {"passed"}

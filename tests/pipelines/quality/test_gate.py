@@ -36,6 +36,7 @@ def test_every_check_has_a_phrase():
     assert list(PHRASES) == list(Checks.model_fields)
 
 
+@pytest.mark.slow
 def test_a_usual_day_passes_and_keeps_the_standard_result(week):
     verdict = judge(make_day(), week)
     assert (verdict.outcome, verdict.cause) == ("passed", "")

@@ -87,6 +87,7 @@ def test_a_small_log_of_the_main_action_that_stalls_stops_the_day():
     assert failed(judge(day, week_before(rate=0.02)), "block") == {"lost_hours"}
 
 
+@pytest.mark.slow
 def test_a_log_that_returns_collapsed_after_a_long_gap_is_stopped():
     traits = [{}, *9 * [{"uncovered": HOURS}], {"orders": 2}]
     days = [shop_day(TODAY + timedelta(n), **of_day) for n, of_day in enumerate(traits)]

@@ -127,6 +127,7 @@ def test_deleting_the_future_changes_no_history(seed):
         assert again == examples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_changing_a_targets_labels_changes_no_input(seed):
     units, rng = make_units(seed, users=2), random.Random(seed)

@@ -285,6 +285,7 @@ def save(records, path, separator):
         path.write_text(text.getvalue(), encoding="utf-8", newline="")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["log.parquet", "log.jsonl.gz", "log.csv"])
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
@@ -316,6 +317,7 @@ def test_every_format_and_batch_size_gives_the_same_rows(name, records, spell, s
     assert len(result.rejected) == len(records) - len(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["log.parquet", "log.jsonl.gz"])
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.lists(st.lists(st.integers(0, 99), max_size=3), max_size=3), max_size=5))
