@@ -11,7 +11,8 @@ import polars as pl
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.names import page_path
 from ctxunits.pipelines.lake.records import DayRecord, Records
-from ctxunits.pipelines.quality.report.pages import JudgedDay, day_page, index_page
+from ctxunits.pipelines.quality.baseline import JudgedDay
+from ctxunits.pipelines.quality.report.pages import day_page, index_page
 from ctxunits.pipelines.shards.chains import stored_blocks
 from ctxunits.pipelines.shards.index import day_number
 from ctxunits.pipelines.shards.reader import read_index

@@ -7,7 +7,7 @@ from typing import Literal
 
 from ctxunits.jobs.steps.read_logs import Logs
 from ctxunits.jobs.steps.workspace import open_workspace
-from ctxunits.pipelines.lake.records import DayRecord
+from ctxunits.pipelines.lake.records import DayRecord, Records
 from ctxunits.pipelines.planning.planner import BuildRequest, Plan, plan_build
 from ctxunits.pipelines.planning.states import DayState
 from ctxunits.pipelines.stages.days import days_between, milliseconds
@@ -31,6 +31,10 @@ class DayStatus:
 
 def status(config: Config, as_of: datetime | None = None) -> list[DayStatus]:
     """Returns every day from the first to the last that has rows or units. Nothing is written."""
+    return status_and_records(config, as_of)[0]
+
+
+def status_and_records(config: Config, as_of: datetime | None) -> tuple[list[DayStatus], Records]:
     request = BuildRequest(milliseconds(as_of, config))
     with open_workspace(config, writing=False) as work:
         states = Logs.open(work, request.as_of).observe(work.contents, request, quickly=True)
@@ -38,7 +42,7 @@ def status(config: Config, as_of: datetime | None = None) -> list[DayStatus]:
     for earlier, later in pairwise(list(states)):
         between = days_between(earlier, later) if (later - earlier).days <= _LONGEST_GAP else ()
         states |= {day: DayState(day) for day in between[1:-1]}
-    return [
+    days = [
         DayStatus(
             day,
             *_describe(state, plan, records.get(day), config),
@@ -46,6 +50,7 @@ def status(config: Config, as_of: datetime | None = None) -> list[DayStatus]:
         )
         for day, state in sorted(states.items())
     ]
+    return days, work.contents.records
 
 
 def _describe(
@@ -75,10 +80,10 @@ def _describe(
         change = f"{keys} changed" if keys else state.expired or state.changed
         return "frozen", f"kept as it is, though {change}" if change else "past lake.freeze_after"
     trained = (action or config.action_names[0] for action in config.training.actions)
-    if waiting := sum(map(record.masked, trained)):
+    if masked := {action: count for action in trained if (count := record.masked(action))}:
         gaps = ", ".join(sorted({gap.action for gap in record.inputs.gaps}))
         cause = f"are masked, and the logs of {gaps} have a gap" if gaps else _WAITING
-        return "immature", f"{waiting:,} labels {cause}"
+        return "immature", f"{sum(masked.values()):,} labels of {', '.join(masked)} {cause}"
     verdict = record.verdict
     if verdict.outcome == "overridden":
         return "published", f"overridden ({verdict.override}): {verdict.cause}"

@@ -12,7 +12,7 @@ from ctxunits.pipelines.stages.days import describe_days
 from ctxunits.schemas.config.base import format_duration
 from ctxunits.schemas.tables import ACTION, FEATURE, KEPT, READ
 
-_ROWS_SHOWN = 3
+ROWS_SHOWN = 3
 _ITEMS_SHOWN = 8
 
 
@@ -33,7 +33,7 @@ def _sources(found: Findings) -> Iterator[str]:
             example = f", such as {source.examples[reason]}" if reason in source.examples else ""
             yield f"    set aside as {reason}: {count:,}{example}"
         yield from _span(source, found.config.timezone)
-        yield from _table(source.rows.head(_ROWS_SHOWN), found.config.timezone)
+        yield from _table(source.rows.head(ROWS_SHOWN), found.config.timezone)
 
 
 def _span(source: SourceSample, zone: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The command line. Each command imports its job when it runs, so `--help` is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -15,6 +16,23 @@ app = typer.Typer(
 )
 for group in (logs, lake, upkeep, examples, reports, models, comparisons, serving):
     app.add_typer(group.commands)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"ctxunits {version('ctxunits')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

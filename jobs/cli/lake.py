@@ -4,13 +4,17 @@ import logging
 from datetime import date, datetime, timedelta
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ctxunits.jobs.cli.answers import AsJson, JsonCommand, answering, output_to_stderr
 from ctxunits.jobs.process import starting_up
 from ctxunits.pipelines.quality.validator import shared_validator
 from ctxunits.schemas.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ctxunits.jobs.build import BuildResult
 
 commands = typer.Typer()
 
@@ -41,7 +45,7 @@ AsOf = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would be done, and do nothing.")]
 
 
-@commands.command()
+@commands.command(cls=JsonCommand)
 def build(
     config: ConfigFile,
     day: Annotated[date | None, _day_option("--day", "This day.")] = None,
@@ -71,6 +75,7 @@ def build(
         int | None, typer.Option(min=1, help="How many tasks share the users. By default, by size.")
     ] = None,
     dry_run: DryRun = False,
+    as_json: AsJson = False,
 ) -> None:
     """Build and publish days: by default, all that have rows and are not up to date."""
     if not dry_run:
@@ -78,28 +83,40 @@ def build(
     with starting_up():
         from ctxunits.jobs.build import StoppedDays, build
         from ctxunits.jobs.config import load_config
-        from ctxunits.pipelines.stages.days import describe_days
 
     show_progress()
-    days, stop = _chosen_days(day, first, last), None
-    try:
-        result = build(
-            load_config(config),
-            days,
-            since=None if last else first,
-            engine=engine.value,
-            master=master,
-            as_of=as_of,
-            buckets=buckets,
-            override=override,
-            rebuild=rebuild,
-            refresh=refresh,
-            same_meaning=same_meaning,
-            allow_loss=allow_loss,
-            dry_run=dry_run,
-        )
-    except StoppedDays as error:
-        result, stop = error.result, error
+    with answering(as_json) as answer:
+        days, stop = _chosen_days(day, first, last), None
+        try:
+            result = build(
+                load_config(config),
+                days,
+                since=None if last else first,
+                engine=engine.value,
+                master=master,
+                as_of=as_of,
+                buckets=buckets,
+                override=override,
+                rebuild=rebuild,
+                refresh=refresh,
+                same_meaning=same_meaning,
+                allow_loss=allow_loss,
+                dry_run=dry_run,
+            )
+        except StoppedDays as error:
+            result, stop = error.result, error
+        if as_json:
+            answer |= vars(result) | {"dry_run": dry_run}
+            del answer["staged"]
+        else:
+            _print_result(result, dry_run)
+        if stop:
+            raise stop
+
+
+def _print_result(result: "BuildResult", dry_run: bool) -> None:
+    from ctxunits.pipelines.stages.days import describe_days
+
     if dry_run:
         for stale, why in result.built.items():
             print(f"would build the units of {stale}: {why}")
@@ -114,21 +131,39 @@ def build(
             print(f"{outcome}: {describe_days(listed)}")
     if result.remarks:
         print(result.remarks)
-    if stop:
-        raise stop
 
 
-@commands.command()
-def status(config: ConfigFile, as_of: AsOf = None) -> None:
+@commands.command(cls=JsonCommand)
+def status(
+    config: ConfigFile,
+    as_of: AsOf = None,
+    last: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only the newest N days.")
+    ] = None,
+    as_json: AsJson = False,
+    prometheus: Annotated[
+        bool, typer.Option("--prometheus", help="Print gauges in Prometheus's text format.")
+    ] = False,
+) -> None:
     """Show each day as missing, stopped, immature, stale, published or frozen, and why."""
     with starting_up():
         from ctxunits.jobs.config import load_config
-        from ctxunits.jobs.status import status
+        from ctxunits.jobs.monitoring import figures
 
-    days = status(load_config(config), as_of)
-    print(f"{'day':10}  {'state':9}  {'requests':>13}  why")
-    for day in days:
-        print(f"{day.day}  {day.state:9}  {day.requests:13,}  {day.why}".rstrip())
+    with answering(as_json) as answer, output_to_stderr():
+        if as_json and prometheus:
+            raise ConfigError("--prometheus: give either it or --json")
+        pipeline = load_config(config)
+        days = figures(pipeline, as_of, last)
+        answer |= {"lake": pipeline.output, "days": days}
+    if prometheus:
+        from ctxunits.jobs.prometheus import prometheus_text
+
+        typer.echo(prometheus_text(pipeline.output, days), nl=False)
+    elif not as_json:
+        print(f"{'day':10}  {'state':9}  {'requests':>13}  why")
+        for day in days:
+            print(f"{day.day}  {day.state:9}  {day.requests:13,}  {day.why}".rstrip())
 
 
 def _chosen_days(day: date | None, first: date | None, last: date | None) -> list[date] | None:

@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from ctxunits.jobs.cli.answers import AsJson, JsonCommand, answering
+
 commands = typer.Typer()
 
 
@@ -28,13 +30,20 @@ def init(
     print(f"Wrote {written}.{advice}\nNext: ctxunits check {shlex.quote(str(written))}")
 
 
-@commands.command()
-def check(config: Annotated[Path, Argument(help="The pipeline.yaml to try.")]) -> None:
+@commands.command(cls=JsonCommand)
+def check(
+    config: Annotated[Path, Argument(help="The pipeline.yaml to try.")], as_json: AsJson = False
+) -> None:
     """Try the mapping on a sample of users, and write nothing."""
-    from ctxunits.jobs.check import check, describe
+    from ctxunits.jobs.check import check, describe, document_of
     from ctxunits.jobs.config import load_config
 
-    print(describe(check(load_config(config))))
+    with answering(as_json) as answer:
+        found = check(load_config(config))
+        if as_json:
+            answer |= document_of(found)
+        else:
+            print(describe(found))
 
 
 @commands.command()

@@ -30,6 +30,12 @@ class Judged(Protocol):
     def verdict(self) -> Verdict: ...
 
 
+@dataclass(frozen=True)
+class JudgedDay:
+    metrics: DayMetrics
+    verdict: Verdict
+
+
 class Usual(NamedTuple):
     """The two ends of what is usual. A fall is measured from `low`, and a rise from `high`."""
 
@@ -93,6 +99,14 @@ def choose_baseline(day: date, judged: Mapping[date, Judged], quality: Quality) 
     has_begun = any(not is_small(d) and judged[d].verdict.is_accepted for d in before)
     days = chosen[::-1] if has_begun else list(dropwhile(is_small, reversed(chosen)))
     return Baseline(day, {d: judged[d].verdict for d in days}, {d: judged[d].metrics for d in days})
+
+
+def compared_days(day: date, judged: Mapping[date, Judged], quality: Quality) -> list[date]:
+    """Returns the days that a judged day was compared with, and that still count as usual."""
+    named = judged[day].verdict.compared_with
+    if named is None:
+        return list(choose_baseline(day, judged, quality).metrics)
+    return [other for other in named if other in judged and judged[other].verdict.is_accepted]
 
 
 def lead_in(day: date, quality: Quality) -> list[date]:

@@ -6,7 +6,15 @@ from functools import partial
 import numpy as np
 
 from ctxunits.pipelines.quality.baseline import Baseline
-from ctxunits.pipelines.quality.comparison import ENOUGH_ROWS, Comparison, Reading, ratio
+from ctxunits.pipelines.quality.comparison import (
+    ENOUGH_ROWS,
+    USUAL,
+    Comparison,
+    Reading,
+    ratio,
+    rise_from_usual,
+    share_of_usual,
+)
 from ctxunits.pipelines.quality.day import Counts, DayMetrics, added
 from ctxunits.pipelines.quality.freshness import freshness
 from ctxunits.pipelines.quality.rates import coverage, rates
@@ -111,8 +119,8 @@ def _ledger(day: Comparison) -> Iterator[Reading]:
 
 def _suspect_volume(day: Comparison, found: list[Reading]) -> Iterator[Reading]:
     """Yields the volume again, if anything suggests that rows were lost, not that few came."""
-    volume = next((value for check, _, value in found if check == "volume"), None)
-    if volume is None:
+    volume = {check: value for check, _, value in found if check in ("volume", USUAL + "volume")}
+    if not volume:
         return
     is_suspect = not has_usual_hours(day) or any(
         value < _USUAL_RATE for check, _, value in found if check in ("action_rate", "overall_rate")
@@ -122,7 +130,8 @@ def _suspect_volume(day: Comparison, found: list[Reading]) -> Iterator[Reading]:
         if usual and day.today.usable_rows(source) >= ENOUGH_ROWS:
             is_suspect |= (_orphan_share(source, day.today) or 0) > usual.high + _USUAL_ORPHANS
     if is_suspect:
-        yield "suspect_volume", "", volume
+        yield "suspect_volume", "", volume["volume"]
+        yield USUAL + "suspect_volume", "", volume[USUAL + "volume"]
 
 
 def _lists(day: Comparison) -> Iterator[Reading]:
@@ -133,7 +142,8 @@ def _lists(day: Comparison) -> Iterator[Reading]:
     yield "heaviest_user", "", heaviest / today.total("units")
     usual = day.baseline.usual(lambda other: other.total("anonymous") / other.total("requests"))
     if usual:
-        yield "anonymous", "", today.total("anonymous") / day.requests - usual.high
+        anonymous = today.total("anonymous") / day.requests
+        yield from rise_from_usual("anonymous", "", anonymous, usual.high)
     for domain in today.subjects("requests"):
         if today.total("requests", domain) >= min(day.enough, day.requests):
             yield from _lists_in(day, domain)
@@ -146,7 +156,7 @@ def _lists_in(day: Comparison, domain: str) -> Iterator[Reading]:
     gaps, requests = (day.today.total(name, domain) for name in ("position_gaps", "requests"))
     yield "position_gaps", domain, gaps / requests
     if (usual := day.baseline.usual(length)) and usual.low:
-        yield "list_length", domain, (length(day.today) or 0) / usual.low
+        yield from share_of_usual("list_length", domain, length(day.today) or 0, usual.low)
 
 
 def _features(day: Comparison) -> Iterator[Reading]:
@@ -156,7 +166,7 @@ def _features(day: Comparison) -> Iterator[Reading]:
             continue
         yield "missing", feature, missing
         if usual := day.baseline.usual(partial(missing_share, feature=feature)):
-            yield "missing_rise", feature, missing - usual.high
+            yield from rise_from_usual("missing_rise", feature, missing, usual.high)
         now = day.today.counts("present", feature)
         before = added(other.counts("present", feature) for other in day.baseline.metrics.values())
         if min(sum(now.values()), sum(before.values())) >= day.enough:

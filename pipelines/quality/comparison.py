@@ -1,5 +1,6 @@
 """What every check starts from: a day, its baseline and the config."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,9 @@ from ctxunits.schemas.config.base import HOUR
 
 Reading = tuple[str, str, float]
 """A check's name, its subject (a domain, source, action or feature, or blank), its value."""
+
+USUAL = "usual_"
+"""With this before a check's name, a reading is the usual quantity that the check starts from."""
 
 ENOUGH_ROWS = 60
 """Chance alone halves a count with this mean less than once in 10,000 days."""
@@ -69,3 +73,13 @@ class Comparison:
 
 def ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
+
+
+def share_of_usual(check: str, subject: str, quantity: float, usual: float) -> Iterator[Reading]:
+    yield check, subject, quantity / usual
+    yield USUAL + check, subject, usual
+
+
+def rise_from_usual(check: str, subject: str, quantity: float, usual: float) -> Iterator[Reading]:
+    yield check, subject, quantity - usual
+    yield USUAL + check, subject, usual

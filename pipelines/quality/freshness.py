@@ -6,7 +6,7 @@ the median would follow it. So the age of renewal is handed on from one verdict 
 
 from collections.abc import Iterator
 
-from ctxunits.pipelines.quality.comparison import Comparison, Reading
+from ctxunits.pipelines.quality.comparison import Comparison, Reading, rise_from_usual
 
 
 def freshness(day: Comparison) -> Iterator[Reading]:
@@ -16,7 +16,7 @@ def freshness(day: Comparison) -> Iterator[Reading]:
             yield "table_age", table, age
         else:
             yield "renewal_age", table, renewed_at
-            yield "table_delay", table, age - renewed_at
+            yield from rise_from_usual("table_delay", table, age, renewed_at)
 
 
 def _renewal_age(day: Comparison, table: str) -> float | None:

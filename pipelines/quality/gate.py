@@ -12,12 +12,13 @@ import pyarrow as pa
 from ctxunits.pipelines.quality.baseline import Baseline
 from ctxunits.pipelines.quality.checks import FACTS, PHRASES, readings
 from ctxunits.pipelines.quality.day import DayMetrics
+from ctxunits.pipelines.quality.results import limits_of
 from ctxunits.pipelines.quality.rows import row_table, sampled_units
 from ctxunits.pipelines.quality.validator import ExpectationError, Json, shared_validator
-from ctxunits.pipelines.quality.verdict import Finding, Verdict
+from ctxunits.pipelines.quality.verdict import Finding, Limits, Verdict
 from ctxunits.pipelines.shards.manifest import DayCounts
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.config.quality import Floor, Severity
+from ctxunits.schemas.config.quality import Severity
 from ctxunits.schemas.errors import ConfigError
 
 Values = dict[str, dict[str, float]]
@@ -67,7 +68,8 @@ class Gate:
         values: Values = {}
         for check, subject, value in readings(today, baseline, self._config):
             values.setdefault(check, {})[subject] = value
-        checks = self._checks_table(values)
+        limits = {k: v for k, v in limits_of(self._config.quality.checks).items() if k in values}
+        checks = _checks_table(values, limits)
         results = {"metrics": self._validate("metrics", checks, _BUILT_IN, list_rows=True)}
         findings = list(self._failed_checks(results["metrics"], checks))
 
@@ -80,18 +82,8 @@ class Gate:
         findings.sort(key=lambda f: (f.severity != "block", order.index(f.check), f.message))
         if today.day.weekday() >= SATURDAY and today.day - timedelta(7) not in baseline.metrics:
             findings = list(map(_on_first_weekend, findings))
-        return Verdict(today.day, tuple(findings), values, results, override, (*baseline.metrics,))
-
-    def _checks_table(self, values: Values) -> Columns:
-        """Returns a row per check and subject, with its value and its limits."""
-        rows = []
-        for check, limits in self._config.quality.checks:
-            kind = "floor" if isinstance(limits, Floor) else "ceiling"
-            bounds = {f"{level}_{kind}": limit for level, limit in limits if limit is not None}
-            for subject, value in values.get(check, {}).items():
-                rows.append({"check": check, "subject": subject, "value": value, **bounds})
-        names = ("check", "subject", "value", *(one["meta"]["key"] for one in _BUILT_IN))
-        return {name: [row.get(name, nan) for row in rows] for name in names}
+        earlier = tuple(baseline.metrics)
+        return Verdict(today.day, tuple(findings), values, results, override, earlier, limits)
 
     def _failed_checks(self, result: Json, checks: Columns) -> Iterable[Finding]:
         """Returns a finding for each row that Great Expectations lists, at its gravest limit."""
@@ -102,7 +94,7 @@ class Gate:
                 check, subject, value = (checks[key][row] for key in ("check", "subject", "value"))
                 message = PHRASES[check].format(value=value, subject=subject, action=action)
                 limit = f"quality.checks.{check}.{severity}: {checks[column][row]:g}"
-                findings[row] = Finding(check, severity, message, limit)
+                findings[row] = Finding(check, severity, message, limit, subject)
         return findings.values()
 
     def _written_suites(
@@ -188,6 +180,21 @@ def _joined(first: Json, second: Json) -> Json:
     }
     success = passed == len(outcomes)
     return first | {"results": outcomes, "statistics": statistics, "success": success}
+
+
+def _checks_table(values: Values, limits: dict[str, Limits]) -> Columns:
+    """Returns a row per check and subject, with its value and its limits."""
+    rows = []
+    for check, by_severity in limits.items():
+        bounds = {
+            f"{severity}_{'floor' if end == 'min' else 'ceiling'}": limit
+            for severity, ends in by_severity.items()
+            for end, limit in ends.items()
+        }
+        for subject, value in values[check].items():
+            rows.append({"check": check, "subject": subject, "value": value, **bounds})
+    names = ("check", "subject", "value", *_LIMITS)
+    return {name: [row.get(name, nan) for row in rows] for name in names}
 
 
 def _metrics_table(values: Values) -> Columns:

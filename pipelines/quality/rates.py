@@ -2,7 +2,13 @@
 
 from collections.abc import Iterator
 
-from ctxunits.pipelines.quality.comparison import ENOUGH_ROWS, Comparison, Reading, ratio
+from ctxunits.pipelines.quality.comparison import (
+    ENOUGH_ROWS,
+    Comparison,
+    Reading,
+    ratio,
+    share_of_usual,
+)
 from ctxunits.pipelines.quality.day import DayMetrics
 
 # An hour that should see this many actions sees none about twice in a billion.
@@ -71,8 +77,8 @@ def _rate_in(day: Comparison, domain: str) -> Iterator[Reading]:
 
     usual, now = day.baseline.usual(rate), rate(day.today)
     if now is not None and usual and usual.low * counts(day.today)[1] >= ENOUGH_ROWS:
-        yield "action_rate", domain, now / usual.low
-        yield "action_surge", domain, now / usual.high
+        yield from share_of_usual("action_rate", domain, now, usual.low)
+        yield from share_of_usual("action_surge", domain, now, usual.high)
 
 
 def _overall_rate(day: Comparison, action: str) -> Iterator[Reading]:
@@ -91,5 +97,5 @@ def _overall_rate(day: Comparison, action: str) -> Iterator[Reading]:
 
     usual, now = day.baseline.usual(usual_rate), rate(day.today)
     if now is not None and usual and usual.low * labels(day.today) >= ENOUGH_ROWS:
-        yield "overall_rate", action, now / usual.low
-        yield "overall_surge", action, now / usual.high
+        yield from share_of_usual("overall_rate", action, now, usual.low)
+        yield from share_of_usual("overall_surge", action, now, usual.high)

@@ -12,6 +12,8 @@ LOSS = "loss"
 """What a day fails that would keep far less than the version that the lake holds."""
 
 Outcome = Literal["passed", "warned", "overridden", "empty", "stopped"]
+Limits = dict[str, dict[str, float]]
+"""For `warn` and for `block`, the `min` or `max` that a check's value may have."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Finding:
     message: str
     limit: str = ""
     """The config key that decides it, with its value."""
+    subject: str = ""
+    """The domain, source, action or feature, if a built-in check is of one."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Verdict:
     """Why someone chose to publish the day despite its findings."""
     compared_with: tuple[date, ...] | None = None
     """The days of its baseline. Release 0.1.0 did not list them."""
+    limits: dict[str, Limits] = field(default_factory=dict)
+    """Those of the built-in checks that were made, since the config may change later."""
 
     def _is_empty(self, finding: Finding) -> bool:
         return finding.check == EMPTY and not self.readings[EMPTY][""]
@@ -89,6 +95,11 @@ class Verdict:
         limit = f" ({first.limit})" if first.limit else ""
         return first.message + limit + (f", and {more} more" if more else "")
 
+    def findings_since(self, earlier: Self | None) -> list[Finding]:
+        """Returns the findings that an earlier verdict on the day lacked, whatever their values."""
+        known = {(f.check, f.subject, f.limit) for f in earlier.findings} if earlier else set()
+        return [f for f in self.findings if (f.check, f.subject, f.limit) not in known]
+
     def to_json(self) -> dict[str, Any]:
         findings = [asdict(finding) for finding in self.findings]
         days = None if self.compared_with is None else list(map(str, self.compared_with))
@@ -99,4 +110,5 @@ class Verdict:
         findings = tuple(Finding(**finding) for finding in stored["findings"])
         day, days = date.fromisoformat(stored["day"]), stored.get("compared_with")
         days = None if days is None else tuple(map(date.fromisoformat, days))
-        return cls(day, findings, stored["readings"], stored["results"], stored["override"], days)
+        readings, results, override = (stored[key] for key in ("readings", "results", "override"))
+        return cls(day, findings, readings, results, override, days, stored.get("limits", {}))

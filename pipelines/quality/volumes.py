@@ -9,7 +9,7 @@ from itertools import groupby
 from math import sqrt
 from operator import methodcaller
 
-from ctxunits.pipelines.quality.comparison import ENOUGH_ROWS, Comparison, Reading
+from ctxunits.pipelines.quality.comparison import ENOUGH_ROWS, Comparison, Reading, share_of_usual
 from ctxunits.pipelines.quality.day import Counts, DayMetrics, added
 
 _LOST_BELOW = 0.25
@@ -27,8 +27,8 @@ def volumes(day: Comparison) -> Iterator[Reading]:
     if usual is None or usual.low < day.enough:
         return
     requests = day.today.total("requests", None, hours)
-    yield "volume", "", requests / usual.low
-    yield "volume_surge", "", requests / usual.high
+    yield from share_of_usual("volume", "", requests, usual.low)
+    yield from share_of_usual("volume_surge", "", requests, usual.high)
     yield from _domains(day, hours)
 
     for name, source in day.config.sources.items():
@@ -58,7 +58,7 @@ def _domains(day: Comparison, hours: int | None) -> Iterator[Reading]:
     for domain in domains if len(domains) > 1 else ():
         requests = methodcaller("total", "requests", domain, hours)
         if (usual := day.baseline.usual(requests)) and usual.low >= day.enough:
-            yield "domain_volume", domain, requests(day.today) / usual.low
+            yield from share_of_usual("domain_volume", domain, requests(day.today), usual.low)
 
 
 def _lost_hours(
@@ -111,7 +111,7 @@ class _Source:
             return
         fewest = ENOUGH_ROWS * self._rows_at_a_time(usual.low * traffic)
         if usual.low * traffic >= fewest:
-            yield "source_volume", self._name, rows / (usual.low * traffic)
+            yield from share_of_usual("source_volume", self._name, rows, usual.low * traffic)
         if self._name in day.main_logs and day.today.counts("uncovered", day.main_action):
             fewest /= 3  # Chance has been ruled out already, by the test that masked the labels.
         yield "lost_hours", self._name, _lost_hours(day, self._by_hour, excused, fewest)

@@ -1,7 +1,6 @@
 """A day's page and the index over days. Templates escape all text, so a log's stays text."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
@@ -9,10 +8,10 @@ from zoneinfo import ZoneInfo
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ctxunits.pipelines.quality.baseline import JudgedDay
 from ctxunits.pipelines.quality.checks import missing_share
 from ctxunits.pipelines.quality.day import Counts, DayMetrics, added
 from ctxunits.pipelines.quality.report.charts import Chart
-from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.pipelines.stages.days import describe_days
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import SECOND
@@ -21,12 +20,6 @@ from ctxunits.schemas.tables import KEPT, MISPLACED, OTHER_USER, READ, Reason
 _MOST_SERIES = 6
 # A rate over fewer items than this is noise, and would set the chart's scale.
 _FEWEST_SHOWN = 30
-
-
-@dataclass(frozen=True)
-class JudgedDay:
-    metrics: DayMetrics
-    verdict: Verdict
 
 
 def day_page(

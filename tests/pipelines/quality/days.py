@@ -7,11 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctxunits.jobs.config import parse_config
-from ctxunits.pipelines.quality.baseline import choose_baseline
+from ctxunits.pipelines.quality.baseline import JudgedDay, choose_baseline
 from ctxunits.pipelines.quality.day import summarize
 from ctxunits.pipelines.quality.gate import Gate
 from ctxunits.pipelines.quality.metrics import measure
-from ctxunits.pipelines.quality.report.pages import JudgedDay
 from ctxunits.pipelines.quality.verdict import Verdict
 from ctxunits.pipelines.stages.days import day_start
 from ctxunits.schemas.config.base import DAY, HOUR
