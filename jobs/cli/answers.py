@@ -47,6 +47,7 @@ def answering(as_json: bool) -> Iterator[dict[str, Any]]:
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
     """Keeps standard output clear of what libraries print, and children such as Spark's JVM."""
+    sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -78,14 +78,14 @@ def build(
     as_json: AsJson = False,
 ) -> None:
     """Build and publish days: by default, all that have rows and are not up to date."""
-    if not dry_run:
-        shared_validator()  # Its start is the longest step of a small build.
-    with starting_up():
-        from ctxunits.jobs.build import StoppedDays, build
-        from ctxunits.jobs.config import load_config
-
-    show_progress()
     with answering(as_json) as answer:
+        if not dry_run:
+            shared_validator()  # Its start is the longest step of a small build.
+        with starting_up():
+            from ctxunits.jobs.build import StoppedDays, build
+            from ctxunits.jobs.config import load_config
+
+        show_progress()
         days, stop = _chosen_days(day, first, last), None
         try:
             result = build(
