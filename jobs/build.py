@@ -27,7 +27,7 @@ from ctxunits.pipelines.planning.observe import with_lake
 from ctxunits.pipelines.planning.planner import BuildRequest, Plan, plan_build, plan_packing
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.shards.manifest import Pointer
-from ctxunits.pipelines.stages.days import describe_days, milliseconds
+from ctxunits.pipelines.stages.days import day_of, describe_days, milliseconds
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError, InputError
@@ -148,6 +148,8 @@ def _plan(
     if plan.refusal:
         raise ConfigError(plan.refusal)
     if not plan.asked and request.days is None and not quickly:
+        if not states and (awaited := logs.index.awaited(day_of(request.as_of, config.timezone))):
+            raise InputError(f"no day is complete yet; waiting for {', '.join(awaited)}")
         exposures = config.sources_of("exposures").values()
         paths = ", ".join(path for source in exposures for path in source.path)
         span = f"from {request.since} " if request.since else ""

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from collections.abc import Hashable
 from itertools import chain
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from ctxunits.jobs.environment import resolve
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 
@@ -19,7 +19,11 @@ MAX_VALUES = 50_000
 MAX_DEPTH = 64
 """The limits of a YAML file. They hold with its aliases expanded, as whatever reads it sees it."""
 
-_URL_WITH_SECRET = re.compile(r"://[^/:]*:(?!\d+/)[^@]*@|https?://.*\?.*=")
+_PATH_KEYS = {
+    "output": None,
+    "sources": {"*": {"path": None, "marker": None}},
+    "airflow": {"runs": None, "report_url": None},
+}
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 
 
@@ -112,6 +116,16 @@ def read_yaml(file: Path) -> object:
 
 def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml") -> Config:
     """The config that `file` would give if it held `written`, which is plain dicts and lists."""
+    if isinstance(written, dict):
+        try:
+            written = _with_variables(written, _PATH_KEYS)
+        except ValueError as error:
+            raise ConfigError(f"{file}: {error}") from None
+    return stored_config(written, file)
+
+
+def stored_config(written: object, file: str | os.PathLike[str]) -> Config:
+    """The config that a run or a bundle holds. Its paths are final, so no variable is looked up."""
     if not isinstance(written, dict):
         raise ConfigError(f"{file}: a config is a mapping, with keys such as output and sources")
     if "file" in written:
@@ -120,13 +134,6 @@ def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml"
         config = Config.model_validate(written)
     except ValidationError as error:
         raise ConfigError(f"{file}: {first_problem(error)}") from None
-    addresses = {f"sources.{name}.path": source.path for name, source in config.sources.items()}
-    for key, paths in {"output": (config.output,), **addresses}.items():
-        if any(map(_URL_WITH_SECRET.search, paths)):
-            raise ConfigError(
-                f"{file}: {key}: a URL may hold no password or signature, since records, reports "
-                "and messages repeat it; give credentials through the environment"
-            )
     folder = Path(file).absolute().parent
     sources = {
         name: source.model_copy(update={"path": tuple(_locate(p, folder) for p in source.path)})
@@ -135,6 +142,23 @@ def parse_config(written: object, file: str | os.PathLike[str] = "pipeline.yaml"
     }
     located = {"output": _locate(config.output, folder), "sources": config.sources | sources}
     return config.model_copy(update={**located, "file": str(file)})
+
+
+def _with_variables(written: Any, paths: dict[str, Any] | None, key: str = "") -> Any:
+    """Returns a copy with its paths resolved. `paths` is the part of `_PATH_KEYS` under `key`."""
+    if paths is not None and isinstance(written, dict):
+        return {
+            name: _with_variables(value, paths.get(name, paths.get("*")), f"{key}.{name}")
+            if name in paths or "*" in paths
+            else value
+            for name, value in written.items()
+        }
+    if paths is None and isinstance(written, list | tuple):
+        return [_with_variables(value, None, key) for value in written]
+    try:
+        return resolve(written) if paths is None and isinstance(written, str) else written
+    except ValueError as error:
+        raise ValueError(f"{key[1:]}: {error}") from None
 
 
 def _locate(path: str, folder: Path) -> str:

@@ -129,6 +129,8 @@ def _print_result(result: "BuildResult", dry_run: bool) -> None:
     for outcome, listed in outcomes.items():
         if listed:
             print(f"{outcome}: {describe_days(listed)}")
+    for late in sorted(result.waiting.keys() - result.stopped.keys()):
+        print(f"{late} is {result.waiting[late]}")
     if result.remarks:
         print(result.remarks)
 

@@ -13,6 +13,7 @@ import jinja2
 import yaml
 
 from ctxunits.jobs.config import parse_config
+from ctxunits.jobs.environment import literal
 from ctxunits.jobs.init import guesses
 from ctxunits.jobs.init.draft import draft_features, draft_sources
 from ctxunits.jobs.init.profiling import Field, fields_of, sample_records
@@ -91,7 +92,8 @@ class _Logs:
         return paths[0] if len(paths) == 1 else paths
 
     def relative(self, path: str) -> str:
-        return path if self._keep_absolute or "://" in path else os.path.relpath(path, self._folder)
+        is_kept = self._keep_absolute or "://" in path
+        return literal(path if is_kept else os.path.relpath(path, self._folder))
 
     def _patterns(self, name: str | None) -> list[str]:
         if name is None:

@@ -57,5 +57,6 @@ def describe(config: Config, rules: ExampleRules) -> dict[str, Any]:
     """What a bundle holds beside its network, so that it can read raw requests."""
     written = config.model_dump(mode="json", exclude=_NOT_SERVED)
     for name, source in written["sources"].items():
-        source["path"] = name  # A bundle travels, and a path or URL may be private.
+        # A bundle travels, and a path or URL may be private.
+        source |= {"path": name, "marker": None}
     return {"pipeline": written, "rules": asdict(rules)}

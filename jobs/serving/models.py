@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
-from ctxunits.jobs.config import load_config, parse_config
+from ctxunits.jobs.config import load_config, stored_config
 from ctxunits.model.checksums import read_json
 from ctxunits.model.export import load_bundle
 from ctxunits.model.kernels.startup import check_kernels
@@ -93,7 +93,7 @@ def load_model(path: Where, device: str = "cpu") -> Model:
         raise InputError(
             f"{path}: it holds no mapping of raw fields; make it with `ctxunits export`"
         )
-    config = parse_config(bundle.metadata["pipeline"], path)
+    config = stored_config(bundle.metadata["pipeline"], path)
     rules = ExampleRules(**bundle.metadata["rules"])
     return Model(bundle, bundle.schema, bundle.actions, bundle.device, config, rules)
 
@@ -105,7 +105,7 @@ def load_run(run: Where, device: str, config: Where | None = None) -> tuple[Trai
     if config is not None:
         pipeline = load_config(config)
     elif file.exists():
-        pipeline = parse_config(read_json(file, trained.checkpoint.run.pipeline_checksum), file)
+        pipeline = stored_config(read_json(file, trained.checkpoint.run.pipeline_checksum), file)
     else:
         raise InputError(f"{file}: missing; export the run with --config")
     wanted = pipeline.features.to_schema(pipeline.action_names)

@@ -7,7 +7,7 @@ from typing import Any
 from ctxunits.jobs.steps.judge import Judged
 from ctxunits.jobs.steps.pack import Packed
 from ctxunits.pipelines.lake.records import count_rejected
-from ctxunits.pipelines.planning.planner import BuildRequest, Plan, stopped_days
+from ctxunits.pipelines.planning.planner import BuildRequest, Plan, stopped_days, waiting_days
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.stages.days import describe_days
 from ctxunits.schemas.errors import InputError, QualityError
@@ -31,7 +31,9 @@ class BuildResult:
     withdrawn: list[date] = field(default_factory=list)
     """The days that were published before, and are no more."""
     unusable: list[date] = field(default_factory=list)
-    """Those of the stopped days that wait for a file to be mended."""
+    """Those of the stopped days that wait for a file to come, or to be mended."""
+    waiting: dict[date, str] = field(default_factory=dict)
+    """The days whose logs are not complete, each with what it lacks. A named one is `stopped`."""
 
     @property
     def remarks(self) -> str:
@@ -71,8 +73,9 @@ def preview(plan: Plan, states: States, request: BuildRequest) -> BuildResult:
     """Returns the most that a build would do."""
     stopped = stopped_days(states, plan, request, ())
     stopped = {day: why for day, why in stopped.items() if day not in plan.make}
-    unchanged = [day for day in plan.asked if day not in plan.pack and day not in stopped]
-    return BuildResult(plan.make, list(plan.pack), unchanged, stopped)
+    waiting = waiting_days(states, plan)
+    unchanged = [day for day in plan.asked if day not in plan.pack | stopped | waiting]
+    return BuildResult(plan.make, list(plan.pack), unchanged, stopped, waiting=waiting)
 
 
 def result_of(
@@ -82,7 +85,8 @@ def result_of(
     stopped = dict(
         sorted((stopped_days(states, plan, request, judged.days) | packed.faults).items())
     )
-    done = {*stopped, *(date.fromisoformat(pointer.day) for pointer in packed.pointers)}
+    waiting = waiting_days(states, plan)
+    done = {*stopped, *waiting, *(date.fromisoformat(pointer.day) for pointer in packed.pointers)}
     latest = judged.records.latest
     return BuildResult(
         built=plan.make,
@@ -96,4 +100,5 @@ def result_of(
             if (verdict := latest[day].verdict).outcome in ("warned", "overridden")
         },
         unusable=[day for day in stopped if day in plan.blocked or day in plan.lost],
+        waiting=waiting,
     )

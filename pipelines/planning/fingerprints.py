@@ -10,7 +10,8 @@ from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.schemas.config import Config, Source
 
 _PARSING = {"path", "format", "csv", "json_text", "split", "pairs"}
-_NOT_MEANING = _PARSING | {"complete", "static", "columns", "labels"}
+_ARRIVAL = {"marker", "min_files", "first_day", "last_day"}
+_NOT_MEANING = _PARSING | _ARRIVAL | {"complete", "static", "columns", "labels"}
 
 
 def fingerprint(*values: Any) -> str:
@@ -68,10 +69,12 @@ def under_new_mapping(present: dict[str, str], record: DayRecord) -> DayRecord:
 
 def settings(config: Config) -> str:
     """Returns a fingerprint of what else decides a day's units, their counts or their verdict."""
+    spans = ((name, source.first_day, source.last_day) for name, source in config.sources.items())
     return fingerprint(
         [mapping(config, name) for name in config.sources],
         config.targets.history_only,
         config.quality,
+        *(span for span in spans if any(span[1:])),
     )
 
 
@@ -80,7 +83,8 @@ def mapping(config: Config, name: str) -> str:
     source = config.sources[name]
     features = config.features_of(source.role)
     reads = (config.timezone, config.null_ids, config.limits, config.action_names)
-    return fingerprint(name, _without(source, {"path", "static", "complete"}), features, reads)
+    keys = _without(source, _ARRIVAL | {"path", "static", "complete"})
+    return fingerprint(name, keys, features, reads)
 
 
 def shape(config: Config) -> str:

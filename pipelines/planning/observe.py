@@ -25,6 +25,7 @@ _OUTDATED = {
     "units": "its units changed",
     "history": "its history changed",
 }
+_OF_LOGS = ("is_old", "expired", "waiting")
 _YOUNG = timedelta(1)
 """Logs of a day this close to the newest do not expire. If they go, that is a fault."""
 
@@ -40,7 +41,9 @@ def observe_lake(config: Config, contents: Contents, more: Iterable[date] = ()) 
 def observe(index: SourceIndex, contents: Contents, more: Iterable[date] = ()) -> States:
     """Returns the state of every day that has rows or units, and of `more`."""
     config, records, unreadable = index.config, contents.records, index.unreadable_days()
-    states = observe_lake(config, contents, {*index.days, *unreadable, *more})
+    states = observe_lake(
+        config, contents, {*index.days, *index.unfinished_days, *unreadable, *more}
+    )
     newest = _newest_day(index, records)
     for day, state in states.items():
         if unreadable:
@@ -64,14 +67,14 @@ def observe(index: SourceIndex, contents: Contents, more: Iterable[date] = ()) -
             )
             if not (state.is_frozen and state.is_published):
                 state = replace(state, has_new_baseline=has_new_baseline(latest, records, config))
-        states[day] = state
+        states[day] = _with_waiting(state, index, records.committed.get(day))
     return states
 
 
 def with_lake(states: States, config: Config, contents: Contents) -> States:
     """Returns the states after the lake has changed, with the age and the logs that they had."""
     return {
-        day: replace(state, is_old=states[day].is_old, expired=states[day].expired)
+        day: replace(state, **{name: getattr(states[day], name) for name in _OF_LOGS})
         for day, state in observe_lake(config, contents, states).items()
     }
 
@@ -85,6 +88,15 @@ def has_new_baseline(record: DayRecord, records: Records, config: Config) -> boo
         return any(day not in latest or latest[day].version != version for day, version in named)
     baseline = choose_baseline(record.day, latest, config.quality)
     return record.baseline != stamp_baseline(baseline, latest)
+
+
+def _with_waiting(state: DayState, index: SourceIndex, record: DayRecord | None) -> DayState:
+    """Logs that have expired are not waited for, and those that are being written have not."""
+    rewritten = index.rewritten(record) if record else []
+    if state.expired and not rewritten:
+        return state
+    awaited = ", ".join(dict.fromkeys([*index.awaited(state.day), *rewritten]))
+    return replace(state, waiting=f"waiting for {awaited}", expired="") if awaited else state
 
 
 def _stored_state(

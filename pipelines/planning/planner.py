@@ -55,7 +55,7 @@ class Plan:
     pack: Reasons = field(default_factory=dict)
     """The most that is packed. Units that come out the same are not published again."""
     blocked: Reasons = field(default_factory=dict)
-    """The days that cannot be built, since a log file near them cannot be read."""
+    """The days that cannot be built, since their logs are unfinished or cannot be read."""
     lost: Reasons = field(default_factory=dict)
     """The days with lost or damaged units, or copies of tables, that cannot be made again."""
 
@@ -89,8 +89,8 @@ def plan_build(states: States, request: BuildRequest, config: Config) -> Plan:
         day, is_asked = state.day, state.day in asked
         why = _why_forced(state, request) if is_asked else ""
         why = why or why_units_are_stale(state, follows_change)
-        if state.unreadable and (why or not state.is_frozen):
-            plan.blocked[day] = state.unreadable
+        if (obstacle := state.waiting or state.unreadable) and (why or not state.is_frozen):
+            plan.blocked[day] = obstacle
         elif state.lost_copy and not (is_asked and request.allow_loss):
             if why or state.damaged_units or not state.is_frozen:
                 plan.lost[day] = state.lost_copy
@@ -167,7 +167,8 @@ def stopped_days(
     """Returns the days that a build answers for and does not publish, each with the cause.
 
     A day that was not asked for counts only in the build that stops it, unless its units are lost.
-    One with no request is at fault only if it was named, or if no day has any.
+    One with no request is at fault only if it was named, or if no day has any. One that waits for
+    its logs is at fault only if it was named.
     """
     asked, wanted = set(plan.asked), set(plan.wanted)
     told = [states[day] for day in plan.wanted if day in asked or day in judged]
@@ -175,12 +176,18 @@ def stopped_days(
     stopped = {day: f"{why}; {_LOST} --day {day} --allow-loss" for day, why in plan.lost.items()}
     for state in told:
         if state.day in plan.blocked:
-            stopped[state.day] = plan.blocked[state.day]
+            if request.days is not None or not state.waiting:
+                stopped[state.day] = plan.blocked[state.day]
         elif state.stopped and (state.day in judged or not state.is_kept):
             stopped[state.day] = state.stopped
         elif needs_requests and state.is_built and not state.targets and not request.allow_loss:
             stopped[state.day] = state.why_empty
     return dict(sorted(stopped.items()))
+
+
+def waiting_days(states: States, plan: Plan) -> Reasons:
+    """Returns the days that were asked for and wait for their logs, each with what it lacks."""
+    return {d: states[d].waiting for d in plan.asked if d in plan.blocked and states[d].waiting}
 
 
 def days_to_read(

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from datetime import date, timedelta
 
 from ctxunits.pipelines.lake.contents import Contents
@@ -10,7 +11,7 @@ from ctxunits.pipelines.planning import fingerprints
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.planning.strays import find_strays
-from ctxunits.pipelines.sources import find_files
+from ctxunits.pipelines.sources import Arrivals
 from ctxunits.pipelines.stages.coverage import Gap, Log, find_coverage
 from ctxunits.pipelines.stages.days import (
     day_end,
@@ -45,8 +46,18 @@ class SourceIndex:
         self._seen = {name for ledger in ledgers for name in ledger if ledger[name].get(KEPT)}
         self.scans: dict[str, Scan] = {}
         """Of every file, by source and path."""
-        for name in config.sources:
-            for file in find_files(config, name):
+        self._arrivals = {name: Arrivals(config, name) for name in config.sources}
+        self._unfinished = {
+            f"{name}: {file.path}": (name, file.day)
+            for name, arrivals in self._arrivals.items()
+            for file in arrivals.unfinished
+        }
+        self.unfinished_days = {
+            day for name, day in self._unfinished.values() if day and not self._is_table(name)
+        }
+        """The days that have files of a log which its writer has not finished."""
+        for name, arrivals in self._arrivals.items():
+            for file in arrivals.files:
                 scan = Scan(
                     config, name, file, len(self.scans), as_of, contents.forgotten.user_hashes
                 )
@@ -107,7 +118,10 @@ class SourceIndex:
             for key, scan in self.scans.items()
             if key not in self.facts or self.facts[key].rows is None
         }
-        self._logs = logs_of(self.config, self.files)
+        self._logs = {
+            name: replace(log, awaited=self._awaited_days(name))
+            for name, log in logs_of(self.config, self.files).items()
+        }
         self.coverage = find_coverage(self.config, self._logs, self.as_of, self._gaps, self._seen)
 
     def guess(self, scan: Scan) -> list[FileFacts]:
@@ -186,6 +200,16 @@ class SourceIndex:
                 return facts.error
         return ""
 
+    def awaited(self, day: date) -> list[str]:
+        """Returns the markers and files that the sources still owe a day."""
+        return [one for arrivals in self._arrivals.values() for one in arrivals.awaited(day)]
+
+    def rewritten(self, record: DayRecord) -> list[str]:
+        """Returns what is awaited of the logs that a day was built from and that are unfinished."""
+        again = {self._unfinished[key] for key in record.inputs.files if key in self._unfinished}
+        awaited = (self._arrivals[name].awaited(day or record.day) for name, day in again)
+        return sorted(one for of_source in awaited for one in of_source)
+
     def logged(self, day: date) -> dict[str, int]:
         """Returns how many rows of a day each log has, as far as its files were read."""
         return dict(self._rows.get(day, {}))
@@ -251,16 +275,22 @@ class SourceIndex:
             and facts.holds_at(self.as_of)
         )
 
+    def _awaited_days(self, name: str) -> list[date]:
+        source, arrivals = self.config.sources[name], self._arrivals[name]
+        if not (source.marker or source.min_files):
+            return []
+        today = day_of(self.as_of, self.config.timezone)
+        first = arrivals.first_day or min(self.days, default=today)
+        return [day for day in days_between(first, today) if arrivals.awaited(day)]
+
     def _is_table(self, source: str) -> bool:
         return self.config.sources[source].is_table
 
     def _is_timeless(self, name: str) -> bool:
         """Whether it is a table with no versions, of which each day keeps its first copy."""
         source = self.config.sources[name]
-        is_daily = any("{day}" in path for path in source.path)
-        return (
-            source.is_table and not is_daily and not {"time", "available_time"} & {*source.columns}
-        )
+        is_dated = source.is_daily or {"time", "available_time"} & {*source.columns}
+        return source.is_table and not is_dated
 
 
 def _recorded_gaps(config: Config, records: Mapping[date, DayRecord]) -> list[Gap]:

@@ -41,6 +41,8 @@ class DayState:
     """Which of its own logs are gone."""
     unreadable: str = ""
     """The error of a log file near it."""
+    waiting: str = ""
+    """Which marker or files must come before its logs count as complete."""
     old_meaning: tuple[str, ...] = ()
     """The config keys that had another value when its units were built."""
     was_tried_as_configured: bool = False

@@ -123,7 +123,7 @@ def without_exports(inputs: Inputs, record: DayRecord, config: Config) -> Inputs
     overwritten = tuple(
         f"{name}: "
         for name, source in config.sources_of("items", "users").items()
-        if not any("{day}" in path for path in source.path)
+        if not source.is_daily
         and any(snapshot.timing != "own" for snapshot in _taken(record, name))
     )
     files = {key: found for key, found in inputs.files.items() if not key.startswith(overwritten)}

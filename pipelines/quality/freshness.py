@@ -11,6 +11,8 @@ from ctxunits.pipelines.quality.comparison import Comparison, Reading, rise_from
 
 def freshness(day: Comparison) -> Iterator[Reading]:
     for table in day.today.subjects("table_age"):
+        if (source := day.config.sources.get(table)) and not source.runs_on(day.today.day):
+            continue
         age, renewed_at = day.today.total("table_age", table), _renewal_age(day, table)
         if renewed_at is None:
             yield "table_age", table, age

@@ -23,16 +23,22 @@ _SAME_SHAPE = 0.15
 def volumes(day: Comparison) -> Iterator[Reading]:
     """Yields the readings of requests and sources, if the usual number of requests is enough."""
     hours = None if day.is_over else day.hours
-    usual = day.baseline.usual(methodcaller("total", "requests", None, hours))
+    retired = _retired_domains(day)
+
+    def expected(other: DayMetrics) -> float:
+        gone = sum(other.total("requests", domain, hours) for domain in retired)
+        return other.total("requests", None, hours) - gone
+
+    usual = day.baseline.usual(expected)
     if usual is None or usual.low < day.enough:
         return
-    requests = day.today.total("requests", None, hours)
+    requests = expected(day.today)
     yield from share_of_usual("volume", "", requests, usual.low)
     yield from share_of_usual("volume_surge", "", requests, usual.high)
-    yield from _domains(day, hours)
+    yield from _domains(day, hours, retired)
 
     for name, source in day.config.sources.items():
-        if not source.is_table:
+        if not source.is_table and source.runs_on(day.today.day):
             yield from _Source(day, name).readings(min(requests / usual.low, 1))
     if not any(earlier.subjects("logged") for earlier in day.baseline.metrics.values()):
         # Release 0.1.0 counted only requests by hour.
@@ -52,9 +58,18 @@ def has_usual_hours(day: Comparison) -> bool:
     return moved <= _SAME_SHAPE + sqrt(len(hours) / sum(now)) / 2
 
 
-def _domains(day: Comparison, hours: int | None) -> Iterator[Reading]:
+def _retired_domains(day: Comparison) -> set[str]:
+    """Returns the domains whose every source of exposures is past its last day."""
+    sources = day.config.sources_of("exposures").values()
+    running = {source.domain for source in sources if source.runs_on(day.today.day)}
+    return {source.domain for source in sources if source.domain} - running
+
+
+def _domains(day: Comparison, hours: int | None, retired: set[str]) -> Iterator[Reading]:
     earlier = day.baseline.metrics.values()
-    domains = sorted({domain for other in earlier for domain in other.subjects("requests")})
+    domains = sorted(
+        {domain for other in earlier for domain in other.subjects("requests")} - retired
+    )
     for domain in domains if len(domains) > 1 else ():
         requests = methodcaller("total", "requests", domain, hours)
         if (usual := day.baseline.usual(requests)) and usual.low >= day.enough:

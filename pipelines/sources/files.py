@@ -1,6 +1,5 @@
 """Opens a source's files, and says what their paths tell: day, partitions and suffix."""
 
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +13,11 @@ import pyarrow as pa
 from polars.exceptions import PanicException, PolarsError
 
 from ctxunits.schemas.config import Source
+from ctxunits.schemas.config.day_paths import day_in
 from ctxunits.schemas.config.sources import Format
 from ctxunits.schemas.errors import InputError
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-ANY_DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 
 
 @dataclass(frozen=True, order=True)
@@ -55,22 +54,10 @@ def suffix_of(path: str) -> str:
 
 def day_of(source: Source, path: str) -> date | None:
     """Returns the day that `{day}` stands for in a file's path."""
-    for pattern in source.path:
-        parts, found = (text.split("://")[-1].strip("/").split("/") for text in (pattern, path))
-        for index, part in enumerate(parts):
-            if "{day}" not in part:
-                continue
-            before = re.escape(part.split("{day}")[0]).replace(r"\*", ".*?").replace(r"\?", ".")
-            # After `**`, the part may stand at any depth.
-            for written in (
-                found[index - 1 :] if "**" in parts[:index] else found[index : index + 1]
-            ):
-                if match := re.match(rf"{before}({ANY_DAY})", written):
-                    try:
-                        return date.fromisoformat(match[1])
-                    except ValueError:
-                        raise InputError(f"{path}: {match[1]} is not a date") from None
-    return None
+    try:
+        return day_in(source.path, path)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def partitions_of(path: str) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """Finds the files that a source's paths, folders or globs name, on a disk or at an fsspec URL."""
 
+import fnmatch
 import glob
 import re
 import uuid
@@ -11,9 +12,10 @@ from typing import Any
 import fsspec
 
 from ctxunits.pipelines.sources.commits import uncommitted
-from ctxunits.pipelines.sources.files import ANY_DAY, Listed, SourceFile, day_of
+from ctxunits.pipelines.sources.files import Listed, SourceFile, day_of, suffix_of
 from ctxunits.pipelines.sources.formats import READERS, format_of
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.day_paths import is_daily, with_any_day, with_day
 from ctxunits.schemas.errors import ConfigError, InputError
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -25,13 +27,13 @@ def find_files(config: Config, name: str, days: Collection[date] | None = None) 
     """Returns a source's files, sorted. Under a path with `{day}`, only those of `days`.
 
     A table's earlier versions stay in force, so its files of earlier days are given too. A path
-    with `{day}` may match nothing; any other that does is an error.
+    may match nothing if it has `{day}` or is waited for, or if its source does not run today.
     """
     source = config.sources[name]
     found: set[SourceFile] = set()
     for pattern in dict.fromkeys(source.path):
-        files = _match(config, name, pattern)
-        if not files and "{day}" not in pattern:
+        files = match_files(config, name, pattern)
+        if not (files or is_daily(pattern) or source.may_be_absent):
             raise ConfigError(f"{config.file}: sources.{name}.path: no file matches {pattern}")
         found.update(files)
     if days is None:
@@ -41,36 +43,41 @@ def find_files(config: Config, name: str, days: Collection[date] | None = None) 
     return sorted(file for file in found if file.day is None or file.day in days)
 
 
-def missing_sources(config: Config, day: date) -> list[str]:
-    """Returns the paths, with the day filled in, under which a day's logs have not yet arrived."""
-    patterns = (
-        (name, pattern if source.is_table else pattern.replace("{day}", day.isoformat()))
-        for name, source in config.sources.items()
-        for pattern in source.path
-    )
-    return [pattern for name, pattern in patterns if not _match(config, name, pattern)]
-
-
-def _match(config: Config, name: str, pattern: str) -> list[SourceFile]:
+def match_files(
+    config: Config, name: str, pattern: str, only: date | None = None
+) -> list[SourceFile]:
+    """Returns the files under one of a source's paths: of `only` this day, or of all its days."""
     source = config.sources[name]
     if source.format and source.is_in_catalog:
         # Only reading such a table shows whether it has changed, so its version is always new.
         return [SourceFile(pattern, source.format, version=uuid.uuid4().hex)]
-    files = []
-    for path, listed in list_files(pattern.replace("{day}", ANY_DAY)).items():
+    files, found = [], list_files(with_day(pattern, only) if only else with_any_day(pattern))
+    for path, listed in _without_markers(found, source.marker).items():
+        day, identity = day_of(source, path), listed.identity or str(listed.size)
+        if not source.runs_on(day) if day else is_daily(pattern):
+            continue
         kind = listed.format or source.format or format_of(path)
         if kind is None or (READERS[kind].log_folder and not listed.format):
             problem = f"is not a {READERS[kind].title} table" if kind else _NO_SUFFIX
             raise ConfigError(f"{config.file}: sources.{name}.format: {path} {problem}")
-        day, identity = day_of(source, path), listed.identity or str(listed.size)
         files.append(SourceFile(path, kind, listed.size, listed.version, day, identity))
     return files
 
 
-def list_files(pattern: str) -> dict[str, Listed]:
+def _without_markers(files: dict[str, Listed], marker: str | None) -> dict[str, Listed]:
+    """A marker is no log, unless it has a log's suffix, as when it is the file of the last hour."""
+    if not marker:
+        return files
+    markers = set(fnmatch.filter(files, f"*/{with_any_day(marker).rpartition('/')[2]}"))
+    suffixes = {suffix_of(path) for path in files.keys() - markers} - {""}
+    return {p: one for p, one in files.items() if p not in markers or suffix_of(p) in suffixes}
+
+
+def list_files(pattern: str, *, as_stored: bool = False) -> dict[str, Listed]:
     """Returns the files by path. A table stands as one, since its folder holds deleted rows too.
 
-    Of the files that a Spark stream wrote, only those that it committed are given.
+    Of the files that a Spark stream wrote, only those that it committed are given. `as_stored`
+    gives every file instead, markers included.
     """
     is_url = "://" in pattern
     try:
@@ -86,6 +93,8 @@ def list_files(pattern: str) -> dict[str, Listed]:
             files = _remote(below, base, wild)
         else:
             files = _local(base, wild)
+        if as_stored:
+            return {filesystem.unstrip_protocol(n) if is_url else n: files[n] for n in files}
         tables = {k: v for one in READERS.values() for k, v in one.tables_among(files).items()}
         inside = tuple(f"{table}/" for table in tables)
         files = {name: one for name, one in files.items() if not name.startswith(inside)} | tables

@@ -20,7 +20,8 @@ from ctxunits.pipelines.stages.silences import (
 )
 from ctxunits.pipelines.stages.traffic import Traffic, add_traffic, hour_start
 from ctxunits.schemas.config import Config, Source
-from ctxunits.schemas.config.base import HOUR, MINUTE
+from ctxunits.schemas.config.base import DAY, HOUR, MINUTE
+from ctxunits.schemas.config.day_paths import is_daily
 
 _NEVER = -(2**62)
 _LONGEST_LAG = 12 * HOUR
@@ -46,6 +47,8 @@ class Log:
     newest: int = _NEVER
     filled: Collection[date] = ()
     """The days in the paths of the files that have rows."""
+    awaited: Collection[date] = ()
+    """The days that lack their marker, or some of their files."""
 
 
 @dataclass(frozen=True)
@@ -108,11 +111,13 @@ def find_coverage(
     stretches: dict[tuple[str, str | None], list[Stretch]] = defaultdict(list)
     zone = config.timezone
     for name, source in config.sources_of("actions").items():
-        log, shown = logs[name], _shown(config, logs, source.domain)
-        reached = min(log.newest, broke_off_at(log.traffic, zone))
+        log, span = logs[name], _span(source, zone)
+        shown = _shown(config, logs, source.domain)
+        shown = tuple(busy for busy in shown if span[0] <= hour_start(busy.hour, zone) < span[1])
+        reached, absent = _progress(source, log, as_of, zone, was_seen=name in seen)
         of_whole_log = _silences(config, source, log.traffic, shown, log.filled)
         for action in _actions_of(config, source):
-            marks[action] = min(as_of if source.complete else reached, marks.get(action, FOREVER))
+            marks[action] = min(reached, marks.get(action, FOREVER))
             own, found = log.traffic, of_whole_log
             if not source.action:
                 own = tuple(busy for busy in log.traffic if busy.action == action)
@@ -123,11 +128,58 @@ def find_coverage(
             found = [(start, stop) for start, stop in found if start > -FOREVER or stop > due]
             found = [*_unless_handed_over(found, source, _others(config, logs, name, action))]
             earlier = (g for g in recorded if (g.action, g.domain) == (action, source.domain))
-            stretches[action, source.domain] += [*found, *_outliving(earlier, own, zone)]
-            if source.complete and log.newest == _NEVER and name not in seen:
-                marks[action] = _NEVER
+            found += [*absent, *_outliving(earlier, own, zone)]
+            stretches[action, source.domain] += [
+                *_cut_to(found, span),
+                *_with_no_log(config, action, source.domain),
+            ]
     gaps = (Gap(*key, *stretch) for key, found in stretches.items() for stretch in _joined(found))
     return Coverage(marks, tuple(gaps))
+
+
+def _progress(
+    source: Source, log: Log, as_of: int, timezone: str, *, was_seen: bool
+) -> tuple[int, list[Stretch]]:
+    """Returns the time that a log has reached, and what it is known to lack before then."""
+    start, stop = _span(source, timezone)
+    has_rows = was_seen or log.newest != _NEVER
+    # A retired log's last rows get a day to come.
+    has_ended = as_of >= stop + (0 if source.last_day in log.filled else DAY)
+    if has_ended and not has_rows:
+        return as_of, [(start, stop)]
+    reached = min(log.newest, broke_off_at(log.traffic, timezone))
+    if has_ended or (source.complete and has_rows):
+        reached = as_of
+    elif source.first_day:
+        reached = max(reached, min(start, as_of))
+    absent = _joined([(day_start(day, timezone), day_end(day, timezone)) for day in log.awaited])
+    if absent and absent[-1][1] > as_of:  # The log is merely behind, and has no gap.
+        return min(reached, absent[-1][0]), absent[:-1]
+    return reached, absent
+
+
+def _span(source: Source, timezone: str) -> Stretch:
+    """Returns the time from a source's first day to its last."""
+    return (
+        day_start(source.first_day, timezone) if source.first_day else -FOREVER,
+        day_end(source.last_day, timezone) if source.last_day else FOREVER,
+    )
+
+
+def _cut_to(stretches: Iterable[Stretch], span: Stretch) -> list[Stretch]:
+    cut = ((max(start, span[0]), min(stop, span[1])) for start, stop in stretches)
+    return [(start, stop) for start, stop in cut if start < stop]
+
+
+def _with_no_log(config: Config, action: str, domain: str | None) -> list[Stretch]:
+    """Returns the time outside the days of every log that has this action in this domain."""
+    spans = [
+        _span(source, config.timezone)
+        for source in config.sources_of("actions").values()
+        if action in _actions_of(config, source) and source.domain in (None, domain)
+    ]
+    edges = [-FOREVER, *(edge for span in _joined(spans) for edge in span), FOREVER]
+    return _cut_to(zip(edges[::2], edges[1::2], strict=True), (-FOREVER, FOREVER))
 
 
 def _outliving(recorded: Iterable[Gap], acted: Traffic, timezone: str) -> Iterator[Stretch]:
@@ -169,7 +221,7 @@ def _silences(
     """Returns a log's silences. One that absent files explain is just their days."""
     silent = silent_stretches(acted, shown, config.timezone)
     lost: list[Stretch] = []
-    if all("{day}" in path for path in source.path):
+    if all(map(is_daily, source.path)):
         lost = _joined(days_with_no_file(acted, shown, filled, config.timezone))
     unexplained = [
         (start, stop)

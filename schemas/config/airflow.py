@@ -13,8 +13,8 @@ class Airflow(Section):
 
     engine: Literal["local", "spark"] = "local"
     """Whether units are built and packed inside the task, or through `spark_submit`."""
-    spark_submit: tuple[Text, ...] = Field(default=("spark-submit",), min_length=1)
-    """The command and its options, such as [spark-submit, --master, yarn]."""
+    spark_submit: tuple[Text, ...] = Field(default=("spark-submit",), min_length=1, exclude=True)
+    """The command and its options, such as [spark-submit, --master, yarn]. No run keeps them."""
     settle: Duration = HOUR
     """How long after midnight the logs of the day before are first looked for."""
     wait: Duration = 12 * HOUR

@@ -1,11 +1,13 @@
 """Where a log is, and how its fields map to canonical columns."""
 
 import re
+from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from ctxunits.schemas.config.base import Duration, Section
+from ctxunits.schemas.config.day_paths import check_day_formats, is_daily
 from ctxunits.schemas.features import Scope
 
 Role = Literal["exposures", "candidates", "requests", "actions", "events", "items", "users"]
@@ -58,6 +60,17 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _as_day(value: Any) -> date:
+    """Pydantic alone would take a number such as 20260301 for seconds."""
+    try:
+        day = date.fromisoformat(str(value))
+    except ValueError:
+        raise ValueError(f"{value!r} is no day; write one such as 2026-03-01") from None
+    if not 1970 <= day.year < 2200:
+        raise ValueError(f"{day} is out of range; leave the key out where there is no such day")
+    return day
+
+
 Text = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float)]
 """Text, which YAML may have taken for a number."""
 Name = Annotated[Text, Field(min_length=1)]
@@ -65,6 +78,7 @@ Names = Annotated[
     tuple[Name, ...], BeforeValidator(_as_list, json_schema_input_type=Name | list[Name])
 ]
 """One name, or a list of them."""
+Day = Annotated[date, BeforeValidator(_as_day)]
 
 
 class Csv(Section):
@@ -115,10 +129,19 @@ class Source(Section):
     role: Role
     """What a row stands for."""
     path: Annotated[Names, Field(min_length=1)]
-    """Files, folders, globs or URLs. `{day}` stands for YYYY-MM-DD, and only narrows the scan."""
+    """Files, folders, globs or URLs, which may hold `{day}`, `{day:%Y%m%d}` and `${VARIABLE}`."""
     format: Format | None = None
     """By default it follows from each file's name. With `catalog`, `path` is a table's name."""
     csv: Csv = Csv()
+
+    marker: Name | None = None
+    """A file, such as `_SUCCESS` in the day's folder, without which a day is not built."""
+    min_files: int | None = Field(default=None, ge=1)
+    """How many files a day must have before it is built."""
+    first_day: Day | None = None
+    """Nothing is expected of the source before this day, nor a file of an earlier day read."""
+    last_day: Day | None = None
+    """Nothing is expected of the source after this day, nor a file of a later day read."""
 
     json_text: Names = ()
     """Text columns that hold JSON, so that paths can reach into them."""
@@ -177,6 +200,40 @@ class Source(Section):
     def is_anonymous(self) -> bool:
         """Whether it is a log of exposures that names neither a request nor a user."""
         return self.role == "exposures" and not self.columns.keys() & {"request_id", "user_id"}
+
+    @property
+    def is_daily(self) -> bool:
+        """Whether some of its files are named for a day."""
+        return any(map(is_daily, self.path))
+
+    @property
+    def may_be_absent(self) -> bool:
+        """Whether a path that matches nothing is no mistake: it is waited for, or out of use."""
+        is_awaited = self.min_files or (self.marker and not is_daily(self.marker))
+        return bool(is_awaited) or not self.runs_on(date.today())
+
+    def runs_on(self, day: date) -> bool:
+        """Whether a day lies between the source's first and last."""
+        return (self.first_day or day) <= day <= (self.last_day or day)
+
+    @field_validator("path", "marker")
+    @classmethod
+    def _names_whole_days(cls, paths: Any) -> Any:
+        for path in _as_list(paths or ()):
+            check_day_formats(path)
+        return paths
+
+    @model_validator(mode="after")
+    def _can_arrive(self) -> Self:
+        if self.first_day and self.last_day and self.last_day < self.first_day:
+            raise ValueError(f"last_day: {self.last_day} is before first_day, {self.first_day}")
+        if self.marker and re.search(r"[*?]", self.marker):
+            raise ValueError("marker: name the one file that is written last, with no wildcard")
+        if self.is_in_catalog and self.min_files:
+            raise ValueError("min_files: a catalog table has no files to count; name a marker")
+        if self.is_in_catalog and self.marker and not re.match(r"/|.*://", self.marker):
+            raise ValueError("marker: a catalog table has no folder, so give a whole path or URL")
+        return self
 
     @field_validator("time_format")
     @classmethod

@@ -93,3 +93,13 @@ def test_a_log_that_returns_collapsed_after_a_long_gap_is_stopped():
     days = [shop_day(TODAY + timedelta(n), **of_day) for n, of_day in enumerate(traits)]
     outcomes = [verdict.outcome for verdict in judge_in_turn(days, config=CONFIG)]
     assert outcomes == ["passed", *9 * ["warned"], "stopped"]
+
+
+def test_nothing_is_expected_of_a_source_after_its_last_day(week):
+    def until(last_day):
+        views = CONFIG.sources["views"].model_copy(update={"last_day": last_day})
+        config = CONFIG.model_copy(update={"sources": CONFIG.sources | {"views": views}})
+        return judge(shop_day(viewed=()), week, config=config)
+
+    assert "source_volume" in failed(until(TODAY), "block")
+    assert not until(TODAY - timedelta(1)).findings

@@ -1,0 +1,144 @@
+"""Says whether a day's logs have come, and whether their writer has finished them."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import date
+
+from ctxunits.pipelines.sources.files import SourceFile
+from ctxunits.pipelines.sources.formats import READERS, format_of
+from ctxunits.pipelines.sources.listing import find_files, list_files, match_files
+from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.day_paths import day_folder, day_in, is_daily, with_any_day, with_day
+from ctxunits.schemas.errors import ConfigError
+
+_WHOLE_PATH = re.compile(r"/|.*://")
+
+
+def missing_sources(config: Config, day: date) -> list[str]:
+    """Returns what must still come of a day's logs: paths, markers or numbers of files."""
+    missing = []
+    for name, source in config.sources.items():
+        if not source.runs_on(day):
+            continue
+        if source.marker or source.min_files:
+            missing += Arrivals(config, name, day).awaited(day)
+            continue
+        only = None if source.is_table else day
+        absent = (path for path in source.path if not match_files(config, name, path, only))
+        missing += [with_day(path, only) if only else path for path in absent]
+    return missing
+
+
+class Arrivals:
+    """A source's files, and which of its days are complete by its `marker` and `min_files`."""
+
+    def __init__(self, config: Config, name: str, only: date | None = None) -> None:
+        """With `only`, no other day is listed."""
+        self._source = source = config.sources[name]
+        # An archive beside the daily paths has no days to mark.
+        patterns = [path for path in source.path if is_daily(path) == source.is_daily]
+        if only:
+            files = [file for path in patterns for file in match_files(config, name, path, only)]
+        else:
+            files = find_files(config, name)
+        self._by_day: dict[date | None, set[SourceFile]] = defaultdict(set)
+        for file in files:
+            self._by_day[file.day].add(file)
+        marked = patterns if source.marker else ()
+        self._markers = [_Marker(config, name, path, files, only) for path in marked]
+
+        held = {day for day in self._by_day if self._is_unfinished(day)}
+        self.files = [file for file in files if file.day not in held]
+        """Those that may be read."""
+        self.unfinished = [file for file in files if file.day in held]
+        """Those whose writer may still be at work."""
+
+    def awaited(self, day: date) -> list[str]:
+        """Returns what the day still waits for."""
+        return list(dict.fromkeys(self._lacking(day))) if self._source.runs_on(day) else []
+
+    @property
+    def first_day(self) -> date | None:
+        """The first day that has a file or a marker. Earlier ones may have expired."""
+        marked = (day for marker in self._markers for day in marker.days)
+        return min(filter(None, (*self._by_day, *marked)), default=None)
+
+    def _is_unfinished(self, day: date | None) -> bool:
+        if day is None and self._source.is_daily:
+            return False
+        return any(self._lacking(day))
+
+    def _lacking(self, day: date | None) -> Iterator[str]:
+        """With no day, it yields only what every day waits for."""
+        source = self._source
+        files = self._by_day.get(day if source.is_daily else None, set())
+        for marker in self._markers:
+            yield from marker.lacking(day, files)
+        if source.min_files and len(files) < source.min_files:
+            paths = " and ".join(with_day(path, day) if day else path for path in source.path)
+            yield f"{source.min_files - len(files)} more of the {source.min_files} files of {paths}"
+
+
+class _Marker:
+    """The marker files of one of a source's paths."""
+
+    def __init__(
+        self, config: Config, name: str, path: str, files: list[SourceFile], only: date | None
+    ) -> None:
+        self._name, self._path = config.sources[name].marker or "", path
+        self._pattern = self._name
+        self._has_many_folders = False
+        if not _WHOLE_PATH.match(self._name):
+            folder = _folder_of(path, files)
+            self._pattern = _joined(folder, self._name)
+            self._has_many_folders = is_daily(folder) and bool(re.search(r"[*?\[]", folder))
+        if is_daily(path) and not is_daily(self._pattern):
+            raise ConfigError(
+                f"{config.file}: sources.{name}.marker: every day would share {self._pattern}; "
+                "put the day in its name, as in _SUCCESS_{day}"
+            )
+        glob = with_day(self._pattern, only) if only else with_any_day(self._pattern)
+        self._found = set(list_files(glob, as_stored=True))
+        self.days = {day_in([self._pattern], found) for found in self._found}
+        """The days that are marked, or None for a marker of the whole path."""
+
+    def lacking(self, day: date | None, files: set[SourceFile]) -> list[str]:
+        """Returns the markers that these files of a day lack."""
+        if not is_daily(self._pattern):
+            return [] if self._found else [self._pattern]
+        if day is None:
+            return []
+        if day not in self.days:
+            return [with_day(self._pattern, day)]
+        if not self._has_many_folders:
+            return []
+        # As in `region=*/{day}`, where each region's writer marks its own folder.
+        folders = filter(None, (_day_part(self._path, file.path) for file in files))
+        return sorted({_joined(f, with_day(self._name, day)) for f in folders} - self._found)
+
+
+def _folder_of(path: str, files: list[SourceFile]) -> str:
+    """Returns the folder from which a path's marker is named: its day's, or else its own."""
+    plain = {file.path for file in files if not READERS[file.format].log_folder}
+    if is_daily(path):
+        start = day_folder(path)
+        is_file = any(_day_part(path, file) == file for file in plain)
+    else:
+        start = re.split(r"/[^/]*[*?]", path)[0].rstrip("/")
+        is_file = start in plain
+    is_file |= not files and start == path and format_of(path) is not None
+    return start.rpartition("/")[0] if is_file else start
+
+
+def _day_part(pattern: str, path: str) -> str | None:
+    """Returns the shortest start of a file's path that tells its day."""
+    parts = path.split("/")
+    starts = ("/".join(parts[:length]) for length in range(1, len(parts) + 1))
+    return next((start for start in starts if day_in([pattern], start)), None)
+
+
+def _joined(folder: str, name: str) -> str:
+    scheme, mark, rest = folder.rpartition("://")
+    return scheme + mark + posixpath.normpath(f"{rest}/{name}")
