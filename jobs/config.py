@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from ctxunits.jobs.environment import resolve
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.urls import with_lower_scheme, without_secrets
 
 MAX_BYTES = 2**20
 MAX_VALUES = 50_000
@@ -163,7 +164,7 @@ def _with_variables(written: Any, paths: dict[str, Any] | None, key: str = "") -
 
 def _locate(path: str, folder: Path) -> str:
     if "://" in path:
-        return path
+        return with_lower_scheme(path)
     # `Path.expanduser` raises on a name such as `~old`, which a shell leaves as it is.
     return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111
 
@@ -180,7 +181,8 @@ def first_problem(error: ValidationError) -> str:
     elif problem["type"] == "missing":
         message = "this key is required"
     elif problem["type"] != "value_error":
-        message = f"{message[0].lower()}{message[1:]}, not {problem['input']!r:.60}"
+        given = without_secrets(repr(problem["input"]))
+        message = f"{message[0].lower()}{message[1:]}, not {given:.60}"
         if problem["type"] == "string_type" and isinstance(problem["input"], bool | None):
             message += "; write a word such as null or true in quotes"
     elif not key or message.split(" ")[0].endswith(":"):

@@ -3,28 +3,19 @@
 import os
 import re
 
+from ctxunits.schemas.urls import WHY_NONE, refuse_secret
+
 _TOKEN = re.compile(r"\$\$\{|\$\{|[{}]|[^${}]+|\$")
 _REFERENCE = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?", re.DOTALL)
 _SECRET_NAME = re.compile(
     r"(?i)(^|_)(secret|token|password|passwd|sas|signature|(secret|access|account|api)_?key)$"
 )
-_URL_WITH_SECRET = re.compile(
-    r"""(?ix)
-    (?<!hdfs)://[^/:\[]*:[^@]*@     # a password, which may hold slashes
-    | hdfs://[^/:]*:(?!\d+/)[^@]*@  # there, an @ after a port is part of a user's folder
-    | https?://[^/]*@               # a token in place of a user
-    | https?://.*\?.*=
-    | ://.*\?[^/]+=                 # a query, where a lone ? would be a wildcard
-    """
-)
-_WHY = "since records, reports and messages repeat it; the store's own variables give credentials"
 
 
 def resolve(path: str) -> str:
     """Returns a path with its variables filled in. The ValueError for a bad one shows no value."""
     filled = _expand(path)
-    if _URL_WITH_SECRET.search(filled):
-        raise ValueError(f"a URL may hold no password or signature, {_WHY}")
+    refuse_secret(filled)
     return filled
 
 
@@ -56,7 +47,7 @@ def _value(reference: str) -> str:
         raise ValueError("write a variable as ${NAME} or ${NAME:-default}")
     name, default = found.groups()
     if _SECRET_NAME.search(name):
-        raise ValueError(f"{name} is named like a secret, and a path may hold none, {_WHY}")
+        raise ValueError(f"{name} is named like a secret, and a path may hold none, {WHY_NONE}")
     # An empty value would turn `${ROOT}/logs` into a folder at the top of the disk.
     if value := os.environ.get(name):
         return value

@@ -124,13 +124,13 @@ def clean(config: Config) -> None:
 
 def report_link(config: Config, day: date | None) -> str:
     """The day's report or, if the gate has not seen the day, the index."""
-    import fsspec
+    from ctxunits.pipelines.shards.filesystem import Filesystem
 
     reports, page = f"{config.output.rstrip('/')}/reports", "index.html"
     # A lake that cannot be reached may be the very failure that the link goes out with.
-    with suppress(Exception):
-        filesystem, path = fsspec.url_to_fs(f"{reports}/{day}.html", use_listings_cache=False)
-        if day and filesystem.exists(path):
+    with suppress(CtxunitsError):
+        filesystem = Filesystem(reports)
+        if day and filesystem.look_for(f"{filesystem.root}/{day}.html"):
             page = f"{day}.html"
     return f"{(config.airflow.report_url or reports).rstrip('/')}/{page}"
 

@@ -19,6 +19,14 @@ class InputError(CtxunitsError):
     exit_code = 2
 
 
+class StoreError(CtxunitsError):
+    """A disk or a store failed to answer, which says nothing of the file. Another try may work."""
+
+
+class AccessDenied(StoreError, InputError):
+    """A disk or a store answered that a file may not be read."""
+
+
 class QualityError(CtxunitsError):
     """The quality gate stopped a day."""
 

@@ -12,8 +12,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as digest
 
 _CHUNK = 2**18
-_TAIL = 2**20
-"""Read at once, which takes in all of a small file."""
+_TAIL = 2**15
+"""Read at once, which takes in most footers."""
 
 
 class BadChecksum(Exception):
@@ -31,12 +31,12 @@ def with_checksums(parquet: bytes) -> bytes:
 
 
 class CheckedFile(io.RawIOBase):
-    """A file that fetches what is read, `ahead` bytes at least, and gives only what has passed."""
+    """A file that fetches the chunks that are read, and gives only what has passed."""
 
-    def __init__(self, size: int, fetch: Callable[[int, int], bytes], ahead: int = 0) -> None:
-        self._bytes, self._fetch, self._ahead = np.empty(size, np.uint8).data, fetch, ahead
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
+        self._bytes, self._fetch = np.empty(size, np.uint8).data, fetch
         self._fetched_from, self._place = size, 0
-        self._fetch_tail(size - _TAIL)
+        self._fetch_tail(size - _TAIL if size > _CHUNK else 0)
         footer = self._fetch_tail(size - _footer_size(self._bytes) - 16) + 16
         data = int.from_bytes(self._bytes[footer - 16 : footer - 8], "little")
         self._fetch_tail(data)
@@ -60,7 +60,7 @@ class CheckedFile(io.RawIOBase):
         start, end = self._place, len(self._bytes)
         self._place = end if size is None or size < 0 else min(start + size, end)
         if self._unchecked.intersection(_chunks(start, self._place)):
-            self._check(start, max(self._place, start + self._ahead))
+            self._check(start, self._place)
         return bytes(self._bytes[start : self._place])
 
     def _check(self, start: int, stop: int) -> None:

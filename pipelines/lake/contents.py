@@ -124,7 +124,7 @@ def _noting_damage(damage: Damage, read: Callable[..., Content], *what: object) 
 def _list_own_files(lake: Lake) -> Listing:
     """Refuses a folder that is no lake yet, if other files stand under the lake's names."""
     listed = lake.read_each(names.FOLDERS, lake.find).values()
-    top = lake.find("", depth=1)
+    top = lake.find("", deep=False)
     files = {path: found for folder in listed for path, found in folder.items()}
     files |= {path: top[path] for path in (*names.DOCUMENTS, *names.FOLDERS) if path in top}
     files |= {path: top[path] for path in filter(names.HALF_WRITTEN.fullmatch, top)}

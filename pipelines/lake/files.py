@@ -3,38 +3,28 @@
 Data files are immutable and uniquely named. Writing the JSON file that names them makes them count.
 """
 
-import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctxunits.pipelines.lake.checksums import BadChecksum, CheckedFile, with_checksums
 from ctxunits.pipelines.lake.names import WITH_CHECKSUMS, is_own
+from ctxunits.pipelines.shards.filesystem import Entry
 from ctxunits.pipelines.shards.store import ShardStore
+from ctxunits.pipelines.sources.remote_files import RemoteFile
 from ctxunits.schemas.errors import DamagedFile, InputError
 from ctxunits.schemas.tables import FORMAT_VERSION
 
 Content = TypeVar("Content")
 
-_REMOTE_READ = 2**21
-"""An object store answers this many bytes about as soon as a few."""
-
-
-class Listed(NamedTuple):
-    size: int
-    written: datetime
-
-
-Listing = dict[str, Listed]
+Listing = dict[str, Entry]
 
 
 class Lake:
@@ -43,18 +33,18 @@ class Lake:
     def __init__(self, address: str) -> None:
         self.store = ShardStore(address)
         self.url = self.store.url
-        self.is_local = fsspec.utils.get_protocol(address) in ("file", "local")
-        self._filesystem, self._root = fsspec.url_to_fs(self.store.lake, use_listings_cache=False)
-
-    def locate(self, path: str) -> tuple[Any, str]:
-        """An fsspec filesystem, and the file's name there."""
-        return self._filesystem, f"{self._root}/{path}"
+        self._filesystem = self.store.filesystem
+        self.is_local = self._filesystem.is_local
 
     def read(self, path: str) -> bytes | None:
         try:
-            return bytes(self._filesystem.cat_file(self.locate(path)[1]))
+            return self._filesystem.read(self.store.name_of(path))
         except FileNotFoundError:
             return None
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Writes a file unless it exists, and returns whether it did. The data must be unique."""
+        return self._filesystem.create(self.store.name_of(path), data)
 
     def write_parquet(self, folder: str, *parts: pa.Table, **options: Any) -> tuple[str, int]:
         """Returns the new file's path and size. A retried task writes another."""
@@ -77,9 +67,14 @@ class Lake:
     @contextmanager
     def open_parquet(self, path: str) -> Iterator[pq.ParquetFile]:
         """Opens a data file, which gives no byte before its checksum has passed."""
+        with self._noting_damage(path), self._open(path, cached=not self.is_local) as stream:
+            # With `pre_buffer`, neighbouring columns come in one request.
+            yield pq.ParquetFile(stream, pre_buffer=not self.is_local)
+
+    @contextmanager
+    def _noting_damage(self, path: str) -> Iterator[None]:
         try:
-            with self._open(path) as stream:
-                yield pq.ParquetFile(stream, pre_buffer=False)
+            yield
         except FileNotFoundError:
             raise DamagedFile(self.store.lake, path, "missing") from None
         except (OSError, pa.ArrowException, BadChecksum) as error:
@@ -90,21 +85,20 @@ class Lake:
 
     def check_parquet(self, path: str) -> None:
         """Reads all of a data file, and raises `DamagedFile` unless it is as it was written."""
-        with self.open_parquet(path) as parquet:
-            if not path.endswith(WITH_CHECKSUMS):
-                parquet.scan_contents()
-                return
-            with self._open(path) as stream:
-                stream.read()
+        with self._noting_damage(path):
+            if path.endswith(WITH_CHECKSUMS):
+                pq.ParquetFile(pa.BufferReader(self._open(path, cached=False).read()))
+            else:
+                pq.ParquetFile(pa.BufferReader(self.store.read(path))).scan_contents()
 
-    def _open(self, path: str) -> Any:
-        filesystem, name = self.locate(path)
+    def _open(self, path: str, *, cached: bool) -> Any:
+        name = self.store.name_of(path)
         if not path.endswith(WITH_CHECKSUMS):
-            return pa.OSFile(name) if self.is_local else filesystem.open(name)
-        size = os.stat(name).st_size if self.is_local else filesystem.size(name)  # noqa: PTH116
-        return CheckedFile(
-            size, partial(self.store.read, path), 0 if self.is_local else _REMOTE_READ
-        )
+            return RemoteFile(self._filesystem, name) if cached else pa.OSFile(name)
+        if cached:
+            remote = RemoteFile(self._filesystem, name)
+            return CheckedFile(remote.size, remote.read_range)
+        return CheckedFile(self._filesystem.entry(name).size, partial(self.store.read, path))
 
     def read_parquet(self, paths: Iterable[str], empty: pa.Schema) -> pa.Table:
         """The rows of these files, which have at least the columns of `empty`."""
@@ -130,32 +124,23 @@ class Lake:
         with ThreadPoolExecutor(16) as pool:
             return dict(zip(paths, (map if self.is_local else pool.map)(read, paths), strict=True))
 
-    def find(self, folder: str, depth: int | None = None) -> Listing:
-        """Lists the files below a folder."""
-        filesystem, name = self.locate(folder)
-        return {
-            found.removeprefix(f"{self._root}/"): Listed(details["size"], _written(details))
-            for found, details in filesystem.find(name, depth, detail=True).items()
-            # s3fs gives the folder itself when its first file is written during the listing.
-            if details["type"] != "directory"
-        }
+    def find(self, folder: str, *, deep: bool = True) -> Listing:
+        """Lists the files below a folder, or only those directly in it."""
+        list_files = self._filesystem.find if deep else self._filesystem.files_in
+        found = list_files(self.store.name_of(folder)).items()
+        return {name.removeprefix(f"{self._filesystem.root}/"): entry for name, entry in found}
 
     def remove(self, paths: Iterable[str]) -> None:
         """Removes those of these files that the lake itself wrote."""
-        for filesystem, name in map(self.locate, filter(is_own, paths)):
-            with suppress(FileNotFoundError):
-                filesystem.rm_file(name)
+        for path in filter(is_own, paths):
+            self._filesystem.remove(self.store.name_of(path))
 
     def remove_empty_folders(self, paths: Iterable[str]) -> None:
         """Removes the folders that these files, which are gone, have left empty."""
-        for folder in {Path(self._root, path).parent for path in paths} if self.is_local else ():
+        folders = {Path(self.store.name_of(path)).parent for path in paths}
+        for folder in folders if self.is_local else ():
             with suppress(OSError):
                 folder.rmdir()
-
-
-def _written(details: dict[str, Any]) -> datetime:
-    stated = details.get("LastModified") or details.get("mtime") or details["created"]
-    return stated if isinstance(stated, datetime) else datetime.fromtimestamp(stated, UTC)
 
 
 def row_groups_within(parquet: pq.ParquetFile, column: str, bounds: tuple[int, int]) -> list[int]:

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import logging
+import re
 import socket
 import threading
 import time
@@ -12,10 +13,10 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path, PurePosixPath
 
 from ctxunits.pipelines.lake.files import Lake
-from ctxunits.schemas.errors import CtxunitsError
+from ctxunits.schemas.errors import ConfigError, CtxunitsError, StoreError
 
 LEASE_SECONDS = 60.0
-"""On an object store: how long a writer may be silent before it is taken for dead."""
+"""Off a local disk: how long a writer may be silent before it is taken for dead."""
 
 Confirm = Callable[[], None]
 """Raises unless the lock is still held. Call it just before a write that others can see."""
@@ -31,7 +32,7 @@ def lock(lake: Lake) -> AbstractContextManager[Confirm]:
 
 @contextmanager
 def _file_lock(lake: Lake) -> Iterator[Confirm]:
-    path = Path(lake.locate(".lock")[1])
+    path = Path(lake.store.name_of(".lock"))
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         try:
@@ -46,17 +47,24 @@ def _file_lock(lake: Lake) -> Iterator[Confirm]:
 def _lease(lake: Lake) -> Iterator[Confirm]:
     """Leases are numbered, and the highest holds. A conditional put gives each number one owner."""
     path = _take_lease(lake)
-    done = threading.Event()
+    # On HDFS a file is gone for a moment as it is replaced, which its owner must not see.
+    done, renewing = threading.Event(), threading.Lock()
+
+    def write(beat: bytes) -> None:
+        try:
+            with renewing:
+                lake.store.write(path, beat)
+        except StoreError as error:
+            _log.warning("the lake's lease was not %s: %s", "renewed" if beat else "ended", error)
 
     def renew() -> None:
         while not done.wait(LEASE_SECONDS / 6):
-            try:
-                lake.store.write(path, _heartbeat())
-            except CtxunitsError as error:
-                _log.warning("%s: not renewed: %s", lake.url(path), error)
+            write(_heartbeat())
 
     def confirm() -> None:
-        if max(lake.find(_LEASES), default=None) != path:
+        with renewing:
+            leases = _leases(lake)
+        if leases[-1:] != [path]:
             raise CtxunitsError(f"{lake.url(path)}: another writer took over the lake; run again")
 
     renewer = threading.Thread(target=renew, daemon=True)
@@ -67,13 +75,17 @@ def _lease(lake: Lake) -> Iterator[Confirm]:
         done.set()
         renewer.join()
         # The lease stays, empty, so that its number is never given out again.
-        lake.store.write(path, b"")
+        write(b"")
+
+
+def _leases(lake: Lake) -> list[str]:
+    return sorted(path for path in lake.find(_LEASES) if re.fullmatch(rf"{_LEASES}/\d{{12}}", path))
 
 
 def _take_lease(lake: Lake) -> str:
     seen, since = None, time.monotonic()
     while True:
-        leases = sorted(lake.find(_LEASES))
+        leases = _leases(lake)
         if (beat := lake.read(leases[-1]) if leases else b"") is None:
             continue
         if beat and seen is None:
@@ -86,14 +98,16 @@ def _take_lease(lake: Lake) -> str:
             continue
         number = int(PurePosixPath(leases[-1]).name) + 1 if leases else 0
         path = f"{_LEASES}/{number:012}"
-        filesystem, name = lake.locate(path)
-        try:
-            filesystem.pipe_file(name, _heartbeat(), mode="create")
-        except FileExistsError:
+        if not lake.create(path, _heartbeat()) or _leases(lake)[-1:] != [path]:
             continue
-        if max(lake.find(_LEASES)) == path:
-            lake.remove(leases)
-            return path
+        # Some servers ignore the condition, and would let every writer in. A new lake finds out.
+        if not leases and lake.create(path, _heartbeat()):
+            lake.remove([path])
+            raise ConfigError(
+                f"{lake.url('')}: this store ignores conditional puts, so it cannot hold a lake"
+            )
+        lake.remove(leases)
+        return path
 
 
 def _heartbeat() -> bytes:

@@ -4,10 +4,9 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from typing import Any
 from urllib.parse import unquote
 
+from ctxunits.pipelines.shards.filesystem import Filesystem
 from ctxunits.pipelines.sources.formats import READERS
 
 _STREAM = "_spark_metadata"
@@ -17,7 +16,7 @@ _BATCH = re.compile(r".*/(\d+)(\.compact)?")
 
 
 def uncommitted(
-    filesystem: Any, files: list[str], base: str, below: Collection[str] | None
+    filesystem: Filesystem, files: list[str], base: str, below: Collection[str] | None
 ) -> set[str]:
     """Returns those of the files that a Spark stream wrote and did not commit.
 
@@ -33,9 +32,7 @@ def uncommitted(
     def has_log(folder: str, log: str) -> bool:
         if below is not None and len(folder) >= len(base):
             return f"{folder}/{log}" in logs
-        with suppress(PermissionError):  # A reader may have no rights above its own folder.
-            return bool(filesystem.exists(f"{folder}/{log}"))
-        return False
+        return filesystem.look_for(f"{folder}/{log}") is not None
 
     left_out = set()
     for folder, names in holders.items():
@@ -59,7 +56,7 @@ def _folders_above(name: str) -> Iterator[str]:
         yield name
 
 
-def _committed(filesystem: Any, log: str) -> set[str]:
+def _committed(filesystem: Filesystem, log: str) -> set[str]:
     """Returns the files in a stream's log: its last compacted batch, and the batches after that."""
     batches = sorted(
         filter(None, map(_BATCH.fullmatch, filesystem.find(log))), key=lambda found: int(found[1])
@@ -68,7 +65,7 @@ def _committed(filesystem: Any, log: str) -> set[str]:
     actions = {}
     for batch in batches[start:]:
         try:
-            lines = filesystem.cat_file(batch[0]).splitlines()[1:]  # The first is the version.
+            lines = filesystem.read(batch[0]).splitlines()[1:]  # The first is the version.
             for entry in map(json.loads, filter(None, lines)):
                 actions[unquote(entry["path"])] = entry.get("action")
         except (ValueError, KeyError, TypeError):

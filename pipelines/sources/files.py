@@ -1,21 +1,22 @@
 """Opens a source's files, and says what their paths tell: day, partitions and suffix."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
-import fsspec
 import pyarrow as pa
 from polars.exceptions import PanicException, PolarsError
 
+from ctxunits.pipelines.shards.filesystem import Filesystem
+from ctxunits.pipelines.sources.remote_files import Range, RemoteFile
 from ctxunits.schemas.config import Source
 from ctxunits.schemas.config.day_paths import day_in
 from ctxunits.schemas.config.sources import Format
 from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.urls import without_secrets
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
@@ -71,25 +72,43 @@ def partitions_of(path: str) -> dict[str, str | None]:
 
 def modified_time(path: str) -> int:
     """Returns when a file was last written, or the present if its store does not say."""
-    filesystem, name = fsspec.url_to_fs(path, use_listings_cache=False)
-    try:
-        return int(filesystem.modified(name).timestamp() * 1000)
-    except NotImplementedError:
-        return int(time.time() * 1000)
+    filesystem = Filesystem(path)
+    return int(filesystem.entry(filesystem.root).written.timestamp() * 1000)
 
 
 def cannot_read(path: str, error: BaseException) -> InputError:
-    return InputError(f"{path}: cannot be read: {str(error).splitlines()[0]}")
+    cause = without_secrets(str(error)).strip().partition("\n")[0]
+    return InputError(f"{path}: cannot be read: {cause}")
 
 
 @contextmanager
 def open_file(path: str) -> Iterator[pa.NativeFile]:
     """Opens a file, decompressed. A failure while it is open is an error that names it."""
-    codec = _CODECS.get(PurePosixPath(path.lower()).suffix)
+    with open_in_parts(path, in_order=True) as (stream, _):
+        yield stream
+
+
+@contextmanager
+def open_in_parts(
+    path: str, *, in_order: bool = False
+) -> Iterator[tuple[pa.NativeFile, Callable[[list[Range]], None] | None]]:
+    """As `open_file`. For a remote file it also gives a way to fetch ranges that will be read."""
+    codec, filesystem = _CODECS.get(PurePosixPath(path.lower()).suffix), Filesystem(path)
+    name, remote = filesystem.root, None
     try:
-        filesystem, name = fsspec.url_to_fs(path, use_listings_cache=False)
-        stream = pa.PythonFile(filesystem.open(name), "r") if "://" in path else pa.OSFile(name)
+        if filesystem.is_local:
+            stream = pa.OSFile(name)
+        elif filesystem.scheme in ("http", "https"):  # A web server need not know of ranges.
+            stream = pa.PythonFile(filesystem.client.open(name), "r")
+        else:
+            remote = RemoteFile(filesystem, name, in_order=in_order or bool(codec))
+            stream = pa.PythonFile(remote, "r")
         with stream:
-            yield pa.CompressedInputStream(stream, codec) if codec else stream
+            if codec:
+                yield pa.CompressedInputStream(stream, codec), None
+            else:
+                yield stream, remote.fetch if remote else None
+        if remote:
+            remote.require_unchanged()
     except (OSError, pa.ArrowException, PolarsError, PanicException) as error:
-        raise cannot_read(path, error) from error
+        raise cannot_read(path, error) from None

@@ -7,10 +7,10 @@ import uuid
 from collections.abc import Collection
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 import fsspec
 
+from ctxunits.pipelines.shards.filesystem import Entry, Filesystem
 from ctxunits.pipelines.sources.commits import uncommitted
 from ctxunits.pipelines.sources.files import Listed, SourceFile, day_of, suffix_of
 from ctxunits.pipelines.sources.formats import READERS, format_of
@@ -20,7 +20,8 @@ from ctxunits.schemas.errors import ConfigError, InputError
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NO_SUFFIX = "has no known suffix, so set this key"
-_NOT_LOGS = (".md", ".yaml", ".yml", ".crc", ".tmp", ".inprogress", ".part")
+_NOT_LOGS = (".md", ".yaml", ".yml", ".crc", ".tmp", ".inprogress", ".part", "._copying_")
+_FOLDER_MARKER = "_$folder$"
 
 
 def find_files(config: Config, name: str, days: Collection[date] | None = None) -> list[SourceFile]:
@@ -79,42 +80,41 @@ def list_files(pattern: str, *, as_stored: bool = False) -> dict[str, Listed]:
     Of the files that a Spark stream wrote, only those that it committed are given. `as_stored`
     gives every file instead, markers included.
     """
-    is_url = "://" in pattern
+    filesystem = Filesystem(pattern)
     try:
-        filesystem, path = fsspec.url_to_fs(pattern, use_listings_cache=False)
-        base, wild = _split(filesystem, path.rstrip("/"))
-        is_file = not wild and filesystem.isfile(base)
-        below = None
-        if is_file:
-            files = {base: _listed(filesystem.info(base if is_url else Path(base).resolve()))}
-        elif is_url:
-            # One flat listing, since an object store answers slowly for each folder.
-            below = filesystem.find(base, detail=True)
-            files = _remote(below, base, wild)
-        else:
+        base, wild = _split(filesystem, filesystem.root)
+        entry = None if wild else filesystem.look_for(base)
+        is_file, below = entry is not None and not entry.is_folder, None
+        if entry is not None and is_file:
+            entry = filesystem.entry(str(Path(base).resolve())) if filesystem.is_local else entry
+            files = {base: Listed(entry.size, entry.version)}
+        elif filesystem.is_local:
             files = _local(base, wild)
+        else:
+            below = filesystem.find(base)
+            files = _remote(below, base, wild)
         if as_stored:
-            return {filesystem.unstrip_protocol(n) if is_url else n: files[n] for n in files}
+            return {filesystem.url_of(name): listed for name, listed in files.items()}
         tables = {k: v for one in READERS.values() for k, v in one.tables_among(files).items()}
         inside = tuple(f"{table}/" for table in tables)
         files = {name: one for name, one in files.items() if not name.startswith(inside)} | tables
         names = [name for name in files if not _is_hidden(name.removeprefix(base))]
         plain = [name for name in names if name not in tables]
         unfinished = uncommitted(filesystem, plain, base, below)
-    except (OSError, ImportError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"{pattern}: {error}") from error
     return {
-        pattern if is_file else filesystem.unstrip_protocol(name) if is_url else name: files[name]
+        pattern if is_file else filesystem.url_of(name): files[name]
         for name in names
         if name not in unfinished
     }
 
 
-def _split(filesystem: Any, path: str) -> tuple[str, str]:
+def _split(filesystem: Filesystem, path: str) -> tuple[str, str]:
     """Splits a path into its fixed start and its glob. A folder such as `logs [old]` is no glob."""
     parts = path.split("/")
     fixed = len(parts)
-    while _WILDCARD.search(base := "/".join(parts[:fixed])) and not filesystem.exists(base):
+    while _WILDCARD.search(base := "/".join(parts[:fixed])) and not filesystem.look_for(base):
         fixed -= 1
     return base, "/".join(parts[fixed:])
 
@@ -127,22 +127,17 @@ def _local(base: str, wild: str) -> dict[str, Listed]:
     return {str(path): Listed(stat.st_size, str(stat.st_mtime)) for path, stat in stats.items()}
 
 
-def _remote(below: dict[str, Any], base: str, wild: str) -> dict[str, Listed]:
+def _remote(below: dict[str, Entry], base: str, wild: str) -> dict[str, Listed]:
     globs = (wild, f"{wild}/**") if wild else ("**",)
     matchers = [re.compile(fsspec.utils.glob_translate(one)) for one in globs]
     return {
-        name: _listed(info)
-        for name, info in below.items()
-        if not name.endswith("/") and any(one.match(name[len(base) + 1 :]) for one in matchers)
+        name: Listed(entry.size, entry.version)
+        for name, entry in below.items()
+        if any(one.match(name[len(base) + 1 :]) for one in matchers)
     }
-
-
-def _listed(info: dict[str, Any]) -> Listed:
-    marks = (info.get(key) for key in ("ETag", "etag", "mtime", "created"))
-    return Listed(info["size"], next((str(mark) for mark in marks if mark is not None), ""))
 
 
 def _is_hidden(relative: str) -> bool:
     """Whether it is a writer's marker or unfinished output, or a note beside the logs."""
     marked = any(part[0] in "._" and "=" not in part for part in relative.split("/") if part)
-    return marked or relative.lower().endswith(_NOT_LOGS)
+    return marked or relative.lower().endswith((*_NOT_LOGS, _FOLDER_MARKER))

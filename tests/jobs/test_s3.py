@@ -44,7 +44,7 @@ def test_a_folder_that_gains_its_first_file_while_listed_is_not_taken_for_a_file
     async def too_early(*_, **__):
         return []
 
-    monkeypatch.setattr(lake.locate("")[0], "_lsdir", too_early)
+    monkeypatch.setattr(lake.store.filesystem.client, "_lsdir", too_early)
     assert lake.find("locks") == {}
 
 

@@ -1,7 +1,10 @@
 """Reads a Parquet file as batches of raw columns, in the types that Polars has."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import accumulate
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -9,7 +12,7 @@ import pyarrow.parquet as pq
 from polars.exceptions import PanicException, PolarsError
 
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.files import SourceFile, open_file
+from ctxunits.pipelines.sources.files import SourceFile, open_in_parts
 from ctxunits.pipelines.sources.formats.base import (
     FormatReader,
     Pick,
@@ -18,6 +21,7 @@ from ctxunits.pipelines.sources.formats.base import (
     require_distinct,
 )
 from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.pipelines.sources.remote_files import Range
 from ctxunits.pipelines.sources.values import to_hex
 
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())
@@ -35,10 +39,13 @@ class Reader(FormatReader):
 
 
 def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:
-    with open_file(path) as stream:
+    with open_in_parts(path) as (stream, fetch):
         # A file that was compressed whole cannot be read from its footer.
         source = stream if stream.seekable() else pa.BufferReader(stream.read())
-        parquet = pq.ParquetFile(source, coerce_int96_timestamp_unit="us", buffer_size=2**20)
+        # `pre_buffer` would hold all that was read until the file is closed.
+        parquet = pq.ParquetFile(
+            source, coerce_int96_timestamp_unit="us", buffer_size=2**20, pre_buffer=False
+        )
         schema, stored = _schema_for_polars(parquet), parquet.schema_arrow
         header, columns = tuple(schema.names), pick(schema.names)
         require_distinct(path, columns)
@@ -55,7 +62,7 @@ def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:
                 done += frame.height
                 yield RawBatch(frame, header=header)
         if done < total:
-            for batch in parquet.iter_batches(rows, columns=columns, use_threads=False):
+            for batch in _read_by_arrow(parquet, columns, rows, fetch):
                 if done < len(batch):
                     yield RawBatch(_to_frame(batch.slice(done), schema), header=header)
                 done = max(0, done - len(batch))
@@ -72,12 +79,47 @@ def _read_by_polars(path: str, columns: list[str], rows: int, total: int) -> Ite
         yield from (table.slice(at, rows).collect().rechunk() for at in range(0, total, rows))
 
 
-def _values_in(parquet: pq.ParquetFile, columns: list[str]) -> int:
-    """Counts the values that these columns hold. A long text counts as several."""
+def _read_by_arrow(
+    parquet: pq.ParquetFile,
+    columns: list[str],
+    rows: int,
+    fetch: Callable[[list[Range]], None] | None,
+) -> Iterator[pa.RecordBatch]:
+    """Yields the batches. Before each, the wanted columns of its row groups are fetched together.
+
+    A caller that only looks at the first batch does not pay for all of a large group.
+    """
+    groups = _column_chunks(parquet, columns)
+    ends = list(accumulate(parquet.metadata.row_group(at).num_rows for at in range(len(groups))))
+    batches = parquet.iter_batches(rows, columns=columns, use_threads=False)
+    done, fetched = 0, 0
+    while True:
+        needed = bisect_left(ends, done + rows) + 1 if done else bisect_right(ends, rows)
+        if fetch and needed > fetched:
+            fetch([_range_of(chunk) for chunks in groups[fetched:needed] for chunk in chunks])
+            fetched = needed
+        if (batch := next(batches, None)) is None:
+            return
+        done += len(batch)
+        yield batch
+
+
+def _column_chunks(parquet: pq.ParquetFile, columns: list[str]) -> list[list[Any]]:
+    """Returns what the footer says of these columns' leaves, for each row group."""
     prefixes = tuple(f"{name}." for name in columns)
     read = [at for at, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(prefixes)]
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-    chunks = (group.column(at) for group in groups for at in read)
+    return [[group.column(at) for at in read] for group in groups]
+
+
+def _range_of(chunk: Any) -> Range:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
+
+
+def _values_in(parquet: pq.ParquetFile, columns: list[str]) -> int:
+    """Counts the values that these columns hold. A long text counts as several."""
+    chunks = (chunk for group in _column_chunks(parquet, columns) for chunk in group)
     return sum(max(chunk.num_values, chunk.total_uncompressed_size // 32) for chunk in chunks)
 
 

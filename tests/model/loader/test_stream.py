@@ -103,7 +103,7 @@ def test_s3_gives_the_batches_of_a_disk_through_faults_and_forks(s3, flaky_endpo
 
 
 @pytest.mark.s3
-@pytest.mark.parametrize("cause", ["missing", "cannot be read", "cut short", "damaged"])
+@pytest.mark.parametrize("cause", ["missing", "cut early", "cut short", "damaged"])
 def test_a_bad_shard_on_s3_is_named(s3, cause):
     [shard] = publish(s3, TIMELINES, block_bytes=150_000).shards
     files, url = s3fs.S3FileSystem(), f"{s3}/{shard.path}"
@@ -111,7 +111,7 @@ def test_a_bad_shard_on_s3_is_named(s3, cause):
     if cause == "missing":
         files.rm_file(url)
     else:
-        kept = {"cannot be read": shard.blocks[1].index.offset}.get(cause, len(stored) - 2000)
+        kept = {"cut early": shard.blocks[1].index.offset}.get(cause, len(stored) - 2000)
         files.pipe_file(url, stored[:kept] + b"x" * 2000 * (cause == "damaged"))
-    with pytest.raises(InputError, match=f"{url}: {cause}"):
+    with pytest.raises(InputError, match=f"{url}: {cause.replace('early', 'short')}"):
         list(ShardLoader(s3))
