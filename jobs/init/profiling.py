@@ -62,7 +62,9 @@ class Field:
 def sample_records(file: SourceFile) -> list[Record]:
     """Returns the file's first rows, with the columns that its folders give them."""
     folders = partitions_of(file.path)
-    return [folders | record for record in READERS[file.format].sample(file)]
+    return [
+        folders | record for record in itertools.islice(READERS[file.format].sample(file), 20_000)
+    ]
 
 
 def decimal_of(fields: Iterable[Field]) -> str | None:

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.pipelines.sources.printed import as_json
 from ctxunits.pipelines.sources.values import LOST_DIGITS
 from ctxunits.schemas.tables import Reason
 
@@ -51,10 +52,14 @@ def parse_block(block: bytes, layout: Layout) -> tuple[pl.DataFrame, list[tuple[
 def decode_text(
     text: pl.Series, type_of: Callable[[bytes], pl.DataType], layout: Layout
 ) -> tuple[pl.Series, pl.Series]:
-    """Returns the JSON values in a text column, and which rows hold something else."""
+    """Returns the values in a text column, as JSON or Python spells them, and the other rows."""
     text = text.str.strip_chars().replace("", None).fill_null("null")
     lines = '{"":' + text.str.replace_all(r"[\r\n]", " ") + "}"
     lines, deep, garbled = _screen(lines, layout.limits.nesting)
+    if garbled.any():
+        rewritten = pl.Series(map(as_json, lines.filter(garbled)), dtype=pl.String)
+        lines = lines.scatter(garbled.arg_true(), rewritten)
+        lines, deep, garbled = _screen(lines, layout.limits.nesting)
     block = _with_plain_fractions(_joined(lines.set(deep | garbled, "{}")), layout)
     return _parse(block, {"": type_of(block)}).to_series(), deep | garbled
 

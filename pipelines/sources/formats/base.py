@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ctxunits.pipelines.sources.batches import RawBatch
@@ -29,8 +29,8 @@ class FormatReader(ABC):
     def read(self, file: SourceFile, layout: Layout, values: int) -> Iterator[RawBatch]:
         """Yields the columns that the layout reads, in batches of about this many values."""
 
-    def sample(self, file: SourceFile) -> list[Record]:
-        """Returns the first rows with all their fields, from which `init` drafts a source."""
+    def sample(self, file: SourceFile) -> Iterable[Record]:
+        """Yields the rows with all their fields, for as long as `init` asks for more."""
         return []
 
     def guess_keys(self, files: list[SourceFile], decimal: str | None) -> dict[str, Any]:
@@ -50,8 +50,9 @@ class FormatReader(ABC):
         raise NotImplementedError
 
 
-def first_rows(batches: Iterator[RawBatch]) -> list[Record]:
-    return next((batch.frame.head(2000).to_dicts() for batch in batches if batch.frame.height), [])
+def records_of(batches: Iterator[RawBatch]) -> Iterator[Record]:
+    for batch in batches:
+        yield from batch.frame.iter_rows(named=True)
 
 
 def require_distinct(path: str, columns: list[str]) -> None:

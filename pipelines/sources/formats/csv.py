@@ -6,6 +6,7 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import polars as pl
@@ -18,7 +19,7 @@ from ctxunits.pipelines.sources.formats.base import (
     FormatReader,
     Pick,
     Record,
-    first_rows,
+    records_of,
     require_distinct,
 )
 from ctxunits.pipelines.sources.formats.csv_dialect import (
@@ -34,34 +35,47 @@ from ctxunits.schemas.config.sources import Csv
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
 
+_MOMENT = re.compile(r"\d{10,}(\.\d+)?|\d{1,4}([-/.]\d{1,4}){2}[ T]\d\d?:.*")
+"""A time, which no header holds."""
+
 
 class Reader(FormatReader):
-    title, suffixes = "CSV", (".csv", ".tsv", ".tab", ".psv")
+    title, suffixes = "CSV", (".csv", ".tsv", ".tab", ".psv", ".txt")
 
     def read(self, file: SourceFile, layout: Layout, values: int) -> Iterator[RawBatch]:
         return _read(file.path, layout.source.csv, layout.columns_among, layout.limits.line_length)
 
-    def sample(self, file: SourceFile) -> list[Record]:
-        return first_rows(_read_unmapped(file, _escape_of(file)))
+    def sample(self, file: SourceFile) -> Iterator[Record]:
+        return records_of(_read_unmapped(file, _dialect_of(file)))
 
     def guess_keys(self, files: list[SourceFile], decimal: str | None) -> dict[str, Any]:
-        escape = next(filter(None, map(_escape_of, {*files[:3], *files[-3:]})), None)
-        keys = {key: mark for key, mark in (("escape", escape), ("decimal", decimal)) if mark}
+        dialects = map(_dialect_of, sorted({*files[:3], *files[-3:]}))
+        keys = {key: value for dialect in dialects for key, value in dialect.items()}
+        keys |= {"decimal": decimal} if decimal else {}
         return {"csv": keys} if keys else {}
 
 
-def _escape_of(file: SourceFile) -> str | None:
-    """Returns a backslash if the file cannot be read without one as its escape."""
+def _dialect_of(file: SourceFile) -> dict[str, Any]:
+    """Returns the keys under `csv` without which the file's first rows cannot be read."""
+    keys: dict[str, Any] = {}
+    with suppress(UnicodeError):  # Reading the rows says what to do about it.
+        header = find_header(file.path, Csv(), _like_names)
+        if header and len(header.names) == 1 and " " in header.names[0]:
+            keys["separator"] = " "
+            header = find_header(file.path, Csv(**keys), _like_names)
+        if header and any(map(_MOMENT.fullmatch, header.names)):
+            names = [f"column_{number + 1}" for number in range(len(header.names))]
+            keys |= {"separator": header.separator, "names": names}
     try:
-        next(_read_unmapped(file, None), None)
+        next(_read_unmapped(file, keys), None)
     except InputError:
-        return "\\"  # If something else is wrong, reading it so fails too.
-    return None
+        keys["escape"] = "\\"  # If something else is wrong, reading it so fails too.
+    return keys
 
 
-def _read_unmapped(file: SourceFile, escape: str | None) -> Iterator[RawBatch]:
+def _read_unmapped(file: SourceFile, dialect: dict[str, Any]) -> Iterator[RawBatch]:
     # With the quote stated, a doubt about it is left for `check` to report.
-    return _read(file.path, Csv(quote='"', escape=escape), _like_names, Limits().line_length)
+    return _read(file.path, Csv(quote='"', **dialect), _like_names, Limits().line_length)
 
 
 def _like_names(cells: list[str]) -> list[str]:
@@ -220,7 +234,8 @@ def _check_quotes(path: str, options: Csv, header: Header, line_length: int) -> 
         reader = csv.reader(rows, **dialect_of(header.separator, options), strict=True)
         try:
             for cells in (cells for cells in reader if "\n" in "".join(cells)):
-                spanning = [cell if "\n" in cell else "" for cell in cells]
+                # NumPy prints each dict of a list on its own line, with as many commas in each.
+                spanning = [c if "\n" in c and "[{" not in c[:8] else "" for c in cells]
                 lines = header.separator.join(spanning).split("\n")
                 whole = sum(line.count(header.separator) == len(header.names) - 1 for line in lines)
                 like_rows += whole

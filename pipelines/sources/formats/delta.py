@@ -12,7 +12,7 @@ from ctxunits.pipelines.sources.formats.base import (
     FormatReader,
     Pick,
     Record,
-    first_rows,
+    records_of,
 )
 from ctxunits.pipelines.sources.layout import Layout
 
@@ -25,8 +25,8 @@ class Reader(FormatReader):
     def read(self, file: SourceFile, layout: Layout, values: int) -> Iterator[RawBatch]:
         return _read(file, layout.columns_among, values)
 
-    def sample(self, file: SourceFile) -> list[Record]:
-        return first_rows(_read(file, list, 2**20))
+    def sample(self, file: SourceFile) -> Iterator[Record]:
+        return records_of(_read(file, list, 2**20))
 
     def tables_among(self, files: dict[str, Listed]) -> dict[str, Listed]:
         commits = {found[1]: found for found in map(_COMMIT.fullmatch, sorted(files)) if found}

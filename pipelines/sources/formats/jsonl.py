@@ -1,7 +1,6 @@
 """Reads a file of JSON Lines a block at a time."""
 
 import codecs
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -35,17 +34,12 @@ class Reader(FormatReader):
                 bad.append((Reason.OVER_LIMIT, f"limits.line_length: no line break after {start}"))
             yield RawBatch(frame, bad, sparse=True, text=block)
 
-    def sample(self, file: SourceFile) -> list[Record]:
-        # Files with many kinds of event often hold all of one kind first, so many lines are read.
-        return list(itertools.islice(_records(file.path), 20_000))
-
-
-def _records(path: str) -> Iterator[Record]:
-    for block, _ in _blocks(path, 2**20, Limits().line_length):
-        for line in block.splitlines():
-            with suppress(ValueError, RecursionError):
-                if isinstance(record := json.loads(line), dict):
-                    yield record
+    def sample(self, file: SourceFile) -> Iterator[Record]:
+        for block, _ in _blocks(file.path, 2**20, Limits().line_length):
+            for line in block.splitlines():
+                with suppress(ValueError, RecursionError):
+                    if isinstance(record := json.loads(line), dict):
+                        yield record
 
 
 def _blocks(path: str, size: int, line_length: int) -> Iterator[tuple[bytes, list[str]]]:

@@ -17,7 +17,7 @@ from ctxunits.pipelines.sources.formats.base import (
     FormatReader,
     Pick,
     Record,
-    first_rows,
+    records_of,
     require_distinct,
 )
 from ctxunits.pipelines.sources.layout import Layout
@@ -34,8 +34,8 @@ class Reader(FormatReader):
     def read(self, file: SourceFile, layout: Layout, values: int) -> Iterator[RawBatch]:
         return read_parquet(file.path, layout.columns_among, values)
 
-    def sample(self, file: SourceFile) -> list[Record]:
-        return first_rows(read_parquet(file.path, list, 2**20))
+    def sample(self, file: SourceFile) -> Iterator[Record]:
+        return records_of(read_parquet(file.path, list, 2**20))
 
 
 def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:

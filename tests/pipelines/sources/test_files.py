@@ -68,9 +68,14 @@ def test_a_changed_file_has_another_version(write):
 def test_wrong_paths_name_the_key(write, tmp_path):
     with pytest.raises(ConfigError, match=r"sources\.log\.path: no file matches"):
         names(config_of(tmp_path / "none.csv"))
-    with pytest.raises(ConfigError, match=r"sources\.log\.format: .*log\.txt"):
-        names(config_of(write("log.txt", CSV)))
-    assert read(tmp_path / "log.txt", format="csv")["item_id"] == ["a"]
+    with pytest.raises(ConfigError, match=r"sources\.log\.format: .*log\.dat"):
+        names(config_of(write("log.dat", CSV)))
+    assert read(tmp_path / "log.dat", format="csv")["item_id"] == ["a"]
+
+
+@pytest.mark.parametrize("name", ["log.txt", "log.TXT.gz"])
+def test_a_txt_file_is_a_table(write, name):
+    assert read(write(name, CSV.replace(",", "\t")))["item_id"] == ["a"]
 
 
 def test_urls_go_through_fsspec(write, tmp_path):

@@ -1,6 +1,8 @@
 import json
 import pickle
+from decimal import Decimal
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -121,6 +123,26 @@ def test_json_inside_a_text_column(write, name):
     result = read(path, json_text="body", explode="body.hits", columns=columns)
     assert (result["item_id"], result["user_id"]) == (["a\\b", "é"], [str(2**63 - 1)] * 2)
     assert result.rejected["detail"].to_list() == ["body is not JSON"]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "printed", [repr, lambda hits: str(np.array(hits)), lambda hits: repr(np.array(hits))]
+)
+def test_a_list_of_dicts_as_python_prints_it(write, name, printed):
+    ids = ["it's", '27" None', "a\\b) {é} {\x07", "'\""]
+    prices = [np.float64(2.5), float("nan"), None, Decimal("3")]
+    hits = [
+        {"id": sku, "price": price, "ad": sku == "it's", "sizes": np.array([1.0])}
+        for sku, price in zip(ids, prices, strict=True)
+    ]
+    cut = "[{'id': 'a'} ... {'id': 'z'}]"
+    path = write(name, [{**ROW, "hits": printed(hits)}, {**ROW, "hits": cut}])
+    source = {"columns": {**COLUMNS, "item_id": "hits.id", "price": "hits.price"}}
+    source |= {"json_text": "hits", "explode": "hits", "labels": {"click": "hits.ad"}}
+    result = read(path, items(price="numeric"), **source)
+    assert (result["item_id"], result["feature_price"]) == (ids, [2.5, None, None, 3])
+    assert (result["label_click"], result.reasons) == ([True, False, False, False], ["unreadable"])
 
 
 @pytest.mark.parametrize("name", FORMATS)
