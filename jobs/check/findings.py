@@ -9,7 +9,14 @@ import numpy as np
 import polars as pl
 
 from ctxunits.jobs.check.leaks import lone_auc
-from ctxunits.jobs.check.sample import SourceSample, build_sample, newest_days, read_source
+from ctxunits.jobs.check.mistakes import find_mistakes
+from ctxunits.jobs.check.sample import (
+    MOST_READ,
+    SourceSample,
+    build_sample,
+    newest_days,
+    read_source,
+)
 from ctxunits.pipelines.sources import verify_columns
 from ctxunits.pipelines.sources.values import is_blank
 from ctxunits.pipelines.stages.nesting import conform, table_schema
@@ -43,23 +50,30 @@ class Findings:
     join_rates: dict[str, float]
     """For each source of actions, the share that found an exposure within their window."""
     delays: dict[str, tuple[float, ...]]
-    """For each action, the seconds from exposure until it is known: median, 90th and 99th."""
+    """For each action, the seconds from exposure until it is known: median, 90th and 99th.
+
+    A label in the exposure row has none, unless the row says when it was known."""
     heads: dict[str, Head]
     aucs: dict[tuple[str, str], float]
     """By feature and label: the AUC of that feature alone."""
     empty_features: tuple[str, ...]
     domains: frozenset[str]
+    mistakes: tuple[str, ...]
+    """The signs that a key or a feature is mapped to the wrong column."""
 
     @property
     def warnings(self) -> list[str]:
         return list(_warnings(self))
 
 
-def check(config: Config, sample_rows: int = 300_000) -> Findings:
-    """Builds the units of as many users as have about `sample_rows` exposure and candidate rows."""
+def check(config: Config, sample_rows: int = 300_000, most_read: int = MOST_READ) -> Findings:
+    """Builds the units of as many users as have about `sample_rows` exposure and candidate rows.
+
+    Reading a source stops once it has given `most_read` rows.
+    """
     verify_columns(config)
     days = newest_days(config)
-    sources = {name: read_source(config, name, days) for name in config.sources}
+    sources = {name: read_source(config, name, days, most_read) for name in config.sources}
     sample, one_in = build_sample(config, sources, days, sample_rows)
 
     ledger: dict[str, dict[str, int]] = {name: {} for name in config.sources}
@@ -86,6 +100,7 @@ def check(config: Config, sample_rows: int = 300_000) -> Findings:
         _aucs(shown, candidates, config),
         tuple(name for name in config.features.declared if _is_empty(FEATURE + name, frames)),
         frozenset(units["domain"].unique()),
+        tuple(find_mistakes(config, sources, ledger, units, shown)),
     )
 
 
@@ -117,10 +132,12 @@ def _join_rates(config: Config, ledger: dict[str, dict[str, int]]) -> dict[str, 
 
 
 def _delays(shown: pl.DataFrame, config: Config) -> dict[str, tuple[float, ...]]:
+    exposures = config.sources_of("exposures").values()
+    untimed = {name for one in exposures if "label_time" not in one.columns for name in one.labels}
     delays = {}
     for action in config.actions:
         seconds = ((shown[ACTION + action] - shown["time"]) / 1000).drop_nulls()
-        if len(seconds):
+        if len(seconds) and action not in untimed:
             delays[action] = tuple(np.quantile(seconds.to_numpy(), (0.5, 0.9, 0.99)).tolist())
     return delays
 
@@ -165,6 +182,7 @@ def _aucs(
 
 
 def _warnings(found: Findings) -> Iterator[str]:
+    yield from found.mistakes
     for (name, label), auc in found.aucs.items():
         if auc >= SUSPICIOUS_AUC:
             yield (

@@ -1,4 +1,4 @@
-"""Measures how well one feature alone predicts a label. A very good one has seen the answer."""
+"""Measures what one feature gives away: the label, or whose row it is."""
 
 import polars as pl
 
@@ -24,6 +24,13 @@ def lone_auc(feature: pl.Series, label: pl.Series, fold: pl.Series) -> float | N
     scored = rows.join(rates, on=["value", "fold"], how="left", nulls_equal=True)
     ranks = scored["rate"].fill_null(prior).rank().filter(scored["label"])
     return (float(ranks.sum()) - positives * (positives + 1) / 2) / (positives * negatives)
+
+
+def identifies(feature: pl.Series, key: pl.Series) -> bool:
+    """Whether nearly every key has one value of the feature, and no other key has that value."""
+    pairs = pl.DataFrame({"value": feature, "key": key}).drop_nulls().unique()
+    fewest = min(pairs["value"].n_unique(), pairs["key"].n_unique())
+    return fewest >= _LEAST_OF_A_CLASS and fewest >= 0.95 * len(pairs)
 
 
 def _binned(feature: pl.Series) -> pl.Series:

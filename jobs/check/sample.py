@@ -28,7 +28,7 @@ from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import REJECTED, Reason
 
 _DAYS = 3
-_MOST_READ = 3_000_000
+MOST_READ = 3_000_000
 """Rows of one source."""
 
 
@@ -56,13 +56,13 @@ def newest_days(config: Config) -> list[date] | None:
     return days[-_DAYS:] if len(days) > _DAYS else None
 
 
-def read_source(config: Config, name: str, days: list[date] | None) -> SourceSample:
+def read_source(config: Config, name: str, days: list[date] | None, most: int) -> SourceSample:
     reader, sample, frames = SourceReader(config, name), SourceSample(), [pl.DataFrame()]
     files = find_files(config, name, days)
     for file in reversed(files):
         sample.files += 1
         for mapped in reader.read(file):
-            if sample.cut_short or (sample.read >= _MOST_READ and mapped.read):
+            if sample.cut_short or (sample.read >= most and mapped.read):
                 sample.cut_short = True
                 break
             sample.read += mapped.read

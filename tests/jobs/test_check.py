@@ -120,3 +120,71 @@ def test_logs_that_give_no_rows_are_reported(logs):
     text = describe(check(config_of(logs)))
     assert "set aside as no item: 4,000" in text
     assert "shown gave no rows" in text
+
+
+def warnings_with(folder, change, features=None):
+    """The warnings on the sound logs, once `change` has edited their config."""
+    written = config_of(folder).model_dump(mode="json")
+    written["features"] = features or {}
+    change(*written["sources"].values())
+    return check(parse_config(written, folder / "pipeline.yaml")).warnings
+
+
+def mapping(**columns):
+    return lambda *sources: [source["columns"].update(columns) for source in sources]
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (mapping(item_id="'all'"), "75% of the rows of shown are duplicates"),
+        (mapping(time="ts - ts % 86400000"), "every time of shown is at midnight"),
+        (mapping(user_id="NULLIF(uid, uid)"), "no list has a user"),
+        (mapping(user_id="req"), "no user has an earlier unit"),
+        (lambda _, clicks: mapping(user_id="'u' || uid")(clicks), "name another user"),
+    ],
+)
+def test_a_wrong_column_is_flagged(logs, change, warning):
+    assert any(warning in one for one in warnings_with(logs, change))
+
+
+@pytest.mark.parametrize(("column", "owner"), [("req", "request"), ("uid", "user")])
+def test_a_feature_that_is_an_id_is_flagged(logs, column, owner):
+    def change(shown, _):
+        shown["columns"] |= {"mark": f"'m' || {column}", "group": f"{column} % 25"}
+
+    features = {"context": {"mark": "categorical", "group": "categorical"}}
+    (warning,) = warnings_with(logs, change, features)
+    assert warning.startswith(f"the feature mark is unique to a {owner}")
+
+
+@pytest.mark.parametrize(
+    ("columns", "blamed"),
+    [
+        ({"item_id": "'sku-' || sku"}, "item_id, which is such as sku-"),
+        ({"request_id": "'r' || req"}, "request_id"),
+        ({"request_id": "req + 1"}, "request_id"),
+        ({"request_id": "NULLIF(req, req)", "user_id": "'u' || uid"}, "user_id"),
+        ({"time": "ts - 7200000"}, "their time, which is usually 2.0 h before"),
+        ({"time": "ts + 7200000"}, "their time, which is usually 2.0 h after"),
+    ],
+)
+def test_the_key_that_spoils_a_join_is_named(logs, columns, blamed):
+    (mistake,) = check(config_of(logs, **columns)).mistakes
+    assert f"of clicks would join but for {blamed}" in mistake
+
+
+def test_orders_that_follow_no_exposure_are_no_mistake(logs):
+    def orders(sku):
+        columns = {"user_id": "uid", "item_id": sku, "time": "ts"}
+        return lambda _, clicks: clicks.update(unmatched_domain="orders", columns=columns)
+
+    assert not any("would join" in one for one in warnings_with(logs, orders("(sku + 25) % 50")))
+    assert any("but for item_id" in one for one in warnings_with(logs, orders("'x' || sku")))
+
+
+def test_a_label_in_the_row_has_no_delay_to_print(logs):
+    shown = {"role": "exposures", "path": "shown.parquet", "labels": {"click": "dwell"}}
+    for columns, delays in (({}, {}), ({"label_time": "ts + 5000"}, {"click": (5, 5, 5)})):
+        sources = {"shown": shown | {"columns": COLUMNS | columns}}
+        assert check(parse_config({"sources": sources}, logs / "pipeline.yaml")).delays == delays

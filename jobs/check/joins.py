@@ -1,0 +1,39 @@
+"""Measures how rows join by some keys, apart from the rules by which a build matches them."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+EARLY = 60_000
+"""How long before its exposure an action may be stamped, as clocks differ."""
+
+
+def nearest_before(later: pl.DataFrame, earlier: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """Returns, for each `later` row, the last `earlier` `row` of its keys, and the `delay` since.
+
+    Both frames have a `time`. Where no row is earlier, one within the next minute is taken.
+    """
+    others = earlier.select(*keys, "time", then="time").with_row_index("row")
+    others = others.drop_nulls().sort("time")
+    rows = later.select(*keys, "time").with_row_index("place")
+    timed = rows.drop_nulls().sort("time")
+    before = timed.join_asof(others, on="time", by=keys, check_sortedness=False)
+    after = timed.join_asof(
+        others, on="time", by=keys, strategy="forward", tolerance=EARLY, check_sortedness=False
+    )
+    found = before.select(
+        "place",
+        pl.coalesce("row", after["row"]),
+        delay=pl.col("time") - pl.coalesce("then", after["then"]),
+    )
+    return rows.join(found, on="place", how="left", maintain_order="left").select("row", "delay")
+
+
+def share_of(flags: pl.Series) -> float:
+    """Returns the share of these that are true. A null is not."""
+    return int(flags.sum() or 0) / max(len(flags), 1)
+
+
+def overlap(values: pl.Series, others: pl.Series) -> float:
+    """Returns the share of the values, nulls aside, that are among the others."""
+    return share_of(values.drop_nulls().is_in(others.drop_nulls().unique().implode()))
