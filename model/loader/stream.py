@@ -20,6 +20,8 @@ _Downloads = list[list[Future[Fetched]]]
 
 _BATCHES_AHEAD = 2
 """For each thread."""
+_STEPS_AHEAD = 32
+"""How long before its first batch a window may be decoded."""
 _DOWNLOADS = 8
 _BATCHES_UNCHECKED = 32
 """How long a window in memory may outlive its files, which `forget` removes."""
@@ -28,6 +30,12 @@ _BATCHES_UNCHECKED = 32
 class _OpenWindow(NamedTuple):
     gatherer: Gatherer
     cuts: Cuts
+
+
+class _Step(NamedTuple):
+    place: Place
+    window: Future[_OpenWindow]
+    opens_window: bool
 
 
 def stream_batches(
@@ -54,10 +62,9 @@ def stream_batches(
 
     pending: deque[Future[Result]] = deque()
     try:
-        for position in positions:
-            if position < len(plan):
-                place = plan.locate(position)
-                pending.append(workers.submit(gather, windows.enter(place), place))
+        for step in windows.along(positions, ahead=threads):
+            if step:
+                pending.append(workers.submit(gather, step.window, step.place))
             else:
                 pending.append(workers.submit(finish, empty_batch(snapshot)))
             if len(pending) > _BATCHES_AHEAD * threads:
@@ -85,19 +92,37 @@ class _Windows:
         self._open: dict[int, Future[_OpenWindow]] = {}
         self._fetched: dict[int, _Downloads] = {}
 
-    def enter(self, place: Place) -> Future[_OpenWindow]:
-        before = self._lanes.get(place.lane)
+    def along(self, positions: Iterable[int], ahead: int) -> Iterator[_Step | None]:
+        """Yields each position's step, or None past the end, with `ahead` windows under way.
+
+        Otherwise every thread but one would take a batch of the same window, and wait for it.
+        """
+        steps: deque[_Step | None] = deque()
+        opening = 0
+        for position in positions:
+            step = self._enter(self._plan.locate(position)) if position < len(self._plan) else None
+            steps.append(step)
+            opening += bool(step and step.opens_window)
+            while steps and (opening >= ahead or len(steps) > _STEPS_AHEAD):
+                step = steps.popleft()
+                opening -= bool(step and step.opens_window)
+                yield step
+        while steps:
+            yield steps.popleft()
+
+    def _enter(self, place: Place) -> _Step:
+        before, is_new = self._lanes.get(place.lane), place.window not in self._open
         self._lanes[place.lane] = place
         if before is None or before.window != place.window:
             current = {lane.window for lane in self._lanes.values()}
             self._open = {key: value for key, value in self._open.items() if key in current}
-            if place.window not in self._open:
+            if is_new:
                 self._open[place.window] = self._workers.submit(
                     self._decode, self._plan.windows[place.window], self._fetch(place.window)
                 )
             following = {lane.next_window for lane in self._lanes.values()} - current
             self._fetched = {key: self._fetch(key) for key in following if key is not None}
-        return self._open[place.window]
+        return _Step(place, self._open[place.window], is_new)
 
     def _fetch(self, window: int) -> _Downloads:
         return self._fetched.get(window) or [
