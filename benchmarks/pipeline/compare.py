@@ -34,14 +34,11 @@ EMBEDDED = ("Polars with PyArrow", "DuckDB")
 
 
 def backfill(bench: Bench) -> None:
-    workload = bench.workload()
-    _compare("Backfill of 30 days", workload, workload.backfill(), workload.days, EMBEDDED)
+    _compare_backfills("Backfill of 30 days", bench.workload(), EMBEDDED)
 
 
 def spark(bench: Bench) -> None:
-    workload = bench.workload()
-    ours = workload.backfill("--engine", "spark")
-    _compare("Backfill of 30 days on Spark", workload, ours, workload.days, ["Spark SQL"])
+    _compare_backfills("The same on Spark", bench.workload(), ["Spark SQL"], "--engine", "spark")
 
 
 def daily(bench: Bench) -> None:
@@ -98,22 +95,20 @@ def _run_peer(
     return measure([*command, *arguments], ALLOCATORS)
 
 
-def _compare(
-    title: str,
-    workload: Workload,
-    ours: Usage,
-    days: Sequence[date],
-    peers: Sequence[str],
-) -> None:
-    snapshot = Snapshot.open(str(workload.lake), (str(days[0]), str(days[-1])))
-    size = sum(size_of(workload.lake / "shards" / name) for name in {*snapshot.versions.values()})
-    counts = _count_shards(snapshot)
-    print_heading(title, "", *HEADINGS, "Examples, MB", "Its time / ours", "Its bytes / ours")
-    print_row("ctxunits", *ours.cells(), megabytes(size), "", "")
+def _compare_backfills(title: str, logs: Workload, peers: Sequence[str], *options: str) -> None:
+    ratios = [f"Its time / ours, {features}" for features in FEATURES]
+    print_heading(title, "", *HEADINGS, "Examples, MB", *ratios)
+    walls = []
+    for features in FEATURES:
+        workload = logs.variant("backfill", features)
+        ours, size = workload.backfill(*options), megabytes(size_of(workload.lake / "shards"))
+        print_row(f"ctxunits, {features}", *ours.cells(), size, *[""] * len(ratios))
+        walls.append(ours.wall)
+    counts = _count_shards(Snapshot.open(workload.lake, (logs.days[0], logs.days[-1])))
     for peer in peers:
-        theirs, out = _run_peer(peer, workload, days, kept=False), workload.folder / "out"
-        ratios = (f"{ratio:.1f}" for ratio in (theirs.wall / ours.wall, size_of(out) / size))
-        print_row(peer, *theirs.cells(), megabytes(size_of(out)), *ratios)
+        theirs, out = _run_peer(peer, logs, logs.days, kept=False), logs.folder / "out"
+        figures = (f"{theirs.wall / wall:.1f}" for wall in walls)
+        print_row(peer, *theirs.cells(), megabytes(size_of(out)), *figures)
         _check_agrees(peer, out, counts)
     _print_agreed(counts)
 

@@ -1,11 +1,10 @@
-"""How the embedded engine's cost follows the size and the shape of the logs.
+"""How the embedded engine's cost follows the size and the shape of logs, with default features.
 
-python -m benchmarks.pipeline.scale [size] [shapes] [commands] [flood]
+python -m benchmarks.pipeline.scale [size] [shapes] [commands]
 """
 
 from collections.abc import Callable
 from datetime import date
-from functools import partial
 
 from benchmarks.pipeline import shapes
 from benchmarks.pipeline.measure import (
@@ -17,13 +16,12 @@ from benchmarks.pipeline.measure import (
     print_row,
     size_of,
 )
-from benchmarks.pipeline.workloads import Bench, Workload, run_cases
+from benchmarks.pipeline.workloads import FEATURES, Bench, Workload, run_cases
 
 _LONG_AGO = date(2025, 1, 1)
 
 SHAPES: dict[str, Callable[[Bench], Workload]] = {
     "Standard": lambda bench: bench.workload(),
-    "Derived features on": lambda bench: bench.workload("derived", 1, shapes.with_derived_features),
     "CSV": lambda bench: bench.workload("csv", 1, shapes.as_csv),
     "JSON Lines": lambda bench: bench.workload("json", 1, shapes.as_json_lines),
     "Ids of 32 characters": lambda bench: bench.workload("ids", 1, shapes.with_long_ids),
@@ -35,28 +33,18 @@ SHAPES: dict[str, Callable[[Bench], Workload]] = {
 
 
 def size(bench: Bench) -> None:
-    _backfills(
-        "Ten times the size",
-        {"Standard": bench.workload(), "Ten times": bench.workload("tenfold", 10)},
-    )
+    _backfills("Ten times the size", {"Ten times": bench.workload("tenfold", 10)})
 
 
 def shape(bench: Bench) -> None:
     _backfills("Shapes of logs", {name: make(bench) for name, make in SHAPES.items()})
 
 
-def flood(bench: Bench) -> None:
-    """The gate stops the flooded day, so the build overrides it."""
-    print_heading("A flood from one user on one day", "Its rows", *HEADINGS)
-    for millions in (10, 100):
-        rows = round(millions * 1e6 * bench.scale)
-        alter = partial(shapes.with_flood, rows=rows)
-        workload = bench.workload(f"flood{millions}", 1, alter, days=3)
-        print_row(f"{rows:,}", *workload.backfill("--override", "a flood").cells())
-
-
 def commands(bench: Bench) -> None:
-    standard, year = bench.workload(), SHAPES["A year of small days"](bench)
+    standard, year = (
+        SHAPES[name](bench).variant("commands", FEATURES[-1])
+        for name in ("Standard", "A year of small days")
+    )
     for workload in (standard, year):
         measure(workload.build())
     timed = {
@@ -74,7 +62,8 @@ def commands(bench: Bench) -> None:
 
 def _backfills(title: str, workloads: dict[str, Workload]) -> None:
     print_heading(title, "", "Requests", "Logs, MB", *HEADINGS, "Shards, MB", "Units, MB")
-    for name, workload in workloads.items():
+    for name, logs in workloads.items():
+        workload = logs.variant("scale", FEATURES[-1])
         requests = workload.simulation.days * workload.simulation.requests
         logs, usage = megabytes(size_of(workload.folder / "logs")), workload.backfill()
         sizes = (megabytes(size_of(workload.lake / folder)) for folder in ("shards", "units"))
@@ -82,4 +71,4 @@ def _backfills(title: str, workloads: dict[str, Workload]) -> None:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, {"size": size, "shapes": shape, "commands": commands, "flood": flood})
+    run_cases(__doc__, {"size": size, "shapes": shape, "commands": commands})

@@ -30,17 +30,6 @@ def with_heavy_user(workload: Workload) -> None:
     _rewrite(workload, [user], ("search", "feed", "clicks"))
 
 
-def with_flood(workload: Workload, rows: int) -> None:
-    """On the second day, one more user searches until there are about that many rows."""
-    path = workload.folder / f"logs/search/{workload.days[1]}.parquet"
-    day = pl.read_parquet(path.read_bytes())
-    copies = (
-        day.lazy().with_columns(uid=pl.lit(-1, pl.Int64), req=-(pl.col("req") * 10_000 + copy))
-        for copy in range(rows // len(day))
-    )
-    pl.concat([day.lazy(), *copies]).sink_parquet(path)
-
-
 def with_100_features(workload: Workload) -> None:
     """Of the further ones, half are of items and half of contexts, and half of each are numbers."""
     columns = []
@@ -53,11 +42,6 @@ def with_100_features(workload: Workload) -> None:
             columns.append(value.alias(f"f{number}"))
             config["features"][scope][f"f{number}"] = kind
     _rewrite(workload, columns, ("search", "feed"))
-
-
-def with_derived_features(workload: Workload) -> None:
-    with workload.editing_config() as config:
-        del config["features"]["derived"]
 
 
 def _rewrite(workload: Workload, columns: list[pl.Expr], logs: Sequence[str] = ("*",)) -> None:

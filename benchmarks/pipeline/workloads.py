@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -116,7 +117,16 @@ def run_cases(description: str | None, cases: Mapping[str, Callable[[Bench], Non
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     with TemporaryDirectory() as temporary:
         bench = Bench((arguments.folder or Path(temporary)).absolute(), arguments.scale)
-        # The first build after an install compiles the kernels.
-        Bench(bench.folder, 1).workload("warm-up", 0.02, days=2).backfill()
+        _compile_kernels(bench.folder)
         for name in arguments.cases or cases:
             cases[name](bench)
+
+
+def _compile_kernels(folder: Path) -> None:
+    """Runs each kind of build once, since the first after an install compiles its kernels."""
+    logs = Bench(folder, 1).workload("warm-up", 0.02, days=3)
+    for features in FEATURES:
+        workload = logs.variant("warm-up", features)
+        for day in logs.days:
+            command = workload.build("--day", day, "--as-of", day + timedelta(1))
+            subprocess.run(list(map(str, command)), check=True, capture_output=True)
