@@ -23,6 +23,8 @@ KNOWN = "known_"
 MADE = "made_"
 
 AGAIN = "shown_again"
+ADOPTED = "adopted_from"
+BY_DEVICE = "by_device"
 
 
 class Reason(StrEnum):
@@ -66,7 +68,13 @@ ROWS = pa.schema(
 row became known, if the source states it. A version of an item or user has its stamp in `time`, and
 in `available_time` when it could first be used, if that is later. Beside these stand a bool
 `label_ACTION` for each label in an exposure row, and the `feature_fields` of each mapped feature.
+
+A source that maps `anonymous_id` gives that too, and `by_device`: whether the row named no user, so
+that the device's id stands in `user_id` until the links are known.
 """
+
+LINKS = pa.schema([("device", pa.int64()), ("time", pa.int64()), ("user_id", pa.string())])
+"""From `time` on, a device is that user's. `device` is the `user_hash` of its own units."""
 
 REJECTED = pa.schema(
     [
@@ -115,7 +123,10 @@ def feature_fields(features: Iterable[Feature]) -> list[pa.Field]:
 
 
 def units_schema(
-    features: Sequence[Feature], actions: Sequence[str], followed: Sequence[str] = ()
+    features: Sequence[Feature],
+    actions: Sequence[str],
+    followed: Sequence[str] = (),
+    has_links: bool = False,
 ) -> pa.Schema:
     """Returns the Delta table, a row per unit, for these logged features and actions.
 
@@ -128,6 +139,8 @@ def units_schema(
     is when an outcome feature became known. `delay` is the seconds to the user's next action.
     A later action's window may also run from the times in `shown_again`, and from those in
     `made_NAME`, which each of the `followed` actions has. Both are null where they would be empty.
+
+    With links, `adopted_from` names the device of which a unit is the user's copy, or is null.
     """
     of_items = [feature for feature in features if feature.scope == "item"]
     identity = [pa.field("item_id", pa.string()), pa.field("time", pa.int64())]
@@ -154,6 +167,7 @@ def units_schema(
             ("known", pa.int64()),
             ("event", pa.bool_()),
             ("target", pa.bool_()),
+            *[(ADOPTED, pa.string())] * has_links,
             *feature_fields(feature for feature in features if feature.scope != "item"),
             ("items", pa.list_(pa.struct(item))),
             ("candidates", pa.list_(pa.struct(candidate))),

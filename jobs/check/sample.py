@@ -21,7 +21,7 @@ from ctxunits.pipelines.stages.days import day_start, days_of
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.rows import Rows, stack
-from ctxunits.pipelines.stages.users import rate_own_matches, resolve_users
+from ctxunits.pipelines.stages.users import settle_users
 from ctxunits.pipelines.stages.versions import count_from_export, holds_history, timing_of
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
@@ -101,7 +101,7 @@ def build_sample(
         if len(sample.rows) and not config.sources[name].is_table
     )
     rows = replace(rows, actions=rows.actions.filter(recent))
-    rows = resolve_users(rate_own_matches(rows, config), config)
+    rows = settle_users(rows, config)
     one_in = max(1, -(-len(rows.listed) // size))
     # With a few heavy users, a range of the hash may be empty, so the middle one by size is taken.
     shares = deal([ShuffleBlock.of(rows)], "user", one_in)

@@ -31,6 +31,7 @@ from ctxunits.pipelines.stages.context_units import make_context_units
 from ctxunits.pipelines.stages.coverage import find_coverage
 from ctxunits.pipelines.stages.days import milliseconds
 from ctxunits.pipelines.stages.ledger import Origins
+from ctxunits.pipelines.stages.links import with_stand_in
 from ctxunits.pipelines.stages.nesting import conform, logged_features, table_schema
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
@@ -65,7 +66,7 @@ def context_units(
     if raw.keys() != config.sources.keys():
         raise ConfigError(f"{config.file}: sources: give a DataFrame for each of them, by name")
     lake, now = Lake(config.output), milliseconds(as_of, config)
-    forgotten = ForgottenUsers.load(lake).user_hashes
+    forgotten = with_stand_in(ForgottenUsers.load(lake).user_hashes, config)
     blocks = {
         name: scan_frame(
             raw[name], Scan(config, name, SourceFile(name, "catalog"), i, now, forgotten)

@@ -8,7 +8,9 @@ import numpy as np
 
 from ctxunits.jobs.engines.base import Dataset
 from ctxunits.pipelines.planning.file_facts import FileFacts
+from ctxunits.pipelines.stages.adoption import follow_pieces, lend_pieces
 from ctxunits.pipelines.stages.grouping import Ints
+from ctxunits.pipelines.stages.links import AssignOwners
 from ctxunits.pipelines.stages.logins import foreign_requests, may_have_logins
 from ctxunits.pipelines.stages.users import rate_pieces, resolve_pieces
 from ctxunits.schemas.config import Config
@@ -23,8 +25,29 @@ def shuffle_to_users(
     files: Iterable[FileFacts],
     buckets: int,
     forgotten: frozenset[int],
+    owners: AssignOwners | None = None,
 ) -> Dataset:
-    """Runs the shuffles that come before the one by user. Most logs need none."""
+    """Runs the shuffles that come before the one by user. Most logs need none.
+
+    `owners` settles whose a device's rows are. By default it knows only the links in these rows.
+    """
+    if not config.has_links:
+        return _shuffle_by_request(rows, config, files, buckets, forgotten)
+    rows = rows.regroup("user", buckets, owners or AssignOwners(config, forgotten=forgotten))
+    rows = _shuffle_by_request(rows, config, files, buckets, forgotten)
+    rows = rows.regroup("user", buckets, partial(lend_pieces, config=config, forgotten=forgotten))
+    if not config.sources_of("actions"):
+        return rows
+    return rows.regroup("user", buckets, partial(follow_pieces, config=config))
+
+
+def _shuffle_by_request(
+    rows: Dataset,
+    config: Config,
+    files: Iterable[FileFacts],
+    buckets: int,
+    forgotten: frozenset[int],
+) -> Dataset:
     lacking = {(config.sources[f.source].role, name) for f in files for name in f.lacking}
     has_actions, assign = (
         bool(config.sources_of("actions")),

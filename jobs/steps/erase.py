@@ -6,17 +6,22 @@ from datetime import date, timedelta
 from functools import partial
 from itertools import compress
 
+import polars as pl
+
 from ctxunits.jobs.steps.mend import measured_again, mended_contents
 from ctxunits.jobs.steps.pack import pack_days
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.lake import erasure, names
 from ctxunits.pipelines.lake.contents import read_contents
 from ctxunits.pipelines.lake.erasure import Users
+from ctxunits.pipelines.lake.links import StoredLinks, erase_from_links
 from ctxunits.pipelines.lake.records import ForgottenUsers, Records
 from ctxunits.pipelines.planning.cleaning import unnamed_files
 from ctxunits.pipelines.planning.observe import observe_lake
 from ctxunits.pipelines.planning.planner import days_reached, plan_forgetting, refuse_other_shape
+from ctxunits.pipelines.stages.links import first_links
 from ctxunits.pipelines.stages.nesting import table_schema
+from ctxunits.pipelines.stages.rows import hashes_of
 from ctxunits.schemas.errors import ConfigError, InputError, QualityError
 
 
@@ -54,8 +59,12 @@ def erase_pending(work: Workspace) -> Erased:
         )
 
     records = contents.records
+    devices, heirs, linked = _linked(work, records, users)
+    if not devices <= users:
+        publisher.write_forgotten(forgotten := forgotten.adding(devices))
+    users |= devices
     files = [file for record in records.committed.values() for file in record.units]
-    near = [file for file in files if any(file.overlaps((user, user)) for user in users)]
+    near = [file for file in files if any(file.overlaps((user, user)) for user in users | heirs)]
     others = [
         p for p in contents.files if p.startswith(("rejected", "snap")) and names.DATA.fullmatch(p)
     ]
@@ -76,6 +85,10 @@ def erase_pending(work: Workspace) -> Erased:
     # The units still tell whose each request was, so they go last.
     publisher.discard_pages(records.latest)
     work.engine.map(partial(erasure.erase_from_rows, work.lake, users, requests), others)
+    if links := [p for p in contents.files if p.startswith("links") and names.DATA.fullmatch(p)]:
+        sound = [path for path in links if path in contents.sizes and path not in contents.damage]
+        publisher.remove({*links} - {*sound})
+        work.engine.map(partial(erase_from_links, work.lake, users), sound)
     left = work.engine.map(partial(erasure.erase_from_units, work.lake, users, requests), holding)
     instead = dict(zip(holding, left, strict=True))
     for day in {file.day for file in holding}:
@@ -86,12 +99,29 @@ def erase_pending(work: Workspace) -> Erased:
     records = records.changed(partial(erasure.without_names, users))
     publisher.commit(records, table_schema(work.config), may_go=days)
 
-    moved = _replace_shards(work, records, users, days)
+    moved = _replace_shards(work, records, users | heirs, days)
     publisher.write_forgotten(ForgottenUsers(user_hashes=forgotten.user_hashes))
     return Erased(
         sum(file.units for file in holding) - sum(file.units for file in left if file),
         sorted({*moved, *(contents.published - work.contents.published)}),
-        frozenset(user for found in traces for user in found.users),
+        linked.union(*(found.users for found in traces)),
+    )
+
+
+def _linked(work: Workspace, records: Records, users: Users) -> tuple[Users, Users, Users]:
+    """Returns the devices that the users were the first to log in on, and two sets of users.
+
+    Those are the ones who adopted units of an id among `users`, and the ones that some link names.
+    """
+    files = [file for file in records.links() if file.path not in work.contents.damage]
+    stored = StoredLinks(work.lake, files)
+    links = stored.of_users(users)
+    logins = first_links(pl.concat([links, stored.of_devices(pl.Series(list(users)))]))
+    pairs = list(zip(logins["device"], hashes_of(logins["user_id"]).tolist(), strict=True))
+    return (
+        frozenset(device for device, user in pairs if user in users),
+        frozenset(user for device, user in pairs if device in users),
+        users.intersection(hashes_of(links["user_id"]).tolist()),
     )
 
 

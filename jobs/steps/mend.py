@@ -14,6 +14,7 @@ from ctxunits.pipelines.features import count_items
 from ctxunits.pipelines.lake.contents import Contents
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.item_counts import ByItem, paths_of, write_by_item
+from ctxunits.pipelines.lake.links import DayLinks, LinksFile
 from ctxunits.pipelines.lake.records import DayRecord, Inputs, read_ledger
 from ctxunits.pipelines.lake.units_table import UnitsFile, read_units
 from ctxunits.pipelines.planning.observe import observe_lake
@@ -73,9 +74,11 @@ def _blank(day: date, contents: Contents) -> DayRecord:
     """A record that was built from nothing known, so the logs replace it unless it is frozen."""
     pointer = contents.pointers.get(day)
     as_of = pointer.build["as_of"] if pointer else 0
+    links = tuple(LinksFile(path) for path in contents.files if path.startswith(f"links/{day}/"))
     return DayRecord(
         day=day,
         as_of=as_of,
+        links=DayLinks(files=links) if links else None,
         inputs=Inputs(meaning={}, settings="", files={}, watermarks={}),
         version=uuid.uuid4().hex,
         measured=DayMetrics(day, as_of, {}, {}).to_json(),

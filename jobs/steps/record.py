@@ -14,6 +14,7 @@ from ctxunits.jobs.steps.statistics import store_counts
 from ctxunits.jobs.steps.table_versions import Tables
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.lake.item_counts import ByItem, paths_of
+from ctxunits.pipelines.lake.links import LinksFile
 from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.pipelines.lake.units_table import UnitsFile
 from ctxunits.pipelines.planning.source_index import SourceIndex
@@ -32,6 +33,7 @@ class Bucket:
     counts: list[tuple[date, ByItem]]
     rejected: list[tuple[Day, Part]]
     units: dict[date, list[UnitsFile]] = field(default_factory=dict)
+    links: dict[date, LinksFile] = field(default_factory=dict)
     memory: dict[date, int] = field(default_factory=dict)
     changed: set[date] = field(default_factory=set)
     """The days on which these units differ from those in the table."""

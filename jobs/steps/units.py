@@ -18,6 +18,7 @@ from ctxunits.jobs.steps.table_versions import Tables
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import count_items
 from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.links import DayLinks, LinksFile, StoredLinks, stamp_of, write_links
 from ctxunits.pipelines.lake.records import DayRecord, Records, TableCopy
 from ctxunits.pipelines.lake.table_copies import lookup_of
 from ctxunits.pipelines.lake.units_table import (
@@ -34,6 +35,7 @@ from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.days import day_start
 from ctxunits.pipelines.stages.interleaving import same_units
 from ctxunits.pipelines.stages.ledger import Origins
+from ctxunits.pipelines.stages.links import AssignOwners, with_stand_in
 from ctxunits.pipelines.stages.lookups import Lookup
 from ctxunits.pipelines.stages.rows import Rows, hash_range
 from ctxunits.pipelines.stages.silences import FOREVER
@@ -63,7 +65,7 @@ def make_units(
         count = sum(sum((facts.rows or {}).values()) for facts in index.logs_near(days))
         joined = joined_size(work.lake, config, tables.snapshots[max(days)], count)
         buckets = work.buckets or choose_unit_buckets(rows.size + joined, len(days), work.engine)
-        forgotten = work.contents.forgotten.user_hashes
+        forgotten = with_stand_in(work.contents.forgotten.user_hashes, config)
         task = _UnitsTask(
             work.lake,
             index.origins,
@@ -74,12 +76,28 @@ def make_units(
             buckets,
             spare_memory=work.engine.spare_memory // buckets,
         )
-        rows = shuffle_to_users(rows, config, index.logs_near(days), buckets, forgotten)
+        stored = StoredLinks(work.lake, records.links(max(days), without=days))
+        owners = AssignOwners(config, stored.of_devices, task.origins.strays, forgotten)
+        rows = shuffle_to_users(rows, config, index.logs_near(days), buckets, forgotten, owners)
         made = rows.reduce(buckets, task)
     for bucket in made:
         work.in_memory.update(bucket.in_memory)
         work.written.update(file.path for files in bucket.units.values() for file in files)
-    return record_days(work, index, tables, days, made, comparable)
+    new = record_days(work, index, tables, days, made, comparable)
+    return _with_links(new, made, records) if config.has_links else new
+
+
+def _with_links(
+    new: Mapping[date, DayRecord], buckets: Sequence[Bucket], records: Records
+) -> dict[date, DayRecord]:
+    """Returns the records with their own links, and the stamp of the earlier ones that they met."""
+    linked, made = {}, list[LinksFile]()
+    for day in sorted(new):
+        files = tuple(bucket.links[day] for bucket in buckets if day in bucket.links)
+        links = DayLinks(files=files, earlier=stamp_of([*records.links(day, without=new), *made]))
+        linked[day] = new[day].model_copy(update={"links": links})
+        made += files
+    return linked
 
 
 @dataclass(frozen=True)
@@ -112,6 +130,9 @@ class _UnitsTask:
         is_held = budget.holds(made.units)
         counts = keep_counts(budget, count_items(made.units, config))
         result = Bucket(measure(made.units, config), made.ledger, counts, rejected)
+        for (day,), links in made.links.partition_by("day", as_dict=True).items():
+            if day in days:
+                result.links[day] = write_links(self.lake, day, links)
         hashes = hash_range(bucket, self.buckets)
         for day, units in by_day(made.units):
             assert day is not None

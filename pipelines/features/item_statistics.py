@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ctxunits.pipelines.features.clock import period_starts
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.pipelines.stages.nesting import lengths_of, whole
+from ctxunits.pipelines.stages.nesting import lengths_of, whole, without_adopted
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import DAY, HOUR
 from ctxunits.schemas.config.features import ItemStatistics
@@ -50,7 +50,7 @@ def count_items(units: pa.Table, config: Config) -> pa.Table:
     """Counts rows of the units table. It reads `day`, `time`, `event` and the items' times."""
     schema = counts_schema(config.action_names)
     statistics = config.features.derived.item_statistics
-    if not statistics or len(units) == 0:
+    if not statistics or len(units := without_adopted(units)) == 0:
         return schema.empty_table()
     lists = whole(units["items"])
     items, lengths = lists.flatten(), lengths_of(lists)

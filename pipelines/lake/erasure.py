@@ -15,6 +15,7 @@ from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.stages.grouping import Mask
 from ctxunits.pipelines.stages.screening import without_users
 from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import ADOPTED
 
 Users = frozenset[int]
 
@@ -29,7 +30,7 @@ class Traces(NamedTuple):
 def find_traces(lake: Lake, users: Users, path: str) -> Traces:
     """Looks through a file of units, of rejected rows or of a table."""
     with lake.open_parquet(path) as parquet:
-        names = [name for name in ("user_id", "request_id") if name in parquet.schema_arrow.names]
+        names = [n for n in ("user_id", "request_id", ADOPTED) if n in parquet.schema_arrow.names]
         if "user_id" not in names:
             return Traces(frozenset(), frozenset())
         rows = parquet.read(names, use_threads=False)
@@ -118,4 +119,7 @@ def _nameless(rows: pa.Table, requests: frozenset[str]) -> Mask:
 
 
 def _of_users(rows: pa.Table, users: Users) -> Mask:
-    return np.isin(hash_ids(rows["user_id"].cast(pa.string())), list(users))
+    """Marks the rows that are one of the users', or copies of a unit that was."""
+    names = [name for name in ("user_id", ADOPTED) if name in rows.column_names]
+    found = [np.isin(hash_ids(rows[name].cast(pa.string())), list(users)) for name in names]
+    return np.asarray(np.any(found, axis=0))

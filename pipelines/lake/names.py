@@ -5,6 +5,7 @@ records/DAY.json        how the day's units in that table were built
 stopped/DAY.json        a later attempt that was stopped
 days/, shards/          pointers and shard sets
 rejected/, counts/      rows set aside, and item statistics, by day
+links/                  which device became which user's, by day
 snapshots/              copies of item and user tables
 reports/                the quality pages
 """
@@ -28,6 +29,7 @@ FOLDERS = (
     "shards",
     "rejected",
     "counts",
+    "links",
     "snapshots",
     "reports",
 )
@@ -37,7 +39,7 @@ WITH_CHECKSUMS = ".sums.parquet"
 
 _DAY, _UNIQUE = r"\d{4}-\d\d-\d\d", "[0-9a-f]{32}"
 DATA = re.compile(
-    rf"(units/day={_DAY}|(counts|rejected)/({_DAY}|undated|tables)|snapshots)"
+    rf"(units/day={_DAY}|(counts|rejected|links)/({_DAY}|undated|tables)|snapshots)"
     rf"/{_UNIQUE}(\.sums)?\.parquet"
 )
 OF_SET = re.compile(

@@ -1,16 +1,17 @@
 """The record of a day: what its units were built from, and what the gate said of them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property, partial
 from typing import Any, Self
 
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.links import DayLinks, LinksFile
 from ctxunits.pipelines.lake.names import COMMITTED, FORGOTTEN, OF_DAY, STOPPED
 from ctxunits.pipelines.lake.units_table import UnitsFile
 from ctxunits.pipelines.quality.baseline import Baseline
@@ -107,6 +108,8 @@ class DayRecord(BaseModel):
     """How many rows those files have. Format 1 does not say."""
     rejected: tuple[str, ...] = ()
     snapshots: tuple[TableCopy, ...] = ()
+    links: DayLinks | None = Field(default=None, exclude_if=lambda links: links is None)
+    """Only where some source maps `anonymous_id`."""
     undated: dict[str, dict[str, int]] = {}
     """The ledger of those rows in the day's files that belong to no day, by source and entry."""
     logged: dict[str, int] | None = None
@@ -151,8 +154,13 @@ class DayRecord(BaseModel):
 
     @property
     def extras(self) -> list[str]:
-        """Its files of rejected rows, and its copies of tables."""
-        return [*self.rejected, *(path for copy in self.snapshots for path in copy.paths)]
+        """Its files of rejected rows and of links, and its copies of tables."""
+        copies = (path for copy in self.snapshots for path in copy.paths)
+        return [*self.rejected, *(file.path for file in self.link_files), *copies]
+
+    @property
+    def link_files(self) -> tuple[LinksFile, ...]:
+        return self.links.files if self.links else ()
 
 
 @dataclass(frozen=True)
@@ -179,6 +187,12 @@ class Records:
     def latest(self) -> dict[date, DayRecord]:
         """The last attempt at each day, stopped or not, in order of day."""
         return dict(sorted({**self.committed, **self.stopped}.items()))
+
+    def links(self, before: date = date.max, without: Collection[date] = ()) -> list[LinksFile]:
+        """Returns the files of links of some days. A day that has only been stopped counts too."""
+        records = {**self.stopped, **self.committed}
+        days = (day for day in records if day < before and day not in without)
+        return [file for day in days for file in records[day].link_files]
 
     def committing(self, record: DayRecord) -> Self:
         """Returns these records with a new version of a day, which is then no longer stopped."""

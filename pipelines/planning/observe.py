@@ -7,6 +7,7 @@ from statistics import median
 
 from ctxunits.pipelines.lake import names
 from ctxunits.pipelines.lake.contents import Contents
+from ctxunits.pipelines.lake.links import stamp_of
 from ctxunits.pipelines.lake.records import DayRecord, Records, stamp_baseline
 from ctxunits.pipelines.planning import fingerprints
 from ctxunits.pipelines.planning.losses import expired_logs, lost_rows
@@ -63,7 +64,8 @@ def observe(index: SourceIndex, contents: Contents, more: Iterable[date] = ()) -
                 is_old=is_old,
                 expired=expired_logs(record, index, records) if record and may_expire else "",
                 changed=_describe_change(latest, index, is_committed=latest is record)
-                or lost_rows(latest, index),
+                or lost_rows(latest, index)
+                or _describe_links(latest, records),
             )
             if not (state.is_frozen and state.is_published):
                 state = replace(state, has_new_baseline=has_new_baseline(latest, records, config))
@@ -165,6 +167,11 @@ def _newest_day(index: SourceIndex, records: Records) -> date:
     for day in sorted(rows):
         newest = day if rows[day] >= enough else min(day, newest + timedelta(1))
     return newest
+
+
+def _describe_links(record: DayRecord, records: Records) -> str:
+    has_changed = record.links and record.links.earlier != stamp_of(records.links(record.day))
+    return "the links of an earlier day have changed" if has_changed else ""
 
 
 def _describe_change(record: DayRecord, index: SourceIndex, *, is_committed: bool) -> str:

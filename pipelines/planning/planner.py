@@ -76,7 +76,8 @@ def choose_days(states: States, request: BuildRequest, config: Config) -> Plan:
     known, needed = list(states), set(wanted)
     for day in wanted:
         first = history_start(config, day)
-        first = min([first, *lead_in(first, config.quality)])
+        # A link holds until the next, however old it is.
+        first = date.min if config.has_links else min([first, *lead_in(first, config.quality)])
         needed.update(known[bisect_left(known, first) : bisect_left(known, day)])
     return Plan(sorted(asked), sorted(wanted), sorted(needed))
 
@@ -89,6 +90,8 @@ def plan_build(states: States, request: BuildRequest, config: Config) -> Plan:
         day, is_asked = state.day, state.day in asked
         why = _why_forced(state, request) if is_asked else ""
         why = why or why_units_are_stale(state, follows_change)
+        if not why and plan.make and config.has_links and not state.is_frozen:
+            why = "the links of an earlier day may change"
         if (obstacle := state.waiting or state.unreadable) and (why or not state.is_frozen):
             plan.blocked[day] = obstacle
         elif state.lost_copy and not (is_asked and request.allow_loss):

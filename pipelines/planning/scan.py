@@ -101,6 +101,8 @@ class Scan:
             lacking=_lacking(kept),
         )
         rows = Rows.of_source(self.config, self.source, self.number, kept, rejected)
+        if self.config.has_links:  # Only the links tell whose a device's rows are.
+            return rows, facts
         # A forgotten user's requests and lists must first show which other rows are theirs.
         return drop_forgotten(rows, self.forgotten, ("actions", "events", "rejected")), facts
 

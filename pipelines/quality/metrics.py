@@ -31,7 +31,7 @@ from numpy.typing import NDArray
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import day_start
 from ctxunits.pipelines.stages.grouping import Ints, Mask, ints
-from ctxunits.pipelines.stages.nesting import lengths_of, whole
+from ctxunits.pipelines.stages.nesting import lengths_of, whole, without_adopted
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR, SECOND
 from ctxunits.schemas.tables import ACTION, FEATURE, MASKED
@@ -55,6 +55,7 @@ _FLOAT32_EXPONENT_SHIFT = 23
 
 def measure(units: pa.Table, config: Config) -> pa.Table:
     """Returns the `METRICS` of these units, which hold all of a user's on any of their days."""
+    units = without_adopted(units)
     entries = _Bucket(units, config).entries() if len(units) else ()
     return pa.concat_tables([METRICS.empty_table(), *entries]).combine_chunks()
 

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctxunits.pipelines.stages.nesting import without_adopted
 from ctxunits.schemas.tables import FEATURE
 
 
 def sampled_units(read: Callable[[int], pa.Table], units: float, wanted: int) -> pa.Table:
     """Returns about `wanted` of a day's `units`. Files are sorted by user hash, so few are read."""
-    return read(int(min(wanted / units, 1) * 2**64) - 2**63 - 1)
+    return without_adopted(read(int(min(wanted / units, 1) * 2**64) - 2**63 - 1))
 
 
 def row_table(units: pa.Table, table: str) -> pa.Table:

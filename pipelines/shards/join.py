@@ -171,9 +171,10 @@ def _break_tie(whole: Joined, tied: Array) -> list[int]:
         row = unit - int(whole.unit_offsets[number])
         first = int(units["rows"][:row].to_numpy().sum())
         rows = items.slice(first, units["rows"][row].as_py())
-        shown = rows["item_id"].to_numpy()[~Stack([rows]).numbers("candidate", np.bool_)]
+        is_shown = ~Stack([rows]).numbers("candidate", np.bool_)
+        shown, times = (rows[name].to_numpy()[is_shown] for name in ("item_id", "time"))
         domain, request, time = (units[n][row].as_py() for n in ("domain", "request_id", "time"))
-        return domain, request is not None, request, min(shown), time
+        return min(0, times.min() - time), domain, request is not None, request, min(shown), time
 
     return sorted(tied.tolist(), key=key)
 

@@ -37,6 +37,6 @@ class Mapped:
     rows: pl.DataFrame
     """Canonical rows, with those columns of the reader's schema that the batch has."""
     rejected: pl.DataFrame
-    """In the schema `REJECTED`."""
+    """In the schema `REJECTED`, with the columns of a device if the source maps one."""
     filtered: pl.Series
     """The time, if any, of each row that `where` dropped."""

@@ -18,7 +18,7 @@ from ctxunits.schemas.config.sources import Pairs
 _PLAIN_PATH = re.compile(r"(?!(?i:true|false|null)$)[^\W\d]\w*(\.[^\W\d]\w*)*")
 _USES: dict[str, Use] = {
     **dict.fromkeys(("request_id", "user_id", "item_id", "domain", "action"), "text"),
-    **dict.fromkeys(("categorical", "text"), "text"),
+    **dict.fromkeys(("anonymous_id", "categorical", "text"), "text"),
     **dict.fromkeys(("position", "position_offset", "numeric"), "number"),
 }
 

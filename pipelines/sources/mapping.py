@@ -22,7 +22,7 @@ from ctxunits.pipelines.sources.times import Clock
 from ctxunits.schemas.config import Config, Source
 from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.errors import InputError
-from ctxunits.schemas.tables import LABEL, REJECTED, Reason
+from ctxunits.schemas.tables import BY_DEVICE, LABEL, REJECTED, Reason
 
 Columns = dict[str, pl.Series]
 
@@ -113,7 +113,7 @@ def _apply_where(entries: Entries, clock: Clock) -> tuple[pl.Series | None, pl.S
 def _ids(config: Config, name: str, entries: Entries) -> Columns:
     source = entries.layout.source
     columns: Columns = {}
-    for key in ("request_id", "user_id", "item_id"):
+    for key in ("request_id", "user_id", "anonymous_id", "item_id"):
         if key in source.columns:
             ids = entries.read(f"columns.{key}", entries.to_id)
             if (entries.batch.typeless or entries.batch.sparse) and _may_be_nested(ids):
@@ -122,6 +122,8 @@ def _ids(config: Config, name: str, entries: Entries) -> Columns:
             columns[key] = (
                 values.null_where(ids, ids.is_in(config.null_ids)) if config.null_ids else ids
             )
+    if "anonymous_id" in columns:
+        columns |= _device(columns["anonymous_id"], columns.get("user_id"))
     if (numbers := entries.fields.row_numbers()) is not None:
         # Rows of one moment may be many people's, so each is a request of its own.
         file = xxhash.xxh3_64_hexdigest(entries.file.encode(errors="replace"))
@@ -133,6 +135,17 @@ def _ids(config: Config, name: str, entries: Entries) -> Columns:
         elif constant:
             columns[key] = pl.Series([constant]).new_from_index(0, entries.fields.height)
     return columns
+
+
+def _device(ids: pl.Series, users: pl.Series | None) -> Columns:
+    """Lets the anonymous id stand in for a missing user.
+
+    Users and devices may each be numbered from 1, so a number is marked as a device's.
+    """
+    user, device = pl.lit(users, pl.String), pl.lit(ids.str.replace(r"^-?\d+$", "anonymous:$0"))
+    either = pl.coalesce(user, device)
+    by_device = pl.when(either.is_not_null()).then(user.is_null()).alias(BY_DEVICE)
+    return pl.select(by_device, anonymous_id=device, user_id=either).to_dict()
 
 
 def _may_be_nested(ids: pl.Series) -> bool:
@@ -171,7 +184,7 @@ def _versions(entries: Entries, clock: Clock) -> Columns:
 def _require_keys(config: Config, entries: Entries, columns: Columns) -> None:
     role = entries.layout.source.role
     needed = {"time": Reason.NO_TIME, "item_id": Reason.NO_ITEM}
-    if role in ("events", "users"):
+    if role in ("events", "links", "users"):
         needed["user_id"] = Reason.NO_USER
     if role == "requests":
         needed["request_id"] = Reason.NO_REQUEST
@@ -224,7 +237,8 @@ def _set_aside(rows: pl.DataFrame, faults: list[Fault]) -> tuple[pl.DataFrame, l
     if not faults:
         return rows, []
     sound, rejected = pl.repeat(True, rows.height, eager=True), []
-    identity = rows.select(name for name in REJECTED.names if name in rows.columns)
+    names = (*REJECTED.names, "anonymous_id", BY_DEVICE)
+    identity = rows.select(name for name in names if name in rows.columns)
     for fault in faults:
         at_fault = fault.rows & sound
         sound &= ~at_fault

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from ctxunits.pipelines.stages.adoption import adopt, loans_in, login_times, split_lent
 from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.days import days_of
 from ctxunits.pipelines.stages.events import event_units, keep_unmatched
@@ -20,10 +21,11 @@ from ctxunits.pipelines.stages.labels import (
     time_outcomes,
 )
 from ctxunits.pipelines.stages.ledger import Ledger, Origins, list_rejected
+from ctxunits.pipelines.stages.links import as_links, links_by_day
 from ctxunits.pipelines.stages.lookups import Lookup, join_tables
 from ctxunits.pipelines.stages.matching import match_actions
 from ctxunits.pipelines.stages.nesting import memory_schema, nest
-from ctxunits.pipelines.stages.rows import Rows, stack
+from ctxunits.pipelines.stages.rows import OF_USERS, Rows, stack
 from ctxunits.pipelines.stages.screening import (
     drop_forgotten,
     drop_strays,
@@ -45,6 +47,8 @@ class ContextUnits:
     units: pa.Table
     """In `memory_schema`, by day and then by `user_hash`."""
     ledger: pl.DataFrame
+    links: pl.DataFrame
+    """Those that the lake keeps of the bucket's devices, each with its `day`."""
 
 
 class Assembled(NamedTuple):
@@ -77,8 +81,11 @@ def make_context_units(
             for some in rejected.iter_slices(_LISTED_AT_ONCE):
                 keep_rejected(list_rejected(some, origins))
 
-    rows = Rows()
+    rows = lent = Rows()
     for piece in pieces:
+        if config.has_links:
+            piece, more = split_lent(piece)
+            lent = Rows.concat([limit_users(lent, config, more_to_come=True), more])
         rows = limit_users(rows, config, more_to_come=True)
         reject(rows.rejected)
         piece = drop_strays(piece, origins.strays, config.timezone)
@@ -93,8 +100,28 @@ def make_context_units(
     ledger.count(MISPLACED, acted.filter("misplaced"))
     ledger.count(OTHER_USER, acted.filter("other_user"))
 
-    units = _join_sharing_vectors(_arrange(units, config, days), lookups, config)
-    return ContextUnits(nest(units, config, memory_schema(config)), ledger.entries)
+    def finish(units: Units) -> pa.Table:
+        joined = _join_sharing_vectors(_arrange(units, config, days), lookups, config)
+        return nest(joined, config, memory_schema(config))
+
+    table = finish(units)
+    if any(len(lent.parts[name]) for name in OF_USERS):
+        table = pa.concat_tables([table, _adopted(lent, origins, finish)]).combine_chunks()
+        table = table.sort_by([(key, "ascending") for key in ("day", "user_hash", "known")])
+    links = links_by_day(as_links(lent.links), config.timezone)
+    return ContextUnits(table, ledger.entries, links)
+
+
+def _adopted(lent: Rows, origins: Origins, finish: Callable[[Units], pa.Table]) -> pa.Table:
+    """Makes the devices' units again from their lent rows, and returns the users' copies."""
+    config = origins.config
+    loans = stack([loans_in(lent.parts[name]) for name in OF_USERS if len(lent.parts[name])])
+    loans, own = loans.unique(), replace(lent, links=Rows().links)
+    rows = limit_users(drop_strays(own, origins.strays, config.timezone), config)
+    made = assemble_units(rows, config).units
+    login = login_times(made.units["user_hash"], made.units["time"], loans)
+    made = replace(made, units=made.units.with_columns(login=login))
+    return adopt(finish(made.take(np.flatnonzero(login.is_not_null()))), loans)
 
 
 def assemble_units(
@@ -133,7 +160,7 @@ def _arrange(units: Units, config: Config, days: Collection[date] | None) -> Uni
     """Says which day each unit belongs to and whether it is a target, and puts them in order."""
     domain = pl.col("domain").fill_null(DEFAULT_DOMAIN)
     described = units.units.with_columns(
-        days_of(units.units["time"], config.timezone),
+        days_of(units.units.get_column("login", default=units.units["time"]), config.timezone),
         domain,
         target=~pl.col("event") & ~domain.is_in(config.targets.history_only),
     )

@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from ctxunits.pipelines.stages.grouping import Ints, ints
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.config.base import HOUR
+from ctxunits.schemas.config.base import DAY, HOUR
 
 NEAR_MISS = 12 * HOUR
 """An action that misses a window by no more than this is outside the window, and no orphan."""
+
+ADOPTION = DAY
+"""A user adopts a device's units of this long before its login."""
 
 _EPOCH = date(1970, 1, 1)
 
@@ -74,10 +77,20 @@ def total_window(config: Config, action: str) -> int:
     return declared.window + (total_window(config, declared.after) if declared.after else 0)
 
 
+def longest_window(config: Config) -> int:
+    return max(total_window(config, action) for action in config.actions)
+
+
+def reach_back(config: Config) -> int:
+    """Returns how much older than an action, or a login, the rows may be that bear on it."""
+    oldest_unit = max(longest_window(config) + NEAR_MISS, ADOPTION * config.has_links)
+    return oldest_unit + config.units.max_span + config.units.max_pause
+
+
 def label_reach(config: Config) -> int:
     """Returns how long after a day's end one of its labels may still be open."""
-    windows = (total_window(config, action) for action in config.actions)
-    return config.units.max_span + max(*windows, config.features.derived.delay_horizon or 0)
+    horizon = config.features.derived.delay_horizon or 0
+    return config.units.max_span + max(longest_window(config), horizon)
 
 
 def timeline_reach(config: Config) -> int:
@@ -94,9 +107,7 @@ def timeline_reach(config: Config) -> int:
 
 def margin_days(config: Config, day: date) -> tuple[date, date]:
     """Returns the first and last day with rows that can change this day's units or its ledger."""
-    units, zone = config.units, config.timezone
-    longest = max(total_window(config, action) for action in config.actions)
-    before = longest + NEAR_MISS + units.max_span + units.max_pause
+    before, zone = reach_back(config), config.timezone
     after = max(label_reach(config), NEAR_MISS) + config.matching.early_action
     return day_of(day_start(day, zone) - before, zone), day_of(day_end(day, zone) + after, zone)
 

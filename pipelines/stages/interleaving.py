@@ -25,7 +25,7 @@ from ctxunits.pipelines.stages.grouping import (
 )
 from ctxunits.pipelines.stages.nesting import LISTS, lengths_of, whole
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.tables import ACTION, AGAIN, FEATURE, KNOWN, MADE, MASKED, WEIGHTS
+from ctxunits.schemas.tables import ACTION, ADOPTED, AGAIN, FEATURE, KNOWN, MADE, MASKED, WEIGHTS
 
 _FOREVER = 2**62
 
@@ -49,7 +49,8 @@ def timeline_order(units: pa.Table) -> Ints:
     starts = run_starts(users[order], known[order])
     tied = tied_places(starts)
     if len(tied):
-        rivals = units.select(["domain", "request_id", "time", "event", "items"]).take(order[tied])
+        keys = ("domain", "request_id", "time", "event", "items", ADOPTED)
+        rivals = units.select([key for key in keys if key in units.column_names]).take(order[tied])
         settled = break_ties(np.arange(len(tied)), starts[tied], pl.DataFrame(rivals), _ties(units))
         order[tied] = order[tied][settled]
     return order
@@ -70,7 +71,12 @@ def _ties(units: pa.Table) -> list[pl.Expr]:
         if name.startswith(ACTION)
     )
     domain, request, time, event = map(pl.col, ("domain", "request_id", "time", "event"))
-    return [domain, request, least_item, time, event, *not_taken]
+    keys = [domain, request, least_item, time, event, *not_taken]
+    if ADOPTED not in units.column_names:
+        return keys
+    # Only an adopted unit has items from before its own time. Those of one login keep their order.
+    lead = items.list.eval(pl.element().struct.field("time")).list.min() - time
+    return [lead.clip(upper_bound=0), *keys, pl.col(ADOPTED)]
 
 
 def same_units(first: pa.Table, second: pa.Table) -> bool:
@@ -113,7 +119,7 @@ def make_timelines(
     lengths = np.column_stack([shown[order], scored[order] * is_target])
     rows = rows_of(np.column_stack(starts)[order].ravel(), lengths.ravel())
 
-    dropped = ["day", "target", "items", "candidates"]
+    dropped = ["day", "target", "items", "candidates", *{ADOPTED} & {*units.column_names}]
     described = (
         units.drop_columns(dropped)
         .take(order)

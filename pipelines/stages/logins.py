@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import polars as pl
 
-from ctxunits.pipelines.stages.days import NEAR_MISS, total_window
+from ctxunits.pipelines.stages.days import NEAR_MISS, longest_window, total_window
 from ctxunits.pipelines.stages.grouping import (
     Ints,
     group_ids,
@@ -25,7 +25,7 @@ HEAD_COLUMNS = ("user_hash", "user_id", "request_id", "time", "candidate")
 def may_have_logins(config: Config) -> bool:
     """Whether some log of actions names both the user and the request."""
     sources = config.sources_of("actions").values()
-    return any({"user_id", "request_id"} <= source.columns.keys() for source in sources)
+    return any({"user_id", "request_id"} <= source.gives for source in sources)
 
 
 def request_heads(rows: pl.DataFrame) -> pl.DataFrame:
@@ -67,7 +67,7 @@ def _judged(shown: Spool, actions: Spool, config: Config) -> Iterator[pl.DataFra
 
     It looks only as far ahead as clocks may differ, so no later request changes a history.
     """
-    back = NEAR_MISS + max(total_window(config, action) for action in config.actions)
+    back = NEAR_MISS + longest_window(config)
     for own, alike in partitions(("user_hash", "request_id"), shown, actions):
         for frame in alike:
             has_own, now = np.zeros(len(frame), np.bool_), ints(frame["time"])

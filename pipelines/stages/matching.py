@@ -5,13 +5,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from ctxunits.pipelines.stages.grouping import Ints, hashes, ints, mix, order_by, run_starts
+from ctxunits.pipelines.stages.grouping import Ints, Mask, hashes, ints, mix, order_by, run_starts
 from ctxunits.pipelines.stages.rows import set_aside, stack
 from ctxunits.pipelines.stages.search import Tier, search
 from ctxunits.pipelines.stages.showings import times_of, with_times
 from ctxunits.pipelines.stages.units import Units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import ACTION, AGAIN, MADE, Reason
+
+VIA = "via"
+"""A column of actions: the device in whose name one is matched, across a link."""
+RIVAL = "rival"
+"""A column of actions. Of those that share a number there, only the best match stands."""
 
 _LARGEST_SIEVE = 2**24
 
@@ -86,10 +91,13 @@ def _match(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Returns the matched actions, by item and then by when they became known; and the others."""
     rules, other_user = config.matching, pl.col("other_user").fill_null(False)
-    seekers = actions.with_columns(pl.when(~other_user).then("user_id"))
+    stand_in = pl.col(VIA) if VIA in actions.columns else None
+    seekers = actions.with_columns(pl.when(~other_user).then("user_id").otherwise(stand_in))
     found = search(rows, seekers, by_request=False, window=window, early=rules.early_action)
     actions = actions.with_columns(tier=pl.max_horizontal("tier", pl.Series(found.tier)))
     is_matched = found.tier >= Tier.EARLY
+    if RIVAL in actions.columns:
+        is_matched[is_matched] = _is_best(actions.filter(is_matched), rows[found.row[is_matched]])
     shown = rows[found.row[is_matched]]
     made = pl.max_horizontal("time", shown["time"])
     by_request = pl.col("request_id").is_not_null() & shown["request_id"].is_not_null()
@@ -103,3 +111,13 @@ def _match(
     )
     ranks = (ints(matched[key]) for key in ("known", "time", "source"))
     return matched[order_by(ints(matched["row"]), *ranks)], actions.filter(~is_matched)
+
+
+def _is_best(actions: pl.DataFrame, shown: pl.DataFrame) -> Mask:
+    """Marks among each action's rivals the one that a search of all their showings would find."""
+    age = actions["time"] - shown["time"]
+    ranked = shown.select(actions[RIVAL], "domain", "request_id", "user_id").with_row_index()
+    ranked = ranked.sort(age >= 0, -age.abs(), "domain", "request_id", "user_id")
+    is_best = np.zeros(len(actions), np.bool_)
+    is_best[ranked.unique(RIVAL, keep="last")["index"]] = True
+    return is_best

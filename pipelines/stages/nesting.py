@@ -12,7 +12,7 @@ from ctxunits.pipelines.stages.units import Units
 from ctxunits.pipelines.stages.vectors import SHARED, shared_columns, to_lists, to_shared
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.features import Feature
-from ctxunits.schemas.tables import units_schema
+from ctxunits.schemas.tables import ADOPTED, units_schema
 
 LISTS = ("items", "candidates")
 
@@ -23,7 +23,13 @@ def logged_features(config: Config) -> list[Feature]:
 
 
 def table_schema(config: Config) -> pa.Schema:
-    return units_schema(logged_features(config), config.action_names, config.followed_actions)
+    actions = config.action_names, config.followed_actions
+    return units_schema(logged_features(config), *actions, config.has_links)
+
+
+def without_adopted(units: pa.Table) -> pa.Table:
+    """Returns the units but for users' copies of their devices', which count where they began."""
+    return units.filter(units[ADOPTED].is_null()) if ADOPTED in units.column_names else units
 
 
 def memory_schema(config: Config) -> pa.Schema:

@@ -11,7 +11,7 @@ import polars as pl
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.grouping import Ints, ints, mix
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.tables import Reason
+from ctxunits.schemas.tables import BY_DEVICE, Reason
 
 Key = Literal["user", "request"]
 
@@ -43,8 +43,15 @@ _PART_COLUMNS = {
     },
     "events": {**_COLUMNS, "domain": pl.String, "action": pl.String},
     "rejected": {**_COLUMNS, "reason": pl.String, "detail": pl.String},
+    "links": _COLUMNS,
 }
-PARTS = tuple(_PART_COLUMNS)
+PARTS = tuple(part for part in _PART_COLUMNS if part != "links")
+"""Those that hold the logs' rows, each once."""
+OF_USERS = ("listed", "actions", "events")
+"""Those from which units are made."""
+_PART_OF_ROLE = {"exposures": "listed", "candidates": "listed", "links": "requests"}
+STILL_LINKS = (Reason.NO_ITEM, Reason.UNKNOWN_ACTION)
+"""A row that is set aside for one of these may be a login among other events, and links its ids."""
 
 
 @cache
@@ -56,6 +63,9 @@ def _empty(part: str) -> pl.DataFrame:
 class Rows:
     """Rows by kind. `listed` holds the exposure and candidate rows.
 
+    `requests` also holds the rows of a source of links, which likewise make no unit. `links` has a
+    copy of the ids of any row that names both a user and a device, keyed by the device.
+
     Beside its canonical columns a row has `source`, the place of its source in the config; `file`,
     the place of its file among those of the build; and `user_hash`, which decides its bucket.
     """
@@ -65,6 +75,7 @@ class Rows:
     actions: pl.DataFrame = field(default_factory=lambda: _empty("actions"))
     events: pl.DataFrame = field(default_factory=lambda: _empty("events"))
     rejected: pl.DataFrame = field(default_factory=lambda: _empty("rejected"))
+    links: pl.DataFrame = field(default_factory=lambda: _empty("links"))
 
     @classmethod
     def of_source(
@@ -72,21 +83,30 @@ class Rows:
     ) -> Self:
         """Sorts what the reader made of one piece of a log into rows by kind."""
         role = config.sources[source].role
-        part: str = "listed" if role in ("exposures", "candidates") else role
+        part: str = _PART_OF_ROLE.get(role, role)
         origin = {"source": list(config.sources).index(source), "file": file}
         parts = {part: _fill(rows, part, **origin, candidate=role == "candidates")}
         if len(rejected):
             parts["rejected"] = _fill(rejected.drop(*origin), "rejected", **origin)
-        return cls(**{name: with_user_hash(frame) for name, frame in parts.items()})
+        links = {}
+        if "anonymous_id" in config.sources[source].columns:
+            stated = stack([_empty("links"), *map(_links_in, parts.values())])
+            links = {"links": _fill(stated, "links", **origin)}
+            parts = {name: f.drop("anonymous_id", strict=False) for name, f in parts.items()}
+        return cls(**{name: with_user_hash(frame) for name, frame in parts.items()}, **links)
+
+    @classmethod
+    def of_links(cls, links: pl.DataFrame) -> Self:
+        return cls(links=_fill(links.rename({"device": "user_hash"}), "links"))
 
     @classmethod
     def concat(cls, pieces: Iterable["Rows"]) -> Self:
         pieces = [cls(), *pieces]
-        return cls(**{part: stack([piece.parts[part] for piece in pieces]) for part in PARTS})
+        return cls(**{part: stack([getattr(p, part) for p in pieces]) for part in _PART_COLUMNS})
 
     @property
     def parts(self) -> dict[str, pl.DataFrame]:
-        return {part: getattr(self, part) for part in PARTS}
+        return {part: getattr(self, part) for part in _PART_COLUMNS}
 
     def __len__(self) -> int:
         return sum(map(len, self.parts.values()))
@@ -118,7 +138,7 @@ def keys_of(rows: pl.DataFrame, key: Key) -> Ints:
     if key == "user":
         return ints(rows["user_hash"])
     named = rows["request_id"].is_not_null().to_numpy()
-    return ints(np.where(named, _hash(rows["request_id"]), ints(rows["user_hash"])))
+    return ints(np.where(named, hashes_of(rows["request_id"]), ints(rows["user_hash"])))
 
 
 def stack(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
@@ -136,10 +156,10 @@ def set_aside(rows: pl.DataFrame, reason: Reason | pl.Expr) -> pl.DataFrame:
 
 def with_user_hash(rows: pl.DataFrame) -> pl.DataFrame:
     """Keys each row by its user. A row with none goes by its request, or else by its time."""
-    keys = _hash(rows["user_id"])
+    keys = hashes_of(rows["user_id"])
     if rows["user_id"].has_nulls():
         anonymous = rows["user_id"].is_null().arg_true()
-        request = _hash(rows["request_id"].gather(anonymous))
+        request = hashes_of(rows["request_id"].gather(anonymous))
         time = ints(rows["time"].gather(anonymous))
         # Mixed again, so that request 7 is not taken for user 7.
         keys[anonymous.to_numpy()] = mix(np.where(request == 0, time, request), np.ones_like(time))
@@ -157,12 +177,22 @@ def hash_range(bucket: int, buckets: int) -> tuple[int, int]:
     return start, stop - 1
 
 
-def _hash(ids: pl.Series) -> Ints:
+def hashes_of(ids: pl.Series) -> Ints:
     """Hashes the ids, each run of them once, since a list's rows repeat its ids."""
     if len(ids) < WORTH_RUNS:
         return hash_ids(ids.to_arrow())
     starts = np.append(0, np.flatnonzero(ids.ne_missing(ids.shift()).to_numpy()[1:]) + 1)
     return hash_ids(ids[starts].to_arrow()).repeat(np.diff(starts, append=len(ids)))
+
+
+def _links_in(rows: pl.DataFrame) -> pl.DataFrame:
+    if "anonymous_id" not in rows.columns:
+        return _empty("links")
+    if "reason" in rows.columns:
+        rows = rows.filter(pl.col("reason").is_in(STILL_LINKS))
+    both = rows.select("anonymous_id", "user_id", "time").filter(~rows[BY_DEVICE])
+    both = both.drop_nulls().unique()
+    return both.select("user_id", "time", user_hash=pl.Series(hashes_of(both["anonymous_id"])))
 
 
 def _fill(rows: pl.DataFrame, part: str, **constants: int) -> pl.DataFrame:

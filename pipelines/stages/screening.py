@@ -10,12 +10,11 @@ import polars as pl
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.stages.days import days_of
 from ctxunits.pipelines.stages.grouping import group_ids, group_offsets, ints, order_by
-from ctxunits.pipelines.stages.rows import PARTS, Rows, set_aside
+from ctxunits.pipelines.stages.rows import OF_USERS, PARTS, Rows, set_aside
 from ctxunits.pipelines.stages.spool import Spool, unspooled
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import Reason
 
-_OF_USERS = ("listed", "actions", "events")
 _WITHHELD = "the line is not kept, since it could be a forgotten user's"
 _DAY_BITS = 32
 
@@ -106,7 +105,7 @@ def limit_users(rows: Rows, config: Config, *, more_to_come: bool = False) -> Ro
     come that first row stays too, since it tells the time.
     """
     limit = config.limits.rows_per_user_day
-    parts = {name: rows.parts[name] for name in _OF_USERS}
+    parts = {name: rows.parts[name] for name in OF_USERS}
     if sum(map(len, parts.values())) <= limit:
         return rows
     keys = pl.concat(part.select("user_hash", "time") for part in parts.values())

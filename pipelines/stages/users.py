@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from ctxunits.pipelines.stages.adoption import follow_pieces, lend_pieces, split_lent
 from ctxunits.pipelines.stages.days import total_window
 from ctxunits.pipelines.stages.grouping import (
     Ints,
@@ -24,6 +25,7 @@ from ctxunits.pipelines.stages.grouping import (
     order_by,
     run_starts,
 )
+from ctxunits.pipelines.stages.links import AssignOwners
 from ctxunits.pipelines.stages.logins import follow_logins, login_searches, with_foreign
 from ctxunits.pipelines.stages.matching import showings
 from ctxunits.pipelines.stages.requests import complete_rows
@@ -39,9 +41,13 @@ _SHOWN = Rows().listed.columns
 """All that decides a showing: neither features nor labels do."""
 
 
-def rate_own_matches(rows: Rows, config: Config) -> Rows:
-    """Returns what `rate_pieces` makes of rows that are all in memory."""
-    return Rows.concat(rate_pieces([rows], config))
+def settle_users(rows: Rows, config: Config, owners: AssignOwners | None = None) -> Rows:
+    """Returns what a build's shuffles make of rows that are all in memory, but lends no row."""
+    if not config.has_links:
+        return Rows.concat(resolve_pieces(rate_pieces([rows], config), config))
+    owned = Rows.concat((owners or AssignOwners(config))([rows]))
+    resolved = resolve_pieces(rate_pieces([owned], config), config)
+    return split_lent(Rows.concat(follow_pieces(lend_pieces(resolved, config), config)))[0]
 
 
 def resolve_users(rows: Rows, config: Config, forgotten: Collection[int] = ()) -> Rows:

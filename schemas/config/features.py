@@ -36,7 +36,7 @@ from ctxunits.schemas.features import (
 _SCOPES: tuple[Scope, ...] = ("item", "context", "user")
 _USUAL_COUNTS = (ITEM_ID.name, "category")
 _RESERVED = {
-    *("request_id", "user_id", "time", "position", "action", "label_time"),
+    *("request_id", "user_id", "anonymous_id", "time", "position", "action", "label_time"),
     *(ITEM_ID.name, DOMAIN.name, HOUR_OF_DAY.name, WEEKDAY.name, ACTIVITY, ITEM_STATISTICS),
 }
 

@@ -58,6 +58,11 @@ class Config(Section):
         return {name: source for name, source in self.sources.items() if source.role in roles}
 
     @property
+    def has_links(self) -> bool:
+        """Whether some source maps `anonymous_id`."""
+        return any("anonymous_id" in source.columns for source in self.sources.values())
+
+    @property
     def action_names(self) -> tuple[str, ...]:
         """The actions that become labels, then those that only a source of events names."""
         of_events = {source.action for source in self.sources_of("events").values()}

@@ -10,18 +10,21 @@ from ctxunits.schemas.config.base import Duration, Section
 from ctxunits.schemas.config.day_paths import check_day_formats, is_daily
 from ctxunits.schemas.features import Scope
 
-Role = Literal["exposures", "candidates", "requests", "actions", "events", "items", "users"]
+Role = Literal[
+    "exposures", "candidates", "requests", "actions", "events", "links", "items", "users"
+]
 Format = Literal["parquet", "csv", "jsonl", "delta", "catalog"]
 """Each is read by the module of its name in `pipelines/sources/formats`."""
 TimeUnit = Literal["s", "ms", "us", "ns"]
 
-_REQUEST = ("request_id", "user_id", "time", "domain")
+_REQUEST = ("request_id", "user_id", "anonymous_id", "time", "domain")
 ROLE_COLUMNS: dict[Role, tuple[str, ...]] = {
     "exposures": (*_REQUEST, "item_id", "position", "position_offset", "label_time"),
     "candidates": (*_REQUEST, "item_id"),
     "requests": _REQUEST,
     "actions": (*_REQUEST, "item_id", "action", "position", "position_offset"),
-    "events": ("user_id", "time", "domain", "item_id", "action"),
+    "events": ("user_id", "anonymous_id", "time", "domain", "item_id", "action"),
+    "links": ("user_id", "anonymous_id", "time"),
     "items": ("item_id", "time", "available_time"),
     "users": ("user_id", "time", "available_time"),
 }
@@ -33,6 +36,7 @@ ROLE_SCOPES: dict[Role, tuple[Scope, ...]] = {
     "requests": ("context", "user"),
     "actions": ("item", "context", "user"),
     "events": ("item", "context", "user"),
+    "links": (),
     "items": ("item",),
     "users": ("user",),
 }
@@ -44,6 +48,7 @@ NEEDED_COLUMNS: dict[Role, tuple[str, ...]] = {
     "requests": ("request_id",),
     "actions": ("item_id", "time"),
     "events": ("user_id", "item_id", "time"),
+    "links": ("user_id", "anonymous_id", "time"),
     "items": ("item_id",),
     "users": ("user_id",),
 }
@@ -199,7 +204,13 @@ class Source(Section):
     @property
     def is_anonymous(self) -> bool:
         """Whether it is a log of exposures that names neither a request nor a user."""
-        return self.role == "exposures" and not self.columns.keys() & {"request_id", "user_id"}
+        return self.role == "exposures" and not self.gives & {"request_id", "user_id"}
+
+    @property
+    def gives(self) -> set[str]:
+        """The keys under `columns`, and `user_id` where an anonymous id stands in for it."""
+        stands_in = "anonymous_id" in self.columns and self.role != "links"
+        return {*self.columns, *["user_id"] * stands_in}
 
     @property
     def is_daily(self) -> bool:
@@ -244,8 +255,13 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _fits_role(self) -> Self:
+        if "anonymous_id" in self.columns and (self.is_table or "time" not in self.columns):
+            raise ValueError(
+                "columns.anonymous_id: a link counts from its row's time, so it needs a log that "
+                "maps `time`; give a log or table of logins the role links"
+            )
         for key in NEEDED_COLUMNS[self.role]:
-            if key not in self.columns:
+            if key not in self.gives:
                 raise ValueError(f"columns.{key}: a source of {self.role} needs it")
         if self.role in ("candidates", "actions"):
             self._need_either("request_id", "user_id")
@@ -272,5 +288,5 @@ class Source(Section):
         return self
 
     def _need_either(self, first: str, second: str) -> None:
-        if first not in self.columns and second not in self.columns:
+        if not self.gives & {first, second}:
             raise ValueError(f"columns: a source of {self.role} needs {first} or {second}")

@@ -44,7 +44,8 @@ def _joined(lake, layer, day):
 
     def order(unit):
         least = min(row["item_id"] for row in unit["shown"])
-        return unit["known"], unit["domain"], unit["request_id"] or "", least, unit["time"]
+        lead = min(0, *(row["time"] - unit["time"] for row in unit["shown"]))
+        return unit["known"], lead, unit["domain"], unit["request_id"] or "", least, unit["time"]
 
     return sorted(pieces, key=order)
 

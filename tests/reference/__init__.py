@@ -1,7 +1,8 @@
 """The rules written the slow, obvious way, as a check on the engines.
 
-`rows`, `units` and `examples`, to be read in that order, take only the config from the pipeline.
-`awkward` makes the logs on which the engines are compared with them, and `built` compares.
+`rows`, `links`, `units` and `examples`, to be read in that order, take only the config from the
+pipeline. `awkward` and `devices` make the logs on which the engines are compared with them, and
+`built` compares.
 """
 
 import pytest

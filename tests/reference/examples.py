@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import ceil, inf
 
 from tests.reference.coverage import reached, silences
+from tests.reference.links import adopted_units, give_owners, logins_of
 from tests.reference.rows import Ledger, day_of, usable_rows
 from tests.reference.units import build_units, rank, split_at_pauses, table_values
 
@@ -36,8 +37,11 @@ class World:
 
     def __init__(self, records, config, as_of):
         self.config, self.ledger = config, Ledger()
-        rows = list(usable_rows(records, config, as_of, self.ledger))
-        self.units = build_units(rows, config, self.ledger)
+        links = []
+        rows = list(usable_rows(records, config, as_of, self.ledger, links))
+        give_owners(rows, links)
+        self.units = build_units(rows, logins_of(links), config, self.ledger)
+        self.adopted = list(adopted_units(self.units, logins_of(links)))
         self.tables = [row for row in rows if row.role in ("items", "users")]
         self.gaps = {name: self.uncovered(name, rows, as_of) for name in config.actions}
 
@@ -100,14 +104,20 @@ class World:
         rules = self.config.history
         known = [
             unit
-            for unit in self.units
+            for unit in [*self.units, *self.adopted]
             if user_id is not None
-            and unit.first.user_id == user_id
+            and (unit.adopter or unit.first.user_id) == user_id
             and 0 < time - unit.known <= rules.lookback
         ]
-        known.sort(
-            key=lambda u: (u.known, u.first.domain, u.first.request_id or "", u.first.item_id)
-        )
+
+        def order(unit):
+            first, shown = unit.first, min(row.time for row in unit.shown)
+            lead = min(0, shown - unit.login) if unit.adopter else 0
+            item = min(row.item_id for row in unit.shown)
+            ids = first.domain, first.request_id or "", item
+            return unit.known, lead, *ids, unit.login or first.time, bool(unit.adopter)
+
+        known.sort(key=order)
         kept = []
         for unit in reversed(known):
             domain = unit.first.domain

@@ -8,6 +8,8 @@ from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+from tests.reference.links import device_name
+
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
 
@@ -19,6 +21,7 @@ class Row:
     time: int | None
     request_id: str | None
     user_id: str | None
+    device: str | None
     item_id: str | None
     domain: str | None
     action: str | None
@@ -102,6 +105,7 @@ def to_row(record, name, config):
         time=as_time(mapped("time"), config.timezone),
         request_id=as_id("request_id"),
         user_id=as_id("user_id"),
+        device=device_name(as_id("anonymous_id")),
         item_id=as_id("item_id"),
         domain=domain if source.role == "actions" else domain or "default",
         action=source.action or as_text(mapped("action")),
@@ -120,8 +124,11 @@ def read_records(path):
         return list(csv.DictReader(lines) if path.endswith(".csv") else map(json.loads, lines))
 
 
-def usable_rows(records, config, as_of, ledger):
-    """The rows of `records`, a list of dicts for each source, that have what their role needs."""
+def usable_rows(records, config, as_of, ledger, links):
+    """The rows of `records`, a list of dicts for each source, that have what their role needs.
+
+    It adds to `links` the device, time and user of each row that has all three.
+    """
     for name, source in config.sources.items():
         for record in records[name]:
             row = to_row(record, name, config)
@@ -135,9 +142,14 @@ def usable_rows(records, config, as_of, ledger):
                 ledger.note(row, "after as-of")
             elif source.where and record["bot"]:  # Each `where` spells "no bot" in its own way.
                 ledger.note(row, "filtered")
-            elif row.item_id is None:
-                ledger.note(row, "no item")
-            elif row.role == "events" and row.user_id is None:
-                ledger.note(row, "no user")
             else:
-                yield row
+                if row.device and row.user_id:
+                    links.append((row.device, row.time, row.user_id))
+                if row.role == "links":
+                    ledger.note(row, "kept" if row.user_id or row.device else "no user")
+                elif row.item_id is None:
+                    ledger.note(row, "no item")
+                elif row.role == "events" and not (row.user_id or row.device):
+                    ledger.note(row, "no user")
+                else:
+                    yield row

@@ -19,13 +19,14 @@ from tests.reference.rows import day_of, midnight
 pytestmark = pytest.mark.slow
 
 
-def fuller_case(seed):
-    case = awkward_case(seed, visits=40)
+def fuller_case(case, seed):
     config, random = case.config, Random(seed)
     config["actions"]["buy"]["after"] = "click"
     config["sources"]["buys"]["unmatched_domain"] = "shop"
     config["features"]["derived"] = {"item_statistics": {"period": "6h"}}
     columns = {"request_id": "req", "user_id": "uid", "time": "ts"}
+    if "logins" in config["sources"]:
+        columns["anonymous_id"] = "dev"
     config["sources"]["asked"] = {"role": "requests", "path": "asked", "columns": columns}
     config["features"]["context"]["query"] = "text"
     case.records["asked"] = [
@@ -60,7 +61,10 @@ def assert_equal(first, second, *parts):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_order_buckets_and_daily_builds_change_nothing(seed, tmp_path):
-    case = fuller_case(seed)
+    assert_days_and_buckets_change_nothing(fuller_case(awkward_case(seed, 40), seed), tmp_path)
+
+
+def assert_days_and_buckets_change_nothing(case, tmp_path):
     whole = lake_of(case, tmp_path / "range", order=0, buckets=1)
     days = sorted({day_of(int(b.times[0]), case.config["timezone"]) for b in whole.values()})
     daily = lake_of(case, tmp_path / "daily", order=1, days=days, buckets=3)
@@ -69,7 +73,10 @@ def test_order_buckets_and_daily_builds_change_nothing(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", [7])
 def test_deleting_the_future_changes_no_input(seed, tmp_path):
-    case = fuller_case(seed)
+    assert_the_future_changes_no_input(fuller_case(awkward_case(seed, 40), seed), seed, tmp_path)
+
+
+def assert_the_future_changes_no_input(case, seed, tmp_path):
     # A row with no time cannot be cut off with its request, so a reused id leaves it ambiguous.
     for name in ("shown", "scored"):
         case.records[name] = [row for row in case.records[name] if row["ts"] is not None]

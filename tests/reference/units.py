@@ -1,7 +1,7 @@
 """Rules 4 to 9: units, the actions on their items, and when each became known."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from tests.reference.rows import Row
@@ -14,6 +14,9 @@ class Unit:
     shown: list[Row]
     known: int
     candidates: list[Row] = field(default_factory=list)
+    adopter: str | None = None
+    """For a copy of a device's unit: the user who has it from their `login` on."""
+    login: int | None = None
 
 
 def group(rows, key):
@@ -128,24 +131,43 @@ def after_login(action, shown_rows, rows, config):
     return choices if len({row for row, _ in choices}) == 1 and choices[0][0].user_id else []
 
 
-def place(action, shown_rows, rows, config):
+def across_links(action, shown_rows, logins):
+    """The items of the devices that the action's user has been the first to log in on by then."""
+    return [
+        row
+        for device, (time, user) in logins.items()
+        if user == action.user_id != device and time <= action.time
+        for row in shown_rows
+        if row.user_id == device and agrees(replace(action, user_id=device), row)
+    ]
+
+
+def place(action, shown_rows, rows, logins, config):
     """Rules 6 and 9: the row that an action goes to and when it is known, or why there is none."""
     matches = [row for row in shown_rows if agrees(action, row)]
     foreign = after_login(action, shown_rows, rows, config)
     choices = foreign or choices_of(action, matches, config)
+    users = {row.user_id for row, _ in choices}
+    if len(users) > 1:
+        return "ambiguous"
+    if users <= {action.user_id}:
+        matches += across_links(action, shown_rows, logins)
+        choices = choices_of(action, matches, config)
     if not choices:
         return "outside window" if matches else "orphan action"
-    if len({row.user_id for row, _ in choices}) > 1:
-        return "ambiguous"
-    row, time = max(
-        choices, key=lambda c: (-abs(c[1] - action.time), c[0].domain, c[0].request_id or "")
-    )
+
+    def nearness(choice):
+        row, time = choice
+        return -abs(time - action.time), row.domain, row.request_id or "", row.user_id or ""
+
+    row, time = max(choices, key=nearness)
     if action.request_id and row.request_id:
-        return row, max(action.time, time) + bool(foreign) * config.matching.early_action
+        waits = None not in (action.user_id, row.user_id) and action.user_id != row.user_id
+        return row, max(action.time, time) + waits * config.matching.early_action
     return row, action.time + config.matching.known_delay
 
 
-def add_feedback(units, rows, config, ledger):
+def add_feedback(units, rows, logins, config, ledger):
     shown_rows = [row for unit in units for row in unit.shown]
     for row in shown_rows:
         for showing in row.showings:
@@ -157,7 +179,7 @@ def add_feedback(units, rows, config, ledger):
     placed = []
     for action in rows:
         if action.role == "actions":
-            match place(action, shown_rows, rows, config):
+            match place(action, shown_rows, rows, logins, config):
                 case row, known:
                     placed.append((known, action.time, row, action))
                 case reason:
@@ -187,7 +209,7 @@ def table_values(versions, time, config):
     return values
 
 
-def build_units(rows, config, ledger):
+def build_units(rows, logins, config, ledger):
     units = list(request_units(rows, config, ledger))
-    add_feedback(units, rows, config, ledger)
+    add_feedback(units, rows, logins, config, ledger)
     return units + list(event_units(rows, config, ledger))

@@ -11,7 +11,7 @@ from ctxunits.pipelines.stages.context_units import make_context_units
 from ctxunits.pipelines.stages.coverage import Coverage
 from ctxunits.pipelines.stages.ledger import Origins
 from ctxunits.pipelines.stages.rows import Rows
-from ctxunits.pipelines.stages.users import rate_own_matches, resolve_users
+from ctxunits.pipelines.stages.users import settle_users
 from ctxunits.schemas.config.base import DAY, HOUR, MINUTE, SECOND
 
 NOON = 1_772_366_400_000
@@ -35,7 +35,7 @@ def make(sources, whole_until=DAY, **settings):
     for name, (_, frame) in sources.items():
         mapped = SourceReader(config, name).map(frame, name)
         pieces.append(Rows.of_source(config, name, 0, mapped.rows, mapped.rejected))
-    rows = resolve_users(rate_own_matches(Rows.concat(pieces), config), config)
+    rows = settle_users(Rows.concat(pieces), config)
     coverage = Coverage(dict.fromkeys(config.actions, NOON + whole_until))
     made = make_context_units([rows], Origins(config, ["log"], [None]), coverage)
     ledger = Counter()
