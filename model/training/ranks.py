@@ -26,15 +26,21 @@ class Ranks:
     device: torch.device
     rank: int = 0
     count: int = 1
+    host_group: "dist.ProcessGroup | None" = None
+    """Carries what is on the host, where the default group is a caller's and may be only NCCL."""
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def group_for(self, device: torch.device) -> "dist.ProcessGroup | None":
+        """The group that carries this device's tensors. `None` stands for the default one."""
+        return self.host_group if device.type == "cpu" else None
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Adds up the tensor over ranks, in place."""
         if self.count > 1:
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self.group_for(tensor.device))
         return tensor
 
     def gather(self, value: Value) -> list[Value]:
@@ -42,14 +48,14 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count if self.is_first else []
-        dist.gather_object(value, values or None)
+        dist.gather_object(value, values or None, dst=0, group=self.host_group)
         return values
 
     def share(self, value: Value | None) -> Value:
         """The first rank's value."""
         values = [value]
         if self.count > 1:
-            dist.broadcast_object_list(values)
+            dist.broadcast_object_list(values, src=0, group=self.host_group)
         return cast(Value, values[0])
 
     def wait(self) -> None:
@@ -62,7 +68,8 @@ class Ranks:
     def exchange(self, rows: Tensor, to_send: list[int], to_receive: list[int]) -> Tensor:
         """Sends each rank the next `to_send[rank]` rows, and returns those sent here."""
         received = rows.new_empty(sum(to_receive), *rows.shape[1:])
-        dist.all_to_all_single(received, rows.contiguous(), to_receive, to_send)
+        group = self.group_for(rows.device)
+        dist.all_to_all_single(received, rows.contiguous(), to_receive, to_send, group=group)
         return received
 
 
@@ -73,13 +80,18 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        host_group = None
+        if dist.is_initialized():
+            if dist.get_world_size() > 1:
+                host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+                stack.callback(dist.destroy_process_group, host_group)
+        elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
             # Gloo carries what is on the host, such as lengths, without stalling the GPU.
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=TIMEOUT)
             stack.callback(dist.destroy_process_group)
         if dist.is_initialized():
-            yield Ranks(device, dist.get_rank(), dist.get_world_size())
+            yield Ranks(device, dist.get_rank(), dist.get_world_size(), host_group)
         else:
             yield Ranks(device)
 

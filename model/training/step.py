@@ -46,7 +46,10 @@ class Step:
             )
             # Which weights a batch uses depends on its data, as when it has no history.
             self._losses = DistributedDataParallel(
-                self._losses, broadcast_buffers=False, find_unused_parameters=True
+                self._losses,
+                process_group=ranks.group_for(ranks.device),
+                broadcast_buffers=False,
+                find_unused_parameters=True,
             )
 
     def __call__(self, batches: dict[int, Batch[Tensor]], seed: int) -> dict[str, Tensor]:

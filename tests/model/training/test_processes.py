@@ -27,20 +27,23 @@ TORCHRUN += ["--local-addr=127.0.0.1"]
 ROUNDING = 1e-4
 RECIPE = {"reset_embeddings": True, "max_tokens": 3800}
 
+# The caller's group carries no CPU tensors, as a plain NCCL group does not.
 TWO_RANKS = f"""
-import sys
+import sys, torch
 from ctxunits.model.training import train
 from ctxunits.model.training.ranks import join_ranks
 from tests.model.training.runs import quick
 from tests.model.training.test_processes import check_sharded_lookups
 
 lake, out = sys.argv[1:]
+torch.distributed.init_process_group("cuda:gloo")
 with join_ranks("cpu") as ranks:
     check_sharded_lookups(ranks)
     options = {RECIPE} | {{"accumulate": 2}}
     train(lake, out + "/copied", quick(**options))
     train(lake, out + "/sharded", quick(**options, shard_embeddings=True))
     train(lake, out + "/stopped", quick(**options, shard_embeddings=True, max_steps=2))
+torch.distributed.destroy_process_group()
 """
 
 WATCHED_COMMAND = """
