@@ -3,8 +3,11 @@
 import logging
 import os
 import shutil
+import socket
+import subprocess
 import sys
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -56,13 +59,57 @@ def java():
 
 
 @pytest.fixture(scope="session")
-def spark(java):
-    """A local session. While it is active, `engine="spark"` uses it. A failed task is retried."""
-    from ctxunits.jobs.engines.spark_session import session_builder
+def spark(java, request):
+    """A local session. While it is active, `engine="spark"` uses it. A failed task is retried.
 
-    session = session_builder("local[2,2]").getOrCreate()
+    With CTXUNITS_SPARK=connect, it is a session of Spark Connect.
+    """
+    from ctxunits.jobs.engines.spark_session import session_builder, start_session
+
+    if os.environ.get("CTXUNITS_SPARK") == "connect":
+        session = start_session(None, request.getfixturevalue("connect_server"))
+    else:
+        session = session_builder("local[2,2]").getOrCreate()
     yield session
     session.stop()
+
+
+@pytest.fixture(scope="session")
+def connect_server(java, tmp_path_factory):
+    """The address of a Spark Connect server on loopback."""
+    import pyspark
+
+    from ctxunits.jobs.engines.spark_session import LIGHT_JVM
+
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    home, log = Path(pyspark.__file__).parent, tmp_path_factory.mktemp("connect") / "log"
+    command = [home / "bin/spark-submit", "--master=local[2,2]", "--conf=spark.ui.enabled=false"]
+    command += ["--class=org.apache.spark.sql.connect.service.SparkConnectServer"]
+    command += [f"--driver-java-options={LIGHT_JVM}"]
+    for name, value in {"address": "127.0.0.1", "port": port}.items():
+        command += [f"--conf=spark.connect.grpc.binding.{name}={value}"]
+    if pyspark.__version__.startswith("3."):
+        command += [f"--packages=org.apache.spark:spark-connect_2.12:{pyspark.__version__}"]
+    environment = os.environ | {"SPARK_HOME": str(home), "PYSPARK_PYTHON": sys.executable}
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [*command, "spark-internal"],
+            env=environment,
+            cwd=log.parent,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        while "Spark Connect server started" not in log.read_text():
+            if server.poll() is not None and "unresolved dependency" in log.read_text():
+                pytest.skip("Spark Connect's jars could not be fetched from Maven")
+            assert server.poll() is None, log.read_text()[-3000:]
+            time.sleep(0.2)
+        yield f"sc://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        server.wait()
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,19 @@
 """`ctxunits build` beside the same job in Polars, DuckDB and Spark SQL, from raw logs.
 
-    python -m benchmarks.pipeline.compare [backfill] [spark] [daily]
+    python -m benchmarks.pipeline.compare [backfill] [spark] [connect] [daily]
 
 Each is timed as a whole process, and must give the same counts as the others.
 """
 
+import os
 import shutil
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from datetime import date
+from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -37,8 +40,16 @@ def backfill(bench: Bench) -> None:
     _compare_backfills("Backfill of 30 days", bench.workload(), EMBEDDED)
 
 
-def spark(bench: Bench) -> None:
-    _compare_backfills("The same on Spark", bench.workload(), ["Spark SQL"], "--engine", "spark")
+def spark(bench: Bench, name: str = "Spark") -> None:
+    title = f"The same on {name} {version('pyspark')}"
+    _compare_backfills(title, bench.workload(), ["Spark SQL"], "--engine", "spark")
+
+
+def connect(bench: Bench) -> None:
+    """Each tool starts a Spark Connect server of its own, which counts in its time and memory."""
+    on_loopback = "-Dspark.connect.grpc.binding.address=127.0.0.1"
+    with patch.dict(os.environ, SPARK_REMOTE="local[*]", JAVA_TOOL_OPTIONS=on_loopback):
+        spark(bench, "Spark Connect")
 
 
 def daily(bench: Bench) -> None:
@@ -146,4 +157,4 @@ def _count_parquet(folder: Path) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, {"backfill": backfill, "spark": spark, "daily": daily})
+    run_cases(__doc__, {"backfill": backfill, "spark": spark, "connect": connect, "daily": daily})

@@ -33,7 +33,9 @@ def _day_option(name: str, meaning: str) -> typer.models.OptionInfo:
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The pipeline.yaml.")]
 Engine = Annotated[EngineName, typer.Option(help="Where the work runs.")]
-Master = Annotated[str | None, typer.Option(help="The Spark master, such as spark://host:7077.")]
+Master = Annotated[
+    str | None, typer.Option(help="A Spark master, or sc://host:15002 for Spark Connect.")
+]
 AsOf = Annotated[
     datetime | None,
     typer.Option(

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from ctxunits.jobs.engines.base import Dataset, Engine
 from ctxunits.jobs.engines.embedded import EmbeddedEngine
+from ctxunits.jobs.engines.spark_versions import supported_release
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError
 
@@ -22,6 +23,9 @@ def open_engine(
         engine = EmbeddedEngine()
     elif engine == "spark":
         try:
+            import pyspark
+
+            supported_release(pyspark.__version__)
             from ctxunits.jobs.engines.spark import SparkEngine
         except ModuleNotFoundError as error:
             raise ConfigError(f"--engine spark: {error}; install ctxunits[spark]") from error

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from functools import reduce
 
 import polars as pl
 import pyarrow as pa
@@ -16,7 +15,10 @@ from ctxunits.jobs.engines.spark import (
     mapped_columns,
     results_of,
     scan_frame,
+    to_frame,
+    union_of,
 )
+from ctxunits.jobs.engines.spark_versions import supported_release
 from ctxunits.jobs.engines.user_shuffles import shuffle_to_users
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.records import ForgottenUsers
@@ -40,6 +42,7 @@ from ctxunits.schemas.tables import LABEL, ROWS, feature_fields
 
 def canonical_rows(raw: DataFrame, config: Config, source: str) -> DataFrame:
     """Returns the rows that one source's mapping keeps, in the columns of `ROWS`."""
+    supported_release(raw.sparkSession.version)
     reader, mapping = SourceReader(config, source), config.sources[source]
     features = (f for f in logged_features(config) if f.name in config.features_of(mapping.role))
     labels = (pa.field(LABEL + action, pa.bool_()) for action in mapping.labels)
@@ -48,7 +51,7 @@ def canonical_rows(raw: DataFrame, config: Config, source: str) -> DataFrame:
 
     def work(batches: Batches) -> Iterator[pa.RecordBatch]:
         for batch in batches:
-            rows = reader.map(pl.DataFrame(batch), source).rows
+            rows = reader.map(to_frame(batch), source).rows
             yield from pl.concat([empty, rows], how="diagonal").to_arrow().cast(schema).to_batches()
 
     return mapped_columns(raw, reader).mapInArrow(work, from_arrow_schema(schema))
@@ -65,6 +68,7 @@ def context_units(
     """
     if raw.keys() != config.sources.keys():
         raise ConfigError(f"{config.file}: sources: give a DataFrame for each of them, by name")
+    supported_release(next(iter(raw.values())).sparkSession.version)
     lake, now = Lake(config.output), milliseconds(as_of, config)
     forgotten = with_stand_in(ForgottenUsers.load(lake).user_hashes, config)
     blocks = {
@@ -89,8 +93,6 @@ def context_units(
             for share in file_shares(made.units):
                 yield from conform(share, table_schema(config)).to_batches()
 
-    rows = shuffle_to_users(
-        Shuffled(reduce(DataFrame.union, blocks.values())), config, facts, buckets, forgotten
-    )
+    rows = shuffle_to_users(Shuffled(union_of(blocks.values())), config, facts, buckets, forgotten)
     assert isinstance(rows, Shuffled)
     return rows.by_bucket("user", buckets).mapInArrow(work, from_arrow_schema(table_schema(config)))

@@ -8,6 +8,7 @@ cost more than all the stages together.
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import groupby
@@ -16,18 +17,24 @@ from typing import Any, cast
 import polars as pl
 import pyarrow as pa
 from pyspark import StorageLevel
-from pyspark.errors import AnalysisException
+from pyspark.errors import AnalysisException, PySparkException
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.functions import monotonically_increasing_id
 
 from ctxunits.jobs.engines.base import Dataset, Item, Result, Stage, Task
 from ctxunits.jobs.engines.shuffle_blocks import ShuffleBlock, deal, unpack_in_pieces
-from ctxunits.jobs.engines.spark_session import SETTINGS, start_session
+from ctxunits.jobs.engines.spark_session import (
+    BATCH_ROWS,
+    SETTINGS,
+    start_session,
+    warn_of_memory_limit,
+)
+from ctxunits.jobs.engines.spark_versions import supported_release
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.sources import READERS, SourceReader
 from ctxunits.pipelines.sources.batches import ROW_NUMBER
 from ctxunits.pipelines.sources.files import cannot_read
+from ctxunits.pipelines.sources.formats.parquet import with_leaves
 from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.rows import Key, Rows
 from ctxunits.schemas.config import Config
@@ -42,6 +49,10 @@ _RESULT = -1
 _TASK_BYTES = 128 * 2**20
 _FAN_OUT = 1024
 """A task spends a millisecond on each bucket that it deals to, so far more take two steps."""
+_BLOCKS_A_BATCH = "8"
+"""Spark 3.5 bounds a batch only by its rows, and would hand over a whole partition of blocks."""
+_SLOTS = "SELECT max(part) + 1 FROM (SELECT spark_partition_id() AS part FROM range(100000))"
+"""A range has a partition for each slot."""
 
 
 class SparkEngine:
@@ -59,6 +70,8 @@ class SparkEngine:
         self._given, self._start = session, partial(start_session, config, master)
         self._session: SparkSession | None = None
         self._is_own = False
+        self._counts_batch_bytes = True
+        self._remote_slots = 0
         self._settings: dict[str, str | None] = {}
         self._cached: list[DataFrame] = []
 
@@ -69,13 +82,20 @@ class SparkEngine:
             warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
             found = self._given or SparkSession.getActiveSession()
             self._session, self._is_own = found or self._start(), found is None
-            self._settings = {key: self._session.conf.get(key) for key in SETTINGS}
-            self._configure(dict(SETTINGS))
+            self._counts_batch_bytes = supported_release(self._session.version) >= (4, 0)
+            for key, value in SETTINGS.items():
+                self._set(key, value)
+            self._expect_blocks()
+            warn_of_memory_limit(self._session)
         return self._session
 
     @property
     def slots(self) -> int:
-        return self.session.sparkContext.defaultParallelism
+        session = self.session
+        with suppress(PySparkException):  # Spark Connect has no context.
+            return session.sparkContext.defaultParallelism
+        self._remote_slots = self._remote_slots or session.sql(_SLOTS).collect()[0][0]
+        return self._remote_slots
 
     def scan(self, scans: Sequence[Scan], more: Dataset | None) -> tuple[Dataset, list[FileFacts]]:
         assert more is None or isinstance(more, Shuffled)
@@ -84,10 +104,13 @@ class SparkEngine:
         tasks = max(self.slots, sum(scan.file.size for scan in files) // _TASK_BYTES)
         frames = [self._spread(files, tasks, lambda scan: _scanned(scan.read()))]
         frames += [scan_frame(self._open(scan), scan) for scan in tables]
-        frame = reduce(DataFrame.union, frames).persist(StorageLevel.DISK_ONLY)
-        self._cached.append(frame)
+        frame = union_of(frames)
+        self._set(BATCH_ROWS, SETTINGS[BATCH_ROWS])
+        with suppress(PySparkException):  # A serverless cluster keeps nothing, and reads again.
+            self._cached.append(frame.persist(StorageLevel.DISK_ONLY))
         sized: list[tuple[int, FileFacts]] = results_of(frame)
-        rows = Shuffled(frame.filter(frame.bucket != _RESULT), sum(size for size, _ in sized))
+        self._expect_blocks()
+        rows = Shuffled(frame.filter(f"bucket != {_RESULT}"), sum(size for size, _ in sized))
         if more is not None:
             rows = Shuffled(rows.blocks.union(more.blocks), rows.size + more.size)
         # A table with no rows gives Spark no batch to map.
@@ -101,18 +124,29 @@ class SparkEngine:
         return [results[number] for number in range(len(items))]
 
     def close(self) -> None:
+        for frame in self._cached:
+            with suppress(Exception):  # A lost session must not hide the error that it caused.
+                frame.unpersist()
         if self._session is not None and self._is_own:
             self._session.stop()
         elif self._session is not None:
-            for frame in self._cached:
-                frame.unpersist()
-            self._configure(self._settings)
-        self._session, self._cached = None, []
+            for key, value in self._settings.items():
+                if value is None:
+                    self._session.conf.unset(key)
+                else:
+                    self._session.conf.set(key, value)
+        self._session, self._cached, self._settings, self._remote_slots = None, [], {}, 0
 
-    def _configure(self, settings: dict[str, str | None]) -> None:
-        for key, value in settings.items():
-            if value is not None:
-                self.session.conf.set(key, value)
+    def _set(self, key: str, value: str) -> None:
+        """Changes a setting until `close`. A serverless cluster refuses most, and does without."""
+        with suppress(AnalysisException):
+            before = self.session.conf.get(key, None)
+            self.session.conf.set(key, value)
+            self._settings.setdefault(key, before)
+
+    def _expect_blocks(self) -> None:
+        if not self._counts_batch_bytes:
+            self._set(BATCH_ROWS, _BLOCKS_A_BATCH)
 
     def _spread(
         self, items: Sequence[Item], tasks: int, run: Callable[[Item], Blocks]
@@ -130,9 +164,11 @@ class SparkEngine:
     def _open(self, scan: Scan) -> DataFrame:
         """Tables are read by Spark itself, which honours deletion vectors and catalogs."""
         try:
-            return cast(DataFrame, READERS[scan.file.format].open_in_spark(self.session, scan.file))
+            table = READERS[scan.file.format].open_in_spark(self.session, scan.file)
+            _ = table.schema  # Spark Connect looks for a table only when asked about it.
         except AnalysisException as error:
             raise cannot_read(scan.file.path, error) from error
+        return cast(DataFrame, table)
 
 
 @dataclass(frozen=True)
@@ -179,33 +215,73 @@ class Shuffled:
 def _shuffle(blocks: DataFrame, key: Key, buckets: int) -> DataFrame:
     def split(batches: Batches) -> Blocks:
         decoded = (ShuffleBlock.decode(payload) for _, payload in _unpacked(batches))
-        return ((bucket, share.encode()) for bucket, share in deal(decoded, key, buckets))
+        return ((unhash(bucket), share.encode()) for bucket, share in deal(decoded, key, buckets))
 
-    shares = _map(blocks, split, to_driver=False)
-    return shares.repartitionById(buckets, shares.bucket)
+    shares = _map(blocks, split, to_driver=False).repartition(buckets, "bucket")
+    return shares.selectExpr("hash(bucket) AS bucket", "payload")
+
+
+def unhash(value: int) -> int:
+    """Returns the integer that Spark's `hash` maps to `value`, by undoing each step of Murmur3.
+
+    Spark deals rows to partitions by that hash, so this gives each bucket a partition of its own.
+    """
+
+    def divided(number: int, factor: int) -> int:
+        return number * pow(factor, -1, 2**32) % 2**32
+
+    def rotated_back(number: int, bits: int) -> int:
+        return (number >> bits | number << 32 - bits) % 2**32
+
+    seed, length = 42, 4
+    value = divided(value ^ value >> 16, 0xC2B2AE35)
+    value = divided(value ^ value >> 13 ^ value >> 26, 0x85EBCA6B)
+    value = divided((value ^ value >> 16 ^ length) - 0xE6546B64, 5)
+    value = divided(rotated_back(value, 13) ^ seed, 0x1B873593)
+    value = divided(rotated_back(value, 15), 0xCC9E2D51)
+    return (value + 2**31) % 2**32 - 2**31
+
+
+def union_of(frames: Iterable[DataFrame]) -> DataFrame:
+    # Under Spark Connect 3.5 a frame is of another class, which `DataFrame.union` cannot take.
+    return reduce(lambda first, second: first.union(second), frames)
 
 
 def scan_frame(table: DataFrame, scan: Scan) -> DataFrame:
     """Maps the rows of a table that Spark scans, which reads only the mapped columns."""
 
     def work(batches: Batches) -> Blocks:
-        mapped = (scan.reader.map(pl.DataFrame(batch), scan.file.path) for batch in batches)
+        mapped = (scan.reader.map(to_frame(batch), scan.file.path) for batch in batches)
         return _scanned(map(scan.accept, mapped))
 
     return _map(mapped_columns(table, scan.reader), work)
 
 
 def mapped_columns(table: DataFrame, reader: SourceReader) -> DataFrame:
-    names = reader.layout.columns_among(table.columns)
+    names = [f"`{name.replace('`', '``')}`" for name in reader.layout.columns_among(table.columns)]
     if reader.layout.source.is_anonymous:
-        table = table.withColumn(ROW_NUMBER, monotonically_increasing_id())
-        names.append(ROW_NUMBER)
-    return table.select(*(f"`{name.replace('`', '``')}`" for name in names))
+        names.append(f"monotonically_increasing_id() AS {ROW_NUMBER}")
+    return table.selectExpr(*names)
+
+
+def to_frame(batch: pa.RecordBatch) -> pl.DataFrame:
+    """Converts a batch of a table, with its times in UTC as they are in the table's files.
+
+    Spark labels them with the session's zone, which may be one that Polars lacks, such as GMT+8.
+    """
+
+    def in_utc(kind: pa.DataType) -> pa.DataType:
+        return pa.timestamp(kind.unit, "UTC") if pa.types.is_timestamp(kind) and kind.tz else kind
+
+    schema = pa.schema([with_leaves(field, in_utc) for field in batch.schema])
+    return pl.DataFrame(batch if schema == batch.schema else batch.cast(schema))
 
 
 def buckets_in(batches: Batches) -> Iterator[tuple[int, Iterator[Rows]]]:
     """The rows in a partition of `by_bucket`, unless it is empty."""
-    for bucket, shares in groupby(_unpacked(batches), lambda share: share[0]):
+    for number, (bucket, shares) in enumerate(groupby(_unpacked(batches), lambda share: share[0])):
+        if number:
+            raise CtxunitsError("--engine spark: this Spark dealt two buckets to one partition")
         yield bucket, unpack_in_pieces(ShuffleBlock.decode(payload) for _, payload in shares)
 
 
@@ -245,7 +321,7 @@ def _as_batch(bucket: int, payload: bytes) -> pa.RecordBatch:
 
 
 def results_of(blocks: DataFrame) -> list[Any]:
-    found = blocks.filter(blocks.bucket == _RESULT).collect()
+    found = blocks.filter(f"bucket = {_RESULT}").collect()
     results = [pickle.loads(row.payload) for row in found]
     for error in (result for result in results if isinstance(result, CtxunitsError)):
         raise error

@@ -96,7 +96,7 @@ def _flat(units: pa.Table) -> Iterator[pl.DataFrame]:
 
 
 def _members(lists: pa.ChunkedArray) -> pa.Table:
-    return pa.Table.from_struct_array(pc.list_flatten(lists))
+    return pa.Table.from_struct_array(whole(pc.list_flatten(lists)))
 
 
 def make_timelines(

@@ -115,15 +115,23 @@ def test_spark_and_the_embedded_engine_take_turns_on_days(spark, tmp_path):
     assert_examples_agree(config, expected)
 
 
+def assert_the_command_agrees(master, folder, **environment):
+    case = awkward_case(2)
+    config, expected = prepare(case, folder, order=102)
+    command = [Path(sys.executable).with_name("ctxunits"), "build", config.file, "--buckets=4"]
+    command += ["--engine=spark", f"--master={master}", f"--as-of={case.as_of_time.isoformat()}"]
+    subprocess.run(command, env=os.environ | environment, check=True, cwd=folder, timeout=600)
+    assert_all_agrees(config, expected)
+
+
 @pytest.mark.spark
 def test_spark_with_executors_in_processes_of_their_own(java, tmp_path):
     import pyspark
 
-    case = awkward_case(2)
-    config, expected = prepare(case, tmp_path, order=102)
-    command = [Path(sys.executable).with_name("ctxunits"), "build", config.file, "--buckets=4"]
-    command += ["--engine=spark", "--master=local-cluster[2,1,1024]"]
-    command += [f"--as-of={case.as_of_time.isoformat()}"]
-    home = {"SPARK_HOME": str(Path(pyspark.__file__).parent)}
-    subprocess.run(command, env=os.environ | home, check=True, cwd=tmp_path, timeout=600)
-    assert_all_agrees(config, expected)
+    home = str(Path(pyspark.__file__).parent)
+    assert_the_command_agrees("local-cluster[2,1,1024]", tmp_path, SPARK_HOME=home)
+
+
+@pytest.mark.spark
+def test_spark_connect_from_a_client_with_no_java(connect_server, tmp_path):
+    assert_the_command_agrees(connect_server, tmp_path, JAVA_HOME=str(tmp_path / "none"))

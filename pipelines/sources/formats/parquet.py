@@ -149,13 +149,13 @@ def _schema_for_polars(parquet: pq.ParquetFile) -> pa.Schema:
             return pa.timestamp(kind.unit, "UTC")
         return pa.decimal128(38, min(kind.scale, 18)) if pa.types.is_decimal256(kind) else kind
 
-    return pa.schema([_with_leaves(field, of_leaf) for field in parquet.schema_arrow])
+    return pa.schema([with_leaves(field, of_leaf) for field in parquet.schema_arrow])
 
 
-def _with_leaves(field: pa.Field, convert: Callable[[pa.DataType], pa.DataType]) -> pa.Field:
+def with_leaves(field: pa.Field, convert: Callable[[pa.DataType], pa.DataType]) -> pa.Field:
     """Returns the field with each leaf's type converted, in the order that Parquet stores them."""
     kind = field.type.storage_type if isinstance(field.type, pa.BaseExtensionType) else field.type
-    inner = [_with_leaves(kind.field(at), convert) for at in range(kind.num_fields)]
+    inner = [with_leaves(kind.field(at), convert) for at in range(kind.num_fields)]
     if pa.types.is_struct(kind):
         kind = pa.struct(inner)
     elif pa.types.is_map(kind):
