@@ -11,7 +11,7 @@ from ctxunits.model.training import Training, evaluate, trainer
 from ctxunits.model.training.checkpoints import Checkpoint, write_json
 from ctxunits.model.training.lineage import continued
 from ctxunits.model.training.reports import HEADINGS
-from ctxunits.model.training.splits import DayRange, SplitRule, split_lake
+from ctxunits.model.training.splits import DayRange, SplitRule, last_closed_day, split_lake
 from ctxunits.schemas.errors import ConfigError
 
 if TYPE_CHECKING:  # Training on a lake's path needs no pydantic.
@@ -65,19 +65,19 @@ def retrain(
 ) -> dict[str, Any] | None:
     """Continues the newest run under `runs` on the days that have matured since, into `runs/DAY`.
 
-    DAY is the newest mature day. Neither run has trained or validated on it, so both are measured
-    there. The link `runs/current` moves to the new run only if it is no worse than the linked one.
+    DAY is the newest day whose labels have closed. Neither run has trained or validated on it, so
+    both are measured there. The link `runs/current` moves to the new run only if it is no worse.
     Returns what it writes to `comparison.json`, or None if there is nothing new to learn.
     """
     training = replace(config.training, **changes)
     heads = network_config(training.model, training.size, training.options).heads
-    split = split_lake(config.output, split_rule(config), heads=heads)
-    day = split.test.days[-1]
+    day = last_closed_day(config.output, heads)
+    split = split_lake(config.output, split_rule(config), (None, day), heads)
     finished = sorted(file.parent for file in Path(runs).glob("[0-9]*/comparison.json"))
     earlier = finished[-1] if finished else None
     if earlier:
-        run = Checkpoint.best(earlier).run
-        if earlier.name >= day or not continued(config.output, split, run.split.train, run.lineage):
+        lineage = Checkpoint.best(earlier).run.lineage
+        if earlier.name >= day or not continued(config.output, split, lineage):
             return None
 
     out = Path(runs, day)

@@ -31,7 +31,7 @@ from ctxunits.model.checksums import (
     with_checksum,
 )
 from ctxunits.model.training.id_tables import PlacedTable
-from ctxunits.model.training.lineage import Learned, Lineage
+from ctxunits.model.training.lineage import Learned, Lineage, lineage_names
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.splits import Split
@@ -83,15 +83,14 @@ class Run:
     progress: Progress = field(default_factory=Progress)
     pipeline_checksum: str | None = None
     learned: Lineage = field(default_factory=dict)
-    """With several actions, what each has learned from by the end of this run."""
+    """What each action has learned from by the end of this run."""
 
     @property
     def lineage(self) -> Lineage:
         """`learned`, or for a checkpoint that lacks it, all up to each action's training's end."""
         actions = self.network_config.get("heads", {}).get("actions", ())
-        if self.learned or len(actions) < 2:
-            return self.learned
-        return {name: Learned.up_to(self.split.train.of(name)) for name in actions}
+        names = () if self.learned else lineage_names(actions)
+        return self.learned | {name: Learned.up_to(self.split.train.of(name)) for name in names}
 
 
 @dataclass(frozen=True)

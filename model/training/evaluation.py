@@ -65,7 +65,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measures a run's best checkpoint on a range of days, or else on its test part.
 
-    `overlaps_training` in the result says whether any example is as old as those it trained on.
+    `overlaps_training` in the result says whether any example counts as trained on.
     With several actions, each has its own under `by_action`, which leaves out skipped examples.
 
     Args:
@@ -113,8 +113,7 @@ class _Evaluation:
         result = report(tasks, scored, _domains(lake, part), self.ranks, overlapping)
         result["checkpoint"] = str(self.checkpoint.path)
         if not overlapping:
-            own = part.of(tasks[0].name)
-            result["overlaps_training"] = not own.follows(run.split.train)
+            result["overlaps_training"] = overlaps(lake, part.of(tasks[0].name), run.lineage)
         return result
 
     def importance(self, names: ColumnNames) -> list[dict[str, Any]]:
@@ -194,7 +193,7 @@ def measure(network: Ranker, run: Run, lake: str, part: Part, ranks: Ranks) -> d
 
 def _overlapping(lake: str, part: Part, lineage: Lineage) -> dict[str, bool]:
     """Whether each of several actions would be measured on an example that was trained on."""
-    return {name: overlaps(lake, part.of(name), lineage) for name in lineage}
+    return {name: overlaps(lake, part.of(name), lineage) for name in lineage if name}
 
 
 def _domains(lake: str, part: Part) -> tuple[str, ...]:

@@ -1,26 +1,31 @@
 """What a run has learned from, together with the runs that it continues.
 
-With one action, that is all up to the end of its training part. With several, it has holes: a slow
-action's held-out days lie among those that train a quick one, and a later run comes back for them.
+That has holes, which a later run comes back for: a day may be published after those that follow
+it, and a slow action's held-out days lie among those that train a quick one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date, timedelta
 from typing import Any, Self
 
 from ctxunits.model.training.spans import ALWAYS, NEVER, Span, occupied, spans_from_json, without
-from ctxunits.model.training.splits import Part, Split, after, training_part
+from ctxunits.model.training.splits import Part, Split, training_part
 
 
 @dataclass(frozen=True)
 class Learned:
-    """The examples that count as trained on for an action: all up to a day, less the skipped."""
+    """The examples that count as trained on for an action: a range of days, less the skipped."""
 
     last_day: str = ""
     skipped: dict[str, list[Span]] = field(default_factory=dict)
+    first_day: str = ""
+    since: str = ""
+    """The days before this one were left out on purpose, so no later run returns to them."""
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(stored["last_day"], spans_from_json(stored["skipped"]))
+        return cls(**stored | {"skipped": spans_from_json(stored["skipped"])})
 
     @classmethod
     def up_to(cls, part: Part) -> Self:
@@ -29,32 +34,46 @@ class Learned:
         return cls(part.days[-1], rest)
 
     def unseen(self, day: str) -> list[Span]:
-        return self.skipped.get(day, []) if day <= self.last_day else [ALWAYS]
+        is_passed = day < self.since or self.first_day <= day <= self.last_day
+        return self.skipped.get(day, [] if is_passed else [ALWAYS])
 
-    def adding(self, part: Part, days: list[str]) -> "Learned":
-        """This and a training part. What that leaves of the given days is noted as skipped."""
+    def adding(self, part: Part, first: str, since: str | None) -> "Learned":
+        """This and a training part. What that leaves of the days from `first` on is skipped."""
         last = max([self.last_day, *part.days])
-        left = {day: without(self.unseen(day), part.spans(day)) for day in days if day <= last}
-        return Learned(last, {day: spans for day, spans in (self.skipped | left).items() if spans})
+        days = _days_between(first, last) if last else []
+        left = self.skipped | {day: without(self.unseen(day), part.spans(day)) for day in days}
+        return Learned(
+            last,
+            {day: spans for day, spans in left.items() if spans},
+            min(self.first_day, first) if self.last_day else first,
+            max(self.since, str(date.fromisoformat(since)) if since else ""),
+        )
 
 
 Lineage = dict[str, Learned]
-"""By action. It is empty for a model of one action, whose training part says it all."""
+"""By the names that `lineage_names` gives."""
 
 
-def extended(lineage: Lineage, actions: list[str], train: Part, days: list[str]) -> Lineage:
-    """The lineage once a run has trained on a part of those days."""
-    return {name: lineage.get(name, Learned()).adding(train.of(name), days) for name in actions}
+def lineage_names(actions: Sequence[str]) -> list[str]:
+    """The actions of a model that has several. The only one of any other goes by no name."""
+    return list(actions) if len(actions) > 1 else [""]
 
 
-def continued(lake: str, split: Split, trained: Part, lineage: Lineage) -> Split | None:
-    """The split with only what is new to train on, given an earlier run's part and lineage.
+def extended(
+    lineage: Lineage, actions: Sequence[str], train: Part, first: str, since: str | None = None
+) -> Lineage:
+    """The lineage once a run has trained on a part of the mature days, which begin with `first`."""
+    return {
+        name: lineage.get(name, Learned()).adding(train.of(name), first, since)
+        for name in lineage_names(actions)
+    }
+
+
+def continued(lake: str, split: Split, lineage: Lineage) -> Split | None:
+    """The split with only what is new to train on, given an earlier run's lineage.
 
     It is None if nothing is new, or if no action could be judged on examples that are.
     """
-    if not lineage:
-        part = after(lake, split.train, trained)
-        return replace(split, train=part) if part else None
     new = {
         name: {
             day: without(split.train.of(name).spans(day), without([ALWAYS], learned.unseen(day)))
@@ -78,3 +97,8 @@ def overlaps(lake: str, part: Part, lineage: Lineage) -> bool:
         for day, version in part.versions.items()
         for learned in lineage.values()
     )
+
+
+def _days_between(first: str, last: str) -> list[str]:
+    start, end = date.fromisoformat(first), date.fromisoformat(last)
+    return [str(start + timedelta(step)) for step in range((end - start).days + 1)]

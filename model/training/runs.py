@@ -67,10 +67,10 @@ def _new_run(
 ) -> Run:
     training = replace(training, max_tokens=training.max_tokens or MAX_TOKENS[ranks.device.type])
     config = network_config(training.model, training.size, training.options)
-    actions = list(config.heads.actions) if len(config.heads.actions) > 1 else []
+    actions, first, since = config.heads.actions, min(split.versions), asked["days"][0]
     if earlier is None:
         schema = Snapshot.open(lake, split.train.days).schema
-        learned = extended({}, actions, split.train, list(split.versions))
+        learned = extended({}, actions, split.train, first, since)
         return Run(training, _as_json(asdict(config)), schema, split, asked, learned=learned)
 
     if training.reset_embeddings:
@@ -80,14 +80,14 @@ def _new_run(
         )
     kept = {name: getattr(training, name) for name in KEPT_FROM_EARLIER_DAY}
     _require_same(kept, earlier, "train from scratch to change it")
-    new = continued(lake, split, earlier.run.split.train, earlier.run.lineage)
+    new = continued(lake, split, earlier.run.lineage)
     if new is None:
         raise InputError(
             f"{lake}: no new day to train on. {earlier.path} has seen {earlier.run.split.train}, "
             f"and {split.valid} and {split.test} are held out"
         )
     run = earlier.run
-    learned = extended(run.lineage, actions, new.train, list(split.versions))
+    learned = extended(run.lineage, actions, new.train, first, since)
     return Run(training, run.network_config, run.schema, new, asked, learned=learned)
 
 

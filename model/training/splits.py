@@ -18,6 +18,9 @@ from ctxunits.schemas.errors import InputError
 DayRange = tuple[str | None, str | None]
 """The first and last day as ISO text; None leaves that end open."""
 
+_DAYS_TO_WAIT = 3
+"""A gap in a log may mask labels for good, so their day is waited for only this many days more."""
+
 
 class ImmatureError(InputError):
     """An action has no mature day yet."""
@@ -117,12 +120,6 @@ class Part:
                 spans.append((max(start, own.start or start), min(stop, own.stop or stop)))
         return without([(a, b) for a, b in spans if a < b], chain(*own.gaps.values()))
 
-    def follows(self, other: "Part") -> bool:
-        """Whether the examples here are all later than those there."""
-        if self.start is not None and other.stop is not None:
-            return self.start >= other.stop
-        return self.days[0] > other.days[-1]
-
     def __str__(self) -> str:
         if own := [(n, p) for n, p in self.by_action.items() if any(map(p.spans, p.days))]:
             return " and ".join(f"{part} for {name}" for name, part in own)
@@ -188,6 +185,19 @@ def split_lake(
     )
 
 
+def last_closed_day(lake: str, heads: HeadConfig) -> str:
+    """The newest day on which a trained action has no label that is still masked."""
+    snapshot, closed = Snapshot.open(lake), list[str]()
+    for task in heads.tasks(snapshot.schema.actions):
+        needed = _needed_actions(snapshot, task)
+        mature = snapshot.mature_days(needed)
+        closed += mature[:-_DAYS_TO_WAIT]
+        closed += [d for d in mature[-_DAYS_TO_WAIT:] if not snapshot.has_masked_labels(d, needed)]
+    if not closed:
+        raise ImmatureError(f"{lake}: every day still has masked labels")
+    return max(closed)
+
+
 def training_part(
     lake: str, versions: dict[str, str], by_action: dict[str, dict[str, list[Span]]]
 ) -> Part:
@@ -226,9 +236,13 @@ def _split_days(lake: str, rule: SplitRule, versions: dict[str, str]) -> Split:
     return Split(Part(versions, None, valid), Part(versions, valid, test), Part(versions, test))
 
 
+def _needed_actions(snapshot: Snapshot, task: Task) -> list[str]:
+    return [task.name] if task.given is None else [task.name, snapshot.schema.actions[task.given]]
+
+
 def _mature_versions(lake: str, snapshot: Snapshot, task: Task) -> dict[str, str]:
     """The shard set of each day on which the labels that a task needs are mostly unmasked."""
-    named = [task.name] if task.given is None else [task.name, snapshot.schema.actions[task.given]]
+    named = _needed_actions(snapshot, task)
     mature = {day: snapshot.versions[day] for day in snapshot.mature_days(named)}
     if not mature:
         raise ImmatureError(
@@ -236,13 +250,3 @@ def _mature_versions(lake: str, snapshot: Snapshot, task: Task) -> dict[str, str
             "Build again once their windows have closed, or mark a finished source `complete`"
         )
     return mature
-
-
-def after(lake: str, part: Part, earlier: Part) -> Part | None:
-    """What follows an earlier run's training part in this one, if anything does."""
-    if earlier.stop is None:
-        versions = {day: name for day, name in part.versions.items() if day > earlier.days[-1]}
-        return Part(versions, part.start, part.stop) if versions else None
-    times = Snapshot.open(lake, part.days).request_times()
-    is_new = (times >= earlier.stop) & (part.stop is None or times < part.stop)
-    return Part(part.versions, earlier.stop, part.stop) if is_new.any() else None

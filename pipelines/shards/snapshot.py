@@ -89,6 +89,9 @@ class Snapshot:
             if all(2 * self._unmasked(day, action) > counts.shown for action in wanted)
         ]
 
+    def has_masked_labels(self, day: str, actions: Iterable[str]) -> bool:
+        return any(self._unmasked(day, action) < self.days[day].shown for action in actions)
+
     def blocks(self) -> list[Block]:
         """The blocks that hold each example of the snapshot's days once."""
         return find_blocks(self.versions, self._manifests)

@@ -85,7 +85,7 @@ def test_every_example_either_trains_or_is_held_out(shop, first):
     assert not trained & held
     assert bool(split.train.gaps) == (first > 4)
     assert len(trained | held) == (len(USERS) + 2) * (10 - first)
-    lineage = extended({}, ACTIONS, split.train, list(split.versions))
+    lineage = extended({}, ACTIONS, split.train, min(split.versions))
     assert not any(overlaps(lake, part, lineage) for part in held_out)
 
 

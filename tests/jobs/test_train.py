@@ -1,6 +1,6 @@
 import json
 import sys
-from datetime import date
+from datetime import UTC, date, datetime
 
 import polars as pl
 import pytest
@@ -12,6 +12,7 @@ from ctxunits.jobs.cli import app, main
 from ctxunits.jobs.config import load_config, parse_config
 from ctxunits.jobs.init import init
 from ctxunits.jobs.serving.batches import score_shards
+from ctxunits.jobs.status import status
 from ctxunits.jobs.train import retrain, train
 from ctxunits.model.training import evaluate
 from ctxunits.pipelines.simulator import Simulation, simulate
@@ -52,6 +53,22 @@ def test_retraining_takes_each_new_day_once_and_compares_on_a_held_out_one(tmp_p
         held_out = evaluate(config.output, run, ("2026-03-04", None), device="cpu")
         assert second[name]["logloss"] == held_out["logloss"]
     assert json.loads((runs / "2026-03-04" / "comparison.json").read_text()) == second
+
+
+def test_retraining_holds_out_no_immature_day_and_returns_to_a_late_one(tmp_path):
+    config, runs = shop(tmp_path, days=7), tmp_path / "runs"
+    slow = config.actions["click"].model_copy(update={"window": 4 * 3_600_000})
+    config = config.model_copy(update={"actions": config.actions | {"click": slow}})
+    evening = datetime(2026, 3, 6, 23, tzinfo=UTC)
+    build(config, [date(2026, 3, day) for day in (1, 3, 4, 5, 6)], as_of=evening)
+    assert status(config, evening)[5].state == "immature"
+    first = retrain(config, runs)["data"]
+    assert list(first["train"]["versions"]) == ["2026-03-01", "2026-03-03"]
+    assert list(first["test"]["versions"]) == ["2026-03-05"]
+
+    build(config, [date(2026, 3, day) for day in (2, 6)])
+    second = retrain(config, runs)["data"]
+    assert list(second["train"]["versions"]) == ["2026-03-02", "2026-03-04"]
 
 
 def test_current_moves_only_to_a_model_that_is_no_worse(tmp_path):

@@ -3,7 +3,8 @@ from datetime import UTC, datetime
 import pytest
 
 from ctxunits.jobs.build import build
-from ctxunits.model.training.splits import SplitRule, after, split_lake
+from ctxunits.model.training.lineage import Learned, continued, extended
+from ctxunits.model.training.splits import Part, SplitRule, split_lake
 from ctxunits.schemas.errors import InputError
 
 
@@ -41,8 +42,29 @@ def test_days_whose_labels_are_masked_are_left_out(config, tmp_path):
 
 
 def test_a_later_run_takes_up_exactly_where_an_earlier_one_stopped(lake):
-    whole = split_lake(lake, SplitRule()).train
+    whole = split_lake(lake, SplitRule())
     for last in days(2, 4):
-        earlier = split_lake(lake, SplitRule(), (None, last)).train
-        assert times(lake, earlier) + times(lake, after(lake, whole, earlier)) == times(lake, whole)
-        assert after(lake, earlier, earlier) is None
+        earlier = split_lake(lake, SplitRule(), (None, last))
+        # The second is what a checkpoint of release 0.1.0 says.
+        for lineage in (
+            extended({}, (), earlier.train, *days(1)),
+            {"": Learned.up_to(earlier.train)},
+        ):
+            rest = continued(lake, whole, lineage).train
+            assert times(lake, earlier.train) + times(lake, rest) == times(lake, whole.train)
+            assert continued(lake, earlier, lineage) is None
+
+
+@pytest.mark.parametrize(
+    ("trained", "since", "left"),
+    [((1, 3), None, [2]), ((2,), None, [1, 3]), ((2,), "2026-03-02", [3])],
+)
+def test_a_later_run_returns_to_days_that_came_late_and_not_to_those_left_out(
+    lake, trained, since, left
+):
+    whole = split_lake(lake, SplitRule())
+    part = Part({day: whole.versions[day] for day in days(*trained)})
+    lineage = extended({}, (), part, part.days[0], since)
+    rest = continued(lake, whole, lineage).train
+    assert rest.days == days(*left)
+    assert continued(lake, whole, extended(lineage, (), rest, *days(1))) is None
