@@ -33,10 +33,12 @@ def airflow_dags(
     start: date,
     name: str = "ctxunits",
     notify: Notify | None = None,
+    notify_warnings: bool = False,
 ) -> Dags:
     """The DAGs `NAME_daily`, `NAME_training` and `NAME_maintenance`.
 
-    `start` is the first day that is built. `notify` is called with each `Failure`.
+    `start` is the first day that is built. `notify` is called with each `Failure`, and with
+    `notify_warnings` also when the gate lets a day pass with new findings.
     """
-    pipeline = Pipeline(load_config(Path(config).absolute()), name, start, notify)
+    pipeline = Pipeline(load_config(Path(config).absolute()), name, start, notify, notify_warnings)
     return Dags(daily_dag(pipeline), training_dag(pipeline), maintenance_dag(pipeline))

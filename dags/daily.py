@@ -5,17 +5,10 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
-from airflow.sdk import (
-    DAG,
-    Context,
-    CronDataIntervalTimetable,
-    Param,
-    PokeReturnValue,
-    get_current_context,
-    task,
-)
+from airflow.sdk import DAG, Context, Param, PokeReturnValue, get_current_context, task
 
 from ctxunits.dags.pipeline import Pipeline, no_vain_retries
+from ctxunits.dags.sdk import CronDataIntervalTimetable
 from ctxunits.jobs import schedule
 from ctxunits.jobs.schedule import DayRun, Outcome
 
@@ -31,6 +24,12 @@ def daily_dag(pipeline: Pipeline) -> DAG:
             if missing := schedule.waiting_for(config, day):
                 cause = f"{day} gave up waiting for {', '.join(missing)}"
         pipeline.tell(context, day, str(cause))
+
+    def tell_of_warnings(outcome: Outcome) -> None:
+        for name, warnings in outcome["warnings"].items():
+            if (day := date.fromisoformat(name)) >= pipeline.start:
+                cause = f"{day} passed with warnings: {'; '.join(warnings)}"
+                pipeline.tell(get_current_context(), day, cause, "warning")
 
     @task.sensor(
         mode="reschedule",
@@ -51,17 +50,21 @@ def daily_dag(pipeline: Pipeline) -> DAG:
         with no_vain_retries():
             run = schedule.plan_run(config, day, pipeline.start, override)
             outcome = schedule.build_until(config, run, "units")
-        schedule.require_files(run, outcome)
+        tell_of_warnings(outcome)
         for other, cause in outcome["stopped"].items():
             # A day that is being caught up on is listed by every run, and is news only when built.
             if other != run["day"] and (other in outcome["built"] or other not in run["days"]):
                 pipeline.tell(context, date.fromisoformat(other), f"{other} was stopped: {cause}")
+        with no_vain_retries():
+            schedule.require_files(run, outcome)
         return run
 
     @task(multiple_outputs=False)
     def pack(run: DayRun) -> Outcome:
         with no_vain_retries():
-            return schedule.build_until(config, run, "pack")
+            packed = schedule.build_until(config, run, "pack")
+        tell_of_warnings(packed)
+        return packed
 
     @task
     def validate(run: DayRun, packed: Outcome) -> None:

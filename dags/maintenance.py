@@ -1,8 +1,9 @@
 """The maintenance DAG: compact the lake, then clean it."""
 
-from airflow.sdk import DAG, CronTriggerTimetable, task
+from airflow.sdk import DAG, task
 
 from ctxunits.dags.pipeline import Pipeline, no_vain_retries
+from ctxunits.dags.sdk import CronTriggerTimetable
 from ctxunits.jobs import schedule
 
 

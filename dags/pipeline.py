@@ -5,21 +5,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
-from typing import Any
+from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
 from airflow.sdk import DAG, Asset, Context
-from airflow.sdk.exceptions import AirflowFailException
 
+from ctxunits.dags.sdk import AirflowFailException
 from ctxunits.jobs import schedule
 from ctxunits.jobs.schedule import Config
+
+Severity = Literal["error", "warning"]
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Failure:
-    """A task that failed for good, or an earlier day that a run built again and saw stopped."""
+    """A task that failed for good, an earlier day that a run saw stopped, or a day's warnings."""
 
     dag: str
     task: str
@@ -27,6 +29,7 @@ class Failure:
     cause: str
     report: str
     """The address of the day's report or, if there is none, of the index."""
+    severity: Severity = "error"
 
     def __str__(self) -> str:
         return f"{self.dag}.{self.task}: {self.cause}\nReport: {self.report}"
@@ -41,6 +44,7 @@ class Pipeline:
     name: str
     start: date
     notify: Notify | None
+    notify_warnings: bool
 
     @property
     def asset(self) -> Asset:
@@ -67,12 +71,18 @@ class Pipeline:
         asked, run = context["params"].get("day"), context["dag_run"]
         return schedule.day_of_run(self.config, asked, run.data_interval_start, run.run_after)
 
-    def tell(self, context: Context, day: date | None, cause: str) -> None:
+    def tell(
+        self, context: Context, day: date | None, cause: str, severity: Severity = "error"
+    ) -> None:
+        """Logs the news and hands it to `notify`, whose own failure must not fail a build."""
         task, link = context["ti"], schedule.report_link(self.config, day)
-        failure = Failure(task.dag_id, task.task_id, day, cause, link)
-        _log.error("%s", failure)
-        if self.notify:
-            self.notify(failure)
+        failure = Failure(task.dag_id, task.task_id, day, cause, link, severity)
+        _log.log(logging.ERROR if severity == "error" else logging.WARNING, "%s", failure)
+        if self.notify and (severity == "error" or self.notify_warnings):
+            try:
+                self.notify(failure)
+            except Exception:
+                _log.exception("notify failed")
 
     def _on_failure(self, context: Context) -> None:
         day = self.day_of(context) if "day" in context["params"] else None
@@ -83,5 +93,7 @@ class Pipeline:
 def no_vain_retries() -> Iterator[None]:
     try:
         yield
-    except schedule.FINAL_ERRORS as error:
-        raise AirflowFailException(str(error)) from error
+    except Exception as error:
+        if schedule.is_final(error):
+            raise AirflowFailException(str(error)) from error
+        raise

@@ -3,9 +3,9 @@
 from typing import Any
 
 from airflow.sdk import DAG, task
-from airflow.sdk.exceptions import AirflowSkipException
 
 from ctxunits.dags.pipeline import Pipeline, no_vain_retries
+from ctxunits.dags.sdk import AirflowSkipException
 from ctxunits.jobs import schedule
 
 

@@ -17,8 +17,8 @@ from ctxunits.schemas.errors import ConfigError, CtxunitsError, InputError, Qual
 
 Result = TypeVar("Result")
 
-FINAL_ERRORS = (ConfigError, QualityError)
-"""Trying again would only repeat these."""
+_NO_COLUMN = " has no column "
+"""A file's error is kept as text, for the days that it stops, so this one is known by its words."""
 
 
 class DayRun(TypedDict):
@@ -35,6 +35,8 @@ class Outcome(TypedDict):
     built: list[str]
     stopped: dict[str, str]
     unusable: list[str]
+    warnings: dict[str, list[str]]
+    """Those that a day did not have when it was last built."""
     staged: list[dict[str, Any]]
 
 
@@ -77,8 +79,14 @@ def build_until(config: Config, run: DayRun, step: Literal["units", "pack"]) -> 
     return _on_engine(_build, config, run, step)
 
 
+def is_final(error: Exception) -> bool:
+    """Whether trying again would only repeat the error."""
+    lacks_column = isinstance(error, InputError) and _NO_COLUMN in str(error)
+    return lacks_column or isinstance(error, ConfigError | QualityError)
+
+
 def require_files(run: DayRun, outcome: Outcome) -> None:
-    """A file of the run's day may still be on its way, so this failure is worth another try."""
+    """A file of the run's day may still be on its way, so this failure may be worth a retry."""
     if run["day"] in outcome["unusable"]:
         raise InputError(outcome["stopped"][run["day"]])
 
@@ -158,7 +166,10 @@ def _build(config: Config, run: DayRun, step: Literal["units", "pack"]) -> Outco
         result = error.result
     stopped = {str(day): cause for day, cause in result.stopped.items()}
     built, unusable = ([str(day) for day in days] for days in (result.built, result.unusable))
-    return Outcome(built=built, stopped=stopped, unusable=unusable, staged=result.staged)
+    warnings = {str(day): found for day, found in result.new_warnings.items()}
+    return Outcome(
+        built=built, stopped=stopped, unusable=unusable, warnings=warnings, staged=result.staged
+    )
 
 
 def _compact(config: Config) -> None:

@@ -28,6 +28,8 @@ class Judged:
     days: list[date]
     may_go: set[date]
     """The days that were asked to give up their examples, if need be."""
+    before: Records
+    """What the records were."""
 
 
 def judge_days(
@@ -42,7 +44,7 @@ def judge_days(
 
     They go in order of date, since each verdict bears on the baselines after it.
     """
-    days, may_go, asked = list[date](), set[date](), set(plan.asked)
+    days, may_go, asked, before = list[date](), set[date](), set(plan.asked), records
     for day in plan.needed:
         old, state = records.committed.get(day), states[day]
         is_open = old is not None and may_be_judged_again(state) and not state.damaged_units
@@ -68,7 +70,7 @@ def judge_days(
             records = records.withdrawing(day)
         if decision.may_lose:
             may_go.add(day)
-    return Judged(records, days, may_go)
+    return Judged(records, days, may_go, before)
 
 
 def _judge(work: Workspace, record: DayRecord, records: Records, override: str | None) -> DayRecord:

@@ -34,6 +34,8 @@ class BuildResult:
     """Those of the stopped days that wait for a file to come, or to be mended."""
     waiting: dict[date, str] = field(default_factory=dict)
     """The days whose logs are not complete, each with what it lacks. A named one is `stopped`."""
+    new_warnings: dict[date, list[str]] = field(default_factory=dict)
+    """Those of the warnings that the day's earlier version did not have."""
 
     @property
     def remarks(self) -> str:
@@ -87,17 +89,23 @@ def result_of(
     )
     waiting = waiting_days(states, plan)
     done = {*stopped, *waiting, *(date.fromisoformat(pointer.day) for pointer in packed.pointers)}
-    latest = judged.records.latest
+    latest, before = judged.records.latest, judged.before.committed
+    warned = {
+        day: verdict
+        for day in judged.days
+        if (verdict := latest[day].verdict).outcome in ("warned", "overridden")
+    }
     return BuildResult(
         built=plan.make,
         published=[],
         unchanged=[day for day in plan.asked if day not in done and states[day].targets],
         stopped=stopped,
         rejected=count_rejected(latest[day] for day in plan.make),
-        warnings={
-            day: [finding.message for finding in verdict.findings]
-            for day in judged.days
-            if (verdict := latest[day].verdict).outcome in ("warned", "overridden")
+        warnings={day: [f.message for f in verdict.findings] for day, verdict in warned.items()},
+        new_warnings={
+            day: [finding.message for finding in found]
+            for day, verdict in warned.items()
+            if (found := verdict.findings_since(before[day].verdict if day in before else None))
         },
         unusable=[day for day in stopped if day in plan.blocked or day in plan.lost],
         waiting=waiting,

@@ -4,6 +4,7 @@ logging, so it stays out of the process of the other tests."""
 import json
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +19,12 @@ from ctxunits.dags import airflow_dags
 def notify(failure):
     with open({failures!r}, "a") as file:
         print(json.dumps(asdict(failure), default=str), file=file)
+    if failure.severity == "warning":
+        raise ConnectionError("the chat is down")
 
 
 daily, training, maintenance = airflow_dags(
-    {config!r}, start=date(2026, 3, 1), name={name!r}, notify=notify
+    {config!r}, start=date(2026, 3, 1), name={name!r}, notify=notify, **{options!r}
 )
 """
 
@@ -49,24 +52,28 @@ def start(home):
     initdb()
 
 
-def load(config):
+def load(config, **options):
     """The DAGs by kind, parsed from a file as a user would write it."""
-    from airflow.dag_processing.dagbag import DagBag
+    try:
+        from airflow.dag_processing.dagbag import DagBag
+    except ImportError:  # Airflow 3.1
+        from airflow.models.dagbag import DagBag
 
     name, failures = config.parent.name, config.with_name("failures.jsonl")
     failures.write_text("")
     file = Path(os.environ["AIRFLOW_HOME"], "dags", "pipeline.py")
-    file.write_text(DAG_FILE.format(config=str(config), name=name, failures=str(failures)))
+    paths = {"config": str(config), "failures": str(failures)}
+    file.write_text(DAG_FILE.format(name=name, options=options, **paths))
     bag = DagBag(file)
     assert not bag.import_errors, bag.import_errors
     return {key.removeprefix(f"{name}_"): dag for key, dag in bag.dags.items()}
 
 
-def run(config, kind, logical_date=None, **params):
+def run(config, kind, logical_date=None, options=None, **params):
     from airflow.models.asset import AssetEvent
     from airflow.utils.session import create_session
 
-    dag = load(config)[kind]
+    dag = load(config, **options or {})[kind]
     done = dag.test(logical_date=logical_date, run_conf=params)
     with create_session() as session:
         tasks = done.get_task_instances(session=session)
@@ -98,14 +105,17 @@ def describe(config):
 
 def scheduled_days(config, first, count):
     """For each interval that a scheduler or a backfill would make: its day and its hours."""
-    from airflow.serialization.encoders import coerce_to_core_timetable
     from airflow.timetables.base import TimeRestriction
     from pendulum import instance
 
     from ctxunits.jobs.config import load_config
     from ctxunits.jobs.schedule import day_of_run
 
-    timetable = coerce_to_core_timetable(load(config)["daily"].timetable)
+    timetable = load(config)["daily"].timetable
+    with suppress(ImportError):  # In Airflow 3.1 it is the scheduler's own already.
+        from airflow.serialization.encoders import coerce_to_core_timetable
+
+        timetable = coerce_to_core_timetable(timetable)
     interval, days = None, []
     for _ in range(count):
         interval = timetable.next_dagrun_info(

@@ -156,8 +156,28 @@ def test_an_unreadable_log_is_retried_and_told_once(airflow, tmp_path):
     assert failure["report"] == "http://reports.test/a/index.html"
 
 
+def test_a_missing_column_is_not_retried(airflow, tmp_path):
+    config = shop(tmp_path / "lacking", airflow={"retries": 1})
+    file = config.parent / "logs/feed/2026-03-01.parquet"
+    pl.read_parquet(file).drop("sku").write_parquet(file)
+    run = airflow(inside.run, config, "daily", morning_after(1))
+    (failure,) = run.failures
+    assert (run.state, run.tries["build_units"], failure["severity"]) == ("failed", 1, "error")
+    assert "2026-03-01.parquet has no column sku" in failure["cause"]
+
+
+def test_warnings_are_told_only_if_asked_for_and_fail_no_run(airflow, tmp_path):
+    config = shop(tmp_path / "warned", quality={"checks": {"requests": {"warn": 1000}}})
+    assert airflow(inside.run, config, "daily", morning_after(1)).failures == []
+    run = airflow(inside.run, config, "daily", morning_after(2), {"notify_warnings": True})
+    (told,) = run.failures
+    assert (run.state, told["severity"], told["day"]) == ("success", "warning", "2026-03-02")
+    assert "2026-03-02 passed with warnings: the day has 60 requests" in told["cause"]
+    assert told["report"].endswith("reports/2026-03-02.html")
+
+
 def test_training_continues_on_new_days_and_otherwise_skips(airflow, tmp_path):
-    config = shop(tmp_path / "trained", days=5, training={"size": "tiny", "epochs": 1})
+    config = shop(tmp_path / "trained", days=6, training={"size": "tiny", "epochs": 1})
     states = []
     for days in (4, 4, 5):
         build(load_config(config), [date(2026, 3, day + 1) for day in range(days)])
