@@ -12,7 +12,7 @@ from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.names import page_path
 from ctxunits.pipelines.lake.records import DayRecord, Records
 from ctxunits.pipelines.quality.baseline import JudgedDay
-from ctxunits.pipelines.quality.report.pages import day_page, index_page
+from ctxunits.pipelines.quality.report.pages import Pages
 from ctxunits.pipelines.shards.chains import stored_blocks
 from ctxunits.pipelines.shards.index import day_number
 from ctxunits.pipelines.shards.reader import read_index
@@ -48,12 +48,13 @@ def _write_pages(
     config: Config, lake: Lake, latest: dict[date, DayRecord], days: Collection[date]
 ) -> None:
     judged = {day: JudgedDay(record.metrics, record.verdict) for day, record in latest.items()}
+    pages = Pages(judged, config)
     # The index comes first, since only a missing page shows that the work is unfinished.
-    lake.store.write(page_path("index"), index_page(list(judged.values()), config).encode())
+    lake.store.write(page_path("index"), pages.index().encode())
     histories = _history_lengths(lake, [day for day in days if not judged[day].verdict.stopped])
     for day in days:
         rejected = _sample_rejected(lake, latest[day])
-        page = day_page(judged[day], config, histories.get(day, []), rejected)
+        page = pages.day(day, histories.get(day, []), rejected)
         lake.store.write(page_path(day), page.encode())
 
 

@@ -48,6 +48,14 @@ class DayMetrics:
             return sum(sum(counts.values()) for counts in chosen)
         return sum(value for counts in chosen for key, value in counts.items() if int(key) < hours)
 
+    def unmasked(self, action: str) -> float:
+        return self.total("shown") - self.total("masked", action)
+
+    def unmasked_rate(self, action: str) -> float | None:
+        """Returns an action's rate over its unmasked labels, since the others teach nothing."""
+        taken = self.total("positives", action) - self.total("masked_positives", action)
+        return taken / labels if (labels := self.unmasked(action)) else None
+
     def rows(self, source: str, *entries: str) -> int:
         """Returns a source's rows under these entries of the ledger."""
         return sum(self.ledger.get(source, {}).get(entry, 0) for entry in entries)

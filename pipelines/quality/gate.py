@@ -136,7 +136,7 @@ class Gate:
         written = self._config.quality.expectations[int(key.rpartition(".")[2])]
         column = f" on {written.kwargs['column']}" if "column" in written.kwargs else ""
         message = f"{written.type}{column} fails"
-        if "unexpected_count" in result:
+        if result.keys() >= {"unexpected_count", "element_count"}:
             message += f" in {result['unexpected_count']:,} of {result['element_count']:,} rows"
         elif isinstance(result.get("observed_value"), int | float):
             message += f" with {result['observed_value']:g}"

@@ -75,6 +75,11 @@ def _octaves(values: NDArray[Any]) -> Ints:
     return (bits >> _FLOAT32_EXPONENT_SHIFT).astype(np.int64)
 
 
+def octave_start(octave: int) -> float:
+    """Returns the number nearest to zero in one of those bins."""
+    return float(np.uint32(octave << _FLOAT32_EXPONENT_SHIFT).view(np.float32)) + 0.0
+
+
 class _Bucket:
     def __init__(self, units: pa.Table, config: Config) -> None:
         self.units, self.config = units, config

@@ -34,8 +34,7 @@ def rates(day: Comparison) -> Iterator[Reading]:
     for action in list(day.config.actions)[1:]:
         days = (day.today, *day.baseline.metrics.values())
         if not any(metrics.total("positives", action) for metrics in days):
-            labels = day.today.total("shown") - day.today.total("masked", action)
-            yield "unseen_action", action, labels
+            yield "unseen_action", action, day.today.unmasked(action)
 
 
 def _settled_hours(day: Comparison, metrics: DayMetrics) -> list[str]:
@@ -82,20 +81,12 @@ def _rate_in(day: Comparison, domain: str) -> Iterator[Reading]:
 
 
 def _overall_rate(day: Comparison, action: str) -> Iterator[Reading]:
-    """Reads an action's rate over its unmasked labels, since the others teach nothing."""
-
-    def labels(metrics: DayMetrics) -> float:
-        return metrics.total("shown") - metrics.total("masked", action)
-
-    def rate(metrics: DayMetrics) -> float | None:
-        taken = metrics.total("positives", action) - metrics.total("masked_positives", action)
-        return ratio(taken, labels(metrics))
-
     def usual_rate(metrics: DayMetrics) -> float | None:
-        is_whole = labels(metrics) >= metrics.total("shown") / 2
-        return rate(metrics) if is_whole or not metrics.counts("uncovered", action) else None
+        is_whole = metrics.unmasked(action) >= metrics.total("shown") / 2
+        is_usable = is_whole or not metrics.counts("uncovered", action)
+        return metrics.unmasked_rate(action) if is_usable else None
 
-    usual, now = day.baseline.usual(usual_rate), rate(day.today)
-    if now is not None and usual and usual.low * labels(day.today) >= ENOUGH_ROWS:
+    usual, now = day.baseline.usual(usual_rate), day.today.unmasked_rate(action)
+    if now is not None and usual and usual.low * day.today.unmasked(action) >= ENOUGH_ROWS:
         yield from share_of_usual("overall_rate", action, now, usual.low)
         yield from share_of_usual("overall_surge", action, now, usual.high)

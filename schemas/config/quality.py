@@ -35,7 +35,7 @@ class Checks(Section):
     volume: Floor = Floor(warn=0.7, block=0.25)
     """Requests, as a share of the usual number."""
     suspect_volume: Floor = Floor(block=0.6)
-    """The same, on a day whose hours, rates or orphans are not as usual."""
+    """Requests as a share of the usual number, if the hours, rates or orphans are not as usual."""
     volume_surge: Ceiling = Ceiling(warn=2)
     """Requests, as a multiple of the usual number."""
     domain_volume: Floor = Floor(warn=0.5, block=0.2)

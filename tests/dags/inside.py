@@ -54,10 +54,12 @@ def start(home):
 
 def load(config, **options):
     """The DAGs by kind, parsed from a file as a user would write it."""
+    from airflow.dag_processing.bundles.manager import DagBundlesManager
+
     try:
-        from airflow.dag_processing.dagbag import DagBag
+        from airflow.dag_processing.dagbag import DagBag, sync_bag_to_db
     except ImportError:  # Airflow 3.1
-        from airflow.models.dagbag import DagBag
+        from airflow.models.dagbag import DagBag, sync_bag_to_db
 
     name, failures = config.parent.name, config.with_name("failures.jsonl")
     failures.write_text("")
@@ -66,6 +68,8 @@ def load(config, **options):
     file.write_text(DAG_FILE.format(name=name, options=options, **paths))
     bag = DagBag(file)
     assert not bag.import_errors, bag.import_errors
+    DagBundlesManager().sync_bundles_to_db()
+    sync_bag_to_db(bag, "dags-folder", None)
     return {key.removeprefix(f"{name}_"): dag for key, dag in bag.dags.items()}
 
 

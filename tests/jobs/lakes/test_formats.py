@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from ctxunits.jobs.compact import compact
+from ctxunits.jobs.monitoring import figures
+from ctxunits.jobs.report import report
 from ctxunits.jobs.status import status
 from ctxunits.model.loader import ShardLoader
 from ctxunits.pipelines.shards.store import ShardStore
@@ -31,6 +33,14 @@ def test_an_old_lake_serves_its_examples_and_takes_new_days(shop):
     assert [day.state for day in status(shop.config)] == ["frozen", "frozen", "published"]
     assert {len(example["history"]) for example in shop.examples(march(3))} == {2}
     assert compact(shop.config) == days(1, 3)
+
+
+def test_an_old_day_has_a_page_and_its_checks(shop):
+    page = Path(report(shop.config, march(2))).read_text()
+    assert "2026-03-02: passed" in page
+    assert "&lt;&nbsp;1980" in page
+    checks = {one.check: one for one in figures(shop.config)[1].checks}
+    assert (checks["requests"].value, checks["requests"].limits) == (4, {"block": {"min": 1}})
 
 
 def test_one_epoch_reads_old_sets_beside_new_layers(shop):
