@@ -22,7 +22,7 @@ class Airflow(Section):
     poll: Duration = Field(default=5 * MINUTE, gt=0, le=DAY)
     """How often it looks for them."""
     retries: int = Field(default=2, ge=0)
-    """How often a failed task is tried again. A stopped day or a wrong config never is."""
+    """How often a failed task is tried again, unless that could only repeat its error."""
     retry_delay: Duration = 5 * MINUTE
     """The pause before each of those tries."""
     report_url: str | None = None
