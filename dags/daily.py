@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow.sdk import DAG, Context, Param, PokeReturnValue, get_current_context, task
 
-from ctxunits.dags.pipeline import Pipeline, no_vain_retries
+from ctxunits.dags.pipeline import Pipeline, cause_of, no_vain_retries
 from ctxunits.dags.sdk import CronDataIntervalTimetable
 from ctxunits.jobs import schedule
 from ctxunits.jobs.schedule import DayRun, Outcome
@@ -19,11 +19,11 @@ def daily_dag(pipeline: Pipeline) -> DAG:
     config = pipeline.config
 
     def tell_what_is_missing(context: Context) -> None:
-        day, cause = pipeline.day_of(context), context.get("exception")
+        day, cause = pipeline.day_of(context), cause_of(context)
         with suppress(Exception):  # looking for the logs may be what failed
             if missing := schedule.waiting_for(config, day):
                 cause = f"{day} gave up waiting for {', '.join(missing)}"
-        pipeline.tell(context, day, str(cause))
+        pipeline.tell(context, day, cause)
 
     def tell_of_warnings(outcome: Outcome) -> None:
         for name, warnings in outcome["warnings"].items():
@@ -38,7 +38,8 @@ def daily_dag(pipeline: Pipeline) -> DAG:
         on_failure_callback=tell_what_is_missing,
     )
     def wait_for_logs() -> PokeReturnValue:
-        missing = schedule.waiting_for(config, pipeline.day_of(get_current_context()))
+        with no_vain_retries():
+            missing = schedule.waiting_for(config, pipeline.day_of(get_current_context()))
         for awaited in missing:
             _log.info("waiting for %s", awaited)
         return PokeReturnValue(not missing)

@@ -8,7 +8,7 @@ from datetime import date, datetime, time, timedelta
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
-from airflow.sdk import DAG, Asset, Context
+from airflow.sdk import DAG, Asset, Context, get_current_context
 
 from ctxunits.dags.sdk import AirflowFailException
 from ctxunits.jobs import schedule
@@ -86,14 +86,20 @@ class Pipeline:
 
     def _on_failure(self, context: Context) -> None:
         day = self.day_of(context) if "day" in context["params"] else None
-        self.tell(context, day, str(context.get("exception") or "the task was ended from outside"))
+        self.tell(context, day, cause_of(context))
+
+
+def cause_of(context: Context) -> str:
+    return str(context.get("exception") or "the task was ended from outside")
 
 
 @contextmanager
 def no_vain_retries() -> Iterator[None]:
+    """Fails the task for good on an error that would only repeat, and keeps any for `notify`."""
     try:
         yield
     except Exception as error:
+        get_current_context()["exception"] = error  # Airflow 3.1 hands a callback none.
         if schedule.is_final(error):
             raise AirflowFailException(str(error)) from error
         raise
