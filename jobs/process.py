@@ -11,9 +11,10 @@ from ctxunits.pipelines.quality.imports import sparing_imports
 
 ALLOCATORS = {
     # Each task frees what the next one needs. By default the allocators of Polars, Arrow and NumPy
-    # hand it back at once, and the system has to fault it in again.
-    "_RJEM_MALLOC_CONF": "dirty_decay_ms:10000,oversize_threshold:0",
-    "MIMALLOC_PURGE_DELAY": "10000",
+    # hand it back at once, and the system has to fault it in again. Keeping it for more than two
+    # seconds gained no speed, and raised the peak by 200 MB.
+    "_RJEM_MALLOC_CONF": "dirty_decay_ms:2000,oversize_threshold:0",
+    "MIMALLOC_PURGE_DELAY": "2000",
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),

@@ -34,6 +34,11 @@ from ctxunits.pipelines.shards.snapshot import Snapshot
 
 PEERS = {"Polars with PyArrow": "polars_arrow", "DuckDB": "duckdb_sql", "Spark SQL": "spark_sql"}
 EMBEDDED = ("Polars with PyArrow", "DuckDB")
+PEER_ALLOCATORS = ALLOCATORS | {
+    "_RJEM_MALLOC_CONF": "dirty_decay_ms:10000,oversize_threshold:0",
+    "MIMALLOC_PURGE_DELAY": "10000",
+}
+"""Ours, but freed memory is kept for longer, since the peers' steps are longer."""
 
 
 def backfill(bench: Bench) -> None:
@@ -103,7 +108,7 @@ def _run_peer(
     command = [sys.executable, "-m", f"benchmarks.pipeline.peers.{module}"]
     keeping = ["--kept", folder / module] if kept else []
     arguments = [folder / "logs", folder / "out", days[0], days[-1], *keeping, *options]
-    return measure([*command, *arguments], ALLOCATORS)
+    return measure([*command, *arguments], PEER_ALLOCATORS)
 
 
 def _compare_backfills(title: str, logs: Workload, peers: Sequence[str], *options: str) -> None:

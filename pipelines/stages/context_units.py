@@ -92,7 +92,11 @@ def make_context_units(
         ledger.count(READ, *piece.parts.values())
         piece = drop_timeless(drop_forgotten(piece, forgotten))
         rows = Rows.concat([replace(rows, rejected=rows.rejected.clear()), piece])
+        del piece
     rows = limit_users(rows, config)
+    if len(rows.rejected) > _LISTED_AT_ONCE:  # The end of a flood goes before the work begins.
+        reject(rows.rejected)
+        rows = replace(rows, rejected=rows.rejected.clear())
 
     units, kept, acted, rejected = assemble_units(rows, config, coverage)
     reject(stack([rows.rejected, *rejected]))
