@@ -4,7 +4,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest --numprocesses 2 --di
 	--hypothesis-profile ci --durations 10
 FOLDERS := schemas pipelines model jobs dags
 
-.PHONY: install demo quick test lint wheel gpu
+.PHONY: install azurite demo quick test lint wheel gpu
 
 install: .venv/installed
 
@@ -13,6 +13,10 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev]"
 	touch $@
+
+# Microsoft's test server for Azure Storage. Without it, the tests of that store are skipped.
+azurite:
+	npm install --prefix build/azurite --no-audit --no-fund --loglevel error azurite@3.35.0
 
 demo: install
 	$(BIN)/ctxunits demo

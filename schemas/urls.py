@@ -12,14 +12,14 @@ _SECRET = re.compile(
       \b(?:hdfs|webhdfs|viewfs)://[^/:]*:(?!\d+/).*@    # a password, but no port before `a@b.csv`
     | (?<!hdfs)(?<!viewfs)://[^/:\[]*:.*@               # a password, even one with a slash
     | \bhttps?://(?:[^/]*@|.*\?.)                       # a token in place of a user, or any query
-    | ://.*\?(?:.*&)?(?!versionid=)[a-z][\w.%-]*=       # a query, which `0?/hour=1` is not
+    | ://.*\?(?:[^/]*&)?(?!versionid=)[a-z][\w.%-]*=    # a query, which `0?/hour=1` is not
     | (?:AccountKey|SharedAccessSignature)=             # Azure's connection string
     """,
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
 _IN_TEXT = re.compile(
     r"(?<=://)[^\s/:]*:(?!\d+/)\S*(?=@)"
-    r"|(?:(?<=[?&])[\w.%-]+|AccountKey|SharedAccessSignature)=[^\s'\")]*",
+    r"|(?:(?<=\?)[\w.%&-]+|AccountKey|SharedAccessSignature)=[^\s'\")]*",
     re.IGNORECASE,
 )
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(_KEY|SECRET|TOKEN|CONNECTION_STRING)")

@@ -1,17 +1,17 @@
 """Fixtures that several parts share: public data, the worked example, Spark and an S3 server."""
 
-import logging
 import os
 import shutil
 import socket
 import subprocess
 import sys
-import threading
 import time
 import uuid
 from pathlib import Path
 
 import pytest
+
+from tests.stores import servers
 
 MARKERS_OF_FIXTURES = {"java": "spark", "s3_server": "s3"}
 
@@ -113,39 +113,10 @@ def connect_server(java, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    """A real S3-protocol server on loopback. This process and its children are pointed at it."""
-    from moto.moto_server.werkzeug_app import MotoRequestHandler
-    from moto.server import DomainDispatcherApplication, create_backend_app
-    from werkzeug.serving import make_server
-
-    moto, turn = DomainDispatcherApplication(create_backend_app), threading.Lock()
-
-    def atomically(environ, start_response):
-        """S3's requests are atomic. In moto's threads two conditional puts could both win."""
-        with turn:
-            return list(moto(environ, start_response))
-
-    logging.getLogger("werkzeug").setLevel(logging.WARNING)
-    server = make_server("127.0.0.1", 0, atomically, True, request_handler=MotoRequestHandler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    nowhere = str(tmp_path_factory.mktemp("aws") / "none")
-    settings = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_REGION": "us-east-1",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_ALLOW_HTTP": "true",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": nowhere,
-        "AWS_SHARED_CREDENTIALS_FILE": nowhere,
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in settings.items():
-            patch.setenv(name, value)
-        yield settings["AWS_ENDPOINT_URL"]
-    server.shutdown()
+def s3_server():
+    """The front of an S3 server on loopback. This process and its children are pointed at it."""
+    with servers.s3_server() as front:
+        yield front
 
 
 @pytest.fixture

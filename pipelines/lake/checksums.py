@@ -44,6 +44,7 @@ class CheckedFile(io.RawIOBase):
         if digest(table + self._bytes[footer:]) != int.from_bytes(stored, "little"):
             raise BadChecksum("its footer fails its checksum")
         self._data_size, self._sums = data, np.frombuffer(table, "<u8")[:-1].tolist()
+        self.footer = bytes(self._bytes[footer:])
         self._unchecked = set(range(len(self._sums)))
 
     def readable(self) -> bool:

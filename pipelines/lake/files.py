@@ -68,8 +68,11 @@ class Lake:
     def open_parquet(self, path: str) -> Iterator[pq.ParquetFile]:
         """Opens a data file, which gives no byte before its checksum has passed."""
         with self._noting_damage(path), self._open(path, cached=not self.is_local) as stream:
+            # Arrow's own search for the footer would fetch the last chunk of data too.
+            is_checked = isinstance(stream, CheckedFile)
+            footer = pq.read_metadata(pa.BufferReader(stream.footer)) if is_checked else None
             # With `pre_buffer`, neighbouring columns come in one request.
-            yield pq.ParquetFile(stream, pre_buffer=not self.is_local)
+            yield pq.ParquetFile(stream, metadata=footer, pre_buffer=not self.is_local)
 
     @contextmanager
     def _noting_damage(self, path: str) -> Iterator[None]:

@@ -20,9 +20,10 @@ INVENTORY = "inventory.json"
 TABLES = "tables.json"
 DOCUMENTS = (CHECKED, FORGOTTEN, INVENTORY, TABLES)
 
+UNITS, LOG = "units", "units/_delta_log"
 COMMITTED, STOPPED = "records", "stopped"
 FOLDERS = (
-    "units",
+    UNITS,
     COMMITTED,
     STOPPED,
     "days",

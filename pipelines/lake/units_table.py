@@ -19,7 +19,8 @@ from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.transaction import AddAction
 
 from ctxunits.pipelines.lake.files import Lake, row_groups_within
-from ctxunits.pipelines.lake.names import DELTA_LOG
+from ctxunits.pipelines.lake.log_copy import LogCopy
+from ctxunits.pipelines.lake.names import DELTA_LOG, LOG, UNITS
 from ctxunits.pipelines.stages.grouping import Ints, run_starts
 from ctxunits.pipelines.stages.nesting import (
     conform,
@@ -31,8 +32,6 @@ from ctxunits.pipelines.stages.nesting import (
 from ctxunits.schemas.errors import CtxunitsError, DamagedFile, InputError
 from ctxunits.schemas.tables import AGAIN, FORMAT_VERSION, MADE, MASKED
 
-FOLDER = "units"
-LOG = f"{FOLDER}/_delta_log"
 ALL_HASHES = (-(2**63), 2**63 - 1)
 
 _VERSION_PROPERTY = "ctxunits.formatVersion"
@@ -78,7 +77,7 @@ def write_units(lake: Lake, day: date, units: pa.Table) -> UnitsFile:
     # A file has too few repeats of these to pay for a dictionary.
     varied = [p for p, kind in leaves.items() if kind == pa.float64() or p.endswith(_VARIED)]
     path, size = lake.write_parquet(
-        f"{FOLDER}/day={day}",
+        f"{UNITS}/day={day}",
         *(stored.slice(start, stop - start) for start, stop in pairwise(_row_groups(keys))),
         write_statistics=["user_hash"],
         use_dictionary=[path for path in leaves if path not in (*times, *varied)],
@@ -176,24 +175,28 @@ class UnitsTable:
         self._lake = lake
         self._table: DeltaTable | None = None
         self.files: Mapping[date, list[UnitsFile]] = {}
+        self._copy = None if lake.is_local else LogCopy(lake)
+        self._address = self._copy.table if self._copy else lake.url(UNITS)
         if exists:
+            if self._copy:
+                self._copy.fetch()
             self._open()
 
     def _open(self) -> None:
         try:
-            self._table = DeltaTable(self._lake.url(FOLDER))
+            self._table = DeltaTable(self._address)
             self.files = _list_files(self._table)
         except (DeltaError, OSError, ValueError, LookupError) as error:
             raise self._explain(error) from error
         version = self._table.metadata().configuration.get(_VERSION_PROPERTY)
         if version not in [str(known) for known in range(1, FORMAT_VERSION + 1)]:
             raise InputError(
-                f"{self._lake.url(FOLDER)}: format version {version}, but this release reads up "
+                f"{self._lake.url(UNITS)}: format version {version}, but this release reads up "
                 f"to {FORMAT_VERSION}"
             )
 
     def _explain(self, error: Exception) -> InputError:
-        """Names the commit that is not whole, if there is one. Else the store may be at fault."""
+        """Names the commit that is not whole, if there is one."""
         for path in filter(DELTA_LOG.fullmatch, sorted(self._lake.find(LOG), reverse=True)):
             try:
                 for line in path.endswith(".json") * self._lake.store.read(path).strip().split(
@@ -203,7 +206,7 @@ class UnitsTable:
             except ValueError as cause:
                 return DamagedFile(self._lake.store.lake, path, f"damaged: {cause}")
         commits = sorted(path for path in self._lake.find(LOG) if path.endswith(".json"))
-        if self._lake.is_local and commits and isinstance(error, DeltaError):
+        if commits and isinstance(error, DeltaError):
             return DamagedFile(
                 self._lake.store.lake, commits[0], f"its log is not whole: {error}"[:200]
             )
@@ -226,7 +229,7 @@ class UnitsTable:
             return
         if self._table is None:
             self._table = DeltaTable.create(
-                self._lake.url(FOLDER),
+                self._address,
                 schema,
                 partition_by=["day"],
                 description="Context units, written by ctxunits",
@@ -242,9 +245,11 @@ class UnitsTable:
                 partition_by=["day"],
                 partition_filters=[("day", "in", [day.isoformat() for day in files])],
             )
+            if self._copy:
+                self._copy.store()
         except CommitFailedError as error:
             raise CtxunitsError(
-                f"{self._lake.url(FOLDER)}: another writer changed the table; run again: {error}"
+                f"{self._lake.url(UNITS)}: another writer changed the table; run again: {error}"
             ) from error
         self._open()
 
@@ -252,8 +257,10 @@ class UnitsTable:
         """Lists the files in its folder that left the table that long ago, or never entered it."""
         if self._table is None:
             return []
+        if self._copy:
+            self._copy.imitate_data_files()
         found = self._table.vacuum(hours, dry_run=True, enforce_retention_duration=False, full=True)
-        return [f"{FOLDER}/{unquote(path)}" for path in found]
+        return [f"{UNITS}/{unquote(path)}" for path in found]
 
 
 def _list_files(table: DeltaTable) -> dict[date, list[UnitsFile]]:
@@ -264,7 +271,7 @@ def _list_files(table: DeltaTable) -> dict[date, list[UnitsFile]]:
     for added in actions.select(names).sort_by("path").to_pylist():
         least, most = added.get("min.user_hash"), added.get("max.user_hash")
         file = UnitsFile(
-            f"{FOLDER}/{unquote(added['path'])}",
+            f"{UNITS}/{unquote(added['path'])}",
             added["partition.day"],
             added["size_bytes"],
             added["num_records"] or 0,
@@ -289,18 +296,21 @@ def _add_action(day: date, file: UnitsFile) -> AddAction:
         "minValues": {"user_hash": file.hashes[0]},
         "maxValues": {"user_hash": file.hashes[1]},
     }
-    path, now = file.path.removeprefix(f"{FOLDER}/"), round(time.time() * 1000)
+    path, now = file.path.removeprefix(f"{UNITS}/"), round(time.time() * 1000)
     return AddAction(path, file.size, {"day": day.isoformat()}, now, True, json.dumps(statistics))
 
 
 def _widen(old: Iterable[pa.Field], new: Iterable[pa.Field]) -> list[pa.Field]:
-    """The old fields, then those that are new. A column stays when its feature is removed."""
-    fields = {field.name: field for field in old}
+    """The old fields, then those that are new. A column stays when its feature is removed.
+
+    Delta's names ignore case, so a name that changes only its case takes the old one's place.
+    """
+    fields = {field.name.lower(): field for field in old}
     for field in new:
-        if field.name in fields and _is_records(field.type):
-            members = _widen(fields[field.name].type.value_type, field.type.value_type)
+        if (name := field.name.lower()) in fields and _is_records(field.type):
+            members = _widen(fields[name].type.value_type, field.type.value_type)
             field = field.with_type(pa.list_(pa.struct(members)))
-        fields[field.name] = field
+        fields[name] = field
     return list(fields.values())
 
 

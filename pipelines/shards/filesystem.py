@@ -76,6 +76,10 @@ class Filesystem:
                 cause = f"its client is missing; install ctxunits[{_EXTRAS[self.scheme]}]"
             kind = ConfigError if isinstance(error, ImportError | ValueError) else StoreError
             raise kind(f"{self._start}: {cause}") from None
+        # adlfs would follow a connection string to its account, whichever one the URL names.
+        named = re.search(r"@(\w+)\.(dfs|blob)\.", self._start)
+        if named and self.is_object_store and client.service_client.account_name != named[1]:
+            raise ConfigError(f"{self._start}: the connection string is for another account")
         return client, name
 
     @property
@@ -135,7 +139,11 @@ class Filesystem:
         """Returns a file, or as much of a range as it holds."""
         try:
             with self._asking(name, "read"):
-                return bytes(self.client.cat_file(name, start=start, end=stop))
+                if self.scheme != "hdfs":
+                    return bytes(self.client.cat_file(name, start=start, end=stop))
+                with self.client.open(name) as file:  # Its `cat_file` fails on a range from 0.
+                    file.seek(start or 0)
+                    return bytes(file.read(None if stop is None else stop - (start or 0)))
         except StoreError as error:
             # An object store refuses a range that starts past the end, each in its own words.
             if start and re.search(r"\b416\b|InvalidRange|range.* satisf", str(error), re.I):
@@ -179,8 +187,10 @@ class Filesystem:
         with self._draft(name, data) as draft:
             listed = self.files_in(name.rpartition("/")[0])
             since = listed.pop(draft).written - _CLAIM_LIFE
-            drafts = (entry for other, entry in listed.items() if other.endswith(".partial"))
-            if name in listed or any(entry.written > since for entry in drafts):
+            drafts = [other for other in listed if other.endswith(".partial")]
+            for abandoned in (other for other in drafts if listed[other].written < since):
+                self.remove(abandoned)  # If its writer was only slow, its rename now fails.
+            if drafts or name in listed:
                 raise FileExistsError("another writer is at work in its folder")
             self._rename(draft, name)
 

@@ -128,6 +128,25 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _names_differ_in_more_than_case(self) -> Self:
+        """Each group's names stand side by side in the units table."""
+        of = self.features.of
+        groups = (
+            {name: f"features.{scope}" for scope in ("context", "user") for name in of(scope)},
+            dict.fromkeys(of("item"), "features.item"),
+            dict.fromkeys(self.action_names, "actions"),
+        )
+        for group in groups:
+            spellings: dict[str, str] = {}
+            for name, section in group.items():
+                if (first := spellings.setdefault(name.lower(), name)) != name:
+                    raise ValueError(
+                        f"{section}.{name}: it differs from {first} only in case, which a Delta "
+                        "table's columns ignore; rename one, and map it under its source"
+                    )
+        return self
+
+    @model_validator(mode="after")
     def _rows_have_times(self) -> Self:
         if not self.sources_of("exposures"):
             raise ValueError("sources: at least one needs the role exposures")

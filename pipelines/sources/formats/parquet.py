@@ -6,8 +6,10 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from polars.exceptions import PanicException, PolarsError
 
@@ -25,6 +27,7 @@ from ctxunits.pipelines.sources.remote_files import Range
 from ctxunits.pipelines.sources.values import to_hex
 
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())
+_VIEWS = (pa.ListViewType, pa.LargeListViewType)
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -52,7 +55,7 @@ def read_parquet(path: str, pick: Pick, values: int) -> Iterator[RawBatch]:
         # Some writers leave the footer's own count at 0.
         total = sum(parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups))
         if total == 0 or not columns:
-            empty = pa.Table.from_batches([], stored).select(columns)
+            empty = pa.Table.from_batches([], schema).select(columns)
             yield RawBatch(_to_frame(empty, schema), header=header)
             return
         rows, done = max(1, values * total // max(_values_in(parquet, columns), 1)), 0
@@ -101,7 +104,29 @@ def _read_by_arrow(
         if (batch := next(batches, None)) is None:
             return
         done += len(batch)
+        if any(_has_view(field.type) for field in batch.schema):
+            batch = pa.record_batch([*map(_without_views, batch.columns)], batch.schema.names)
         yield batch
+
+
+def _has_view(kind: pa.DataType) -> bool:
+    inner = (kind.field(at).type for at in range(kind.num_fields))
+    return isinstance(kind, _VIEWS) or any(map(_has_view, inner))
+
+
+def _without_views(array: pa.Array) -> pa.Array:
+    """Turns list views into lists. Polars lacks them, and Arrow's own cast drops an offset."""
+    if not _has_view(array.type):
+        return array
+    if pa.types.is_struct(array.type):
+        members = [*map(_without_views, array.flatten())]
+        return pa.StructArray.from_arrays(members, array.type.names, mask=array.is_null())
+    if pa.types.is_map(array.type):
+        items = _without_views(array.items)
+        return pa.MapArray.from_arrays(array.offsets, array.keys, items, mask=array.is_null())
+    offsets = np.append(0, pc.list_value_length(array).fill_null(0).to_numpy().cumsum())
+    values = _without_views(array.flatten())
+    return pa.LargeListArray.from_arrays(offsets, values, mask=array.is_null())
 
 
 def _column_chunks(parquet: pq.ParquetFile, columns: list[str]) -> list[list[Any]]:
@@ -160,7 +185,7 @@ def with_leaves(field: pa.Field, convert: Callable[[pa.DataType], pa.DataType]) 
         kind = pa.struct(inner)
     elif pa.types.is_map(kind):
         kind = pa.map_(*inner[0].type, keys_sorted=kind.keys_sorted)
-    elif isinstance(kind, _LISTS) and inner[0] != kind.value_field:
+    elif isinstance(kind, _VIEWS) or (isinstance(kind, _LISTS) and inner[0] != kind.value_field):
         kind = pa.large_list(inner[0])
     elif not inner:
         kind = convert(kind)

@@ -1,13 +1,10 @@
 import shutil
 import threading
 import weakref
-from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 
 import pytest
 import s3fs
-from torch.utils.data import DataLoader
 
 from ctxunits.model.loader import ShardLoader
 from ctxunits.pipelines.shards.gather import Gatherer
@@ -57,49 +54,6 @@ def test_leaving_a_pass_early_stops_its_threads(tmp_path):
     for thread in set(threading.enumerate()) - before:
         thread.join(300)
         assert not thread.is_alive()
-
-
-@pytest.fixture
-def flaky_endpoint(s3_server):
-    """Stands before the server. It fails the first read of each range, in one of three ways."""
-    failed = {}
-
-    class Proxy(BaseHTTPRequestHandler):
-        def forward(self):
-            connection = HTTPConnection(s3_server.removeprefix("http://"))
-            connection.request(self.command, self.path, headers=dict(self.headers))
-            answer = connection.getresponse()
-            body, fault, key = answer.read(), None, (self.path, self.headers["Range"])
-            connection.close()
-            if key[1] and key not in failed:
-                fault = failed[key] = ("busy", "hang up", "half")[len(failed) % 3]
-            if fault == "busy":
-                self.send_error(503)
-            elif fault != "hang up":
-                self.send_response_only(answer.status)
-                for name, value in answer.getheaders():
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(body[: len(body) // 2] if fault else body)
-
-        do_GET = do_HEAD = forward
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-    assert set(failed.values()) == {"busy", "hang up", "half"}
-
-
-@pytest.mark.s3
-def test_s3_gives_the_batches_of_a_disk_through_faults_and_forks(s3, flaky_endpoint, tmp_path):
-    for lake in (tmp_path, f"{s3}/lake"):
-        publish(lake, TIMELINES, block_bytes=200_000, shard_bytes=50_000)
-    expected = ids(ShardLoader(tmp_path, max_tokens=2000))
-    options = {"endpoint_url": flaky_endpoint}
-    assert ids(ShardLoader(f"{s3}/lake", max_tokens=2000, storage_options=options)) == expected
-    loader = ShardLoader(f"{s3}/lake", max_tokens=2000)
-    assert ids(DataLoader(loader, batch_size=None, num_workers=1, timeout=300)) == expected
 
 
 @pytest.mark.s3

@@ -1,6 +1,7 @@
 import uuid
 from datetime import datetime
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -93,3 +94,24 @@ def test_arrow_goes_on_where_polars_gives_up(tmp_path, monkeypatch, accepted):
     monkeypatch.setattr(pl.LazyFrame, "slice", strict)
     frames = [batch.frame for batch in read_parquet(str(path), list, 7)]
     assert pl.concat(frames)["n"].to_list() == [*range(50)]
+
+
+@pytest.mark.parametrize("view", [pa.list_view, pa.large_list_view])
+def test_a_list_view_is_a_list(tmp_path, view):
+    tags = pa.array([["a", "b"], None, [], ["c"]], view(pa.string()))
+    ids = pa.array([[[ID.bytes]], [None], None, []], view(view(pa.binary(16))))
+    table = pa.table({"tags": tags, "in": pa.StructArray.from_arrays([ids], ["ids"])})
+    pq.write_table(table, path := tmp_path / "a.parquet")
+    frames = [batch.frame for batch in read_parquet(str(path), list, 5)]
+    assert pl.concat(frames).to_dicts() == table.to_pylist()
+    pq.write_table(table[:0], path)
+    assert next(read_parquet(str(path), list, 5)).frame.schema == frames[0].schema
+
+
+def test_what_has_been_read_is_not_held(tmp_path):
+    numbers = pa.array(np.random.default_rng(0).random(2**21))
+    table = pa.table({"n": pa.StructArray.from_arrays([numbers], ["n"])})
+    pq.write_table(table, path := tmp_path / "a.parquet", row_group_size=2**16)
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() - before for _ in read_parquet(str(path), list, 2**16)]
+    assert max(held) < path.stat().st_size / 3
