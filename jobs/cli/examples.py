@@ -1,12 +1,14 @@
 """Commands that show examples."""
 
 import sys
+from datetime import date
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from ctxunits.jobs.cli.lake import AsOf
 from ctxunits.jobs.process import starting_up
 
 commands = typer.Typer()
@@ -32,3 +34,20 @@ def dump(
         return
     for lines in dump_lines(load_config(config).output, day, request):
         sys.stdout.buffer.write(lines.encode())
+
+
+@commands.command()
+def explain(
+    config: Annotated[Path, Argument(help="The pipeline.yaml.")],
+    request: Annotated[str, Option(metavar="ID", help="The request, by the id in the logs.")],
+    day: Annotated[
+        date | None, Option(parser=date.fromisoformat, metavar="YYYY-MM-DD", help="Only this day.")
+    ] = None,
+    as_of: AsOf = None,
+) -> None:
+    """Show a request's raw rows, the unit that they made, and why each action matched or not."""
+    with starting_up():
+        from ctxunits.jobs.config import load_config
+        from ctxunits.jobs.explain import describe, explain
+
+    print(describe(explain(load_config(config), request, day, as_of)))

@@ -50,15 +50,16 @@ class Logs:
             if quickly:
                 index.learn(facts for scan in unread for facts in index.guess(scan))
             else:
-                self._scan(unread)
+                self.scan(unread)
 
     def rows_near(self, days: list[date]) -> Dataset | None:
         """Returns the rows that these days depend on, among others."""
         near = (self.index.scans[facts.key] for facts in self.index.logs_near(days))
-        self._scan([scan for scan in near if scan.number not in self._read])
+        self.scan([scan for scan in near if scan.number not in self._read])
         return self.rows
 
-    def _scan(self, scans: list[Scan]) -> None:
+    def scan(self, scans: list[Scan]) -> None:
+        """Reads these files, and adds their rows to those that it has."""
         if not scans:
             return
         if self.rows is None:

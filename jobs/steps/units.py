@@ -8,6 +8,7 @@ from datetime import date
 import polars as pl
 import pyarrow as pa
 
+from ctxunits.jobs.engines import Dataset
 from ctxunits.jobs.engines.user_shuffles import shuffle_to_users
 from ctxunits.jobs.steps.parts import Day, MemoryBudget, Part, by_day
 from ctxunits.jobs.steps.read_logs import Logs
@@ -28,6 +29,7 @@ from ctxunits.pipelines.lake.units_table import (
     read_units,
     write_units,
 )
+from ctxunits.pipelines.planning.source_index import SourceIndex
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.quality.metrics import measure
 from ctxunits.pipelines.stages.context_units import make_context_units
@@ -76,15 +78,28 @@ def make_units(
             buckets,
             spare_memory=work.engine.spare_memory // buckets,
         )
-        stored = StoredLinks(work.lake, records.links(max(days), without=days))
-        owners = AssignOwners(config, stored.of_devices, task.origins.strays, forgotten)
-        rows = shuffle_to_users(rows, config, index.logs_near(days), buckets, forgotten, owners)
-        made = rows.reduce(buckets, task)
+        links = records.links(max(days), without=days)
+        made = with_users_settled(work, index, rows, links, days, buckets).reduce(buckets, task)
     for bucket in made:
         work.in_memory.update(bucket.in_memory)
         work.written.update(file.path for files in bucket.units.values() for file in files)
     new = record_days(work, index, tables, days, made, comparable)
     return _with_links(new, made, records) if config.has_links else new
+
+
+def with_users_settled(
+    work: Workspace,
+    index: SourceIndex,
+    rows: Dataset,
+    links: Sequence[LinksFile],
+    days: Sequence[date],
+    buckets: int,
+) -> Dataset:
+    """Returns the rows near these days, each keyed by the user whose units it is part of."""
+    config, stored = work.config, StoredLinks(work.lake, links)
+    forgotten = with_stand_in(work.contents.forgotten.user_hashes, config)
+    owners = AssignOwners(config, stored.of_devices, index.origins.strays, forgotten)
+    return shuffle_to_users(rows, config, index.logs_near(days), buckets, forgotten, owners)
 
 
 def _with_links(

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctxunits.pipelines.features.featurizing import add_derived
+from ctxunits.pipelines.online.devices import known_links
 from ctxunits.pipelines.online.lake_view import LakeView
 from ctxunits.pipelines.online.raw_rows import LogRows
 from ctxunits.pipelines.online.request_reader import Candidates, RequestReader, checked
@@ -19,11 +20,13 @@ from ctxunits.pipelines.shards.gather import Gatherer
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.stages.days import day_of
+from ctxunits.pipelines.stages.links import FORGOTTEN_USER, NO_LINKS, with_owners
 from ctxunits.pipelines.stages.lookups import IndexedTable
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.features import FeatureSchema
+from ctxunits.schemas.tables import BY_DEVICE
 
 
 class Target(NamedTuple):
@@ -58,6 +61,7 @@ class Encoder:
         request = checked(request)
         candidates = self._reader.candidates(request)
         recent = self._reader.history(request["history"])
+        candidates = self._with_owner(candidates, recent, NO_LINKS)
         return Target(candidates, recent, self._tables(request["tables"], candidates.time))
 
     def fetch(self, targets: Sequence[Target]) -> list[Timeline | None]:
@@ -74,6 +78,8 @@ class Encoder:
 
     def gather(self, target: Target, timeline: Timeline | None) -> Encoded:
         candidates, recent, tables = target
+        if timeline is not None and len(timeline.links):
+            candidates = self._with_owner(candidates, recent, timeline.links)
         user_id, time = candidates.user_id, candidates.time
         if timeline is not None and timeline.user_id != user_id:
             raise InputError(
@@ -81,7 +87,7 @@ class Encoder:
             )
         if recent and user_id is not None:
             timeline = Timeline(self.config, user_id) if timeline is None else timeline
-            timeline = timeline.extended(recent, tables)
+            timeline = timeline.extended(recent, tables, self.lake, time)
         timelines = as_timeline(candidates, tables, self.config)
         if timeline:
             timelines = _joined(timeline.before(time), timelines)
@@ -96,7 +102,20 @@ class Encoder:
     def extend(self, timeline: Timeline, history: Mapping[str, LogRows]) -> Timeline:
         """Returns the timeline with these rows, by source, as under a request's `history`."""
         rows = self._reader.history(history)
-        return timeline.extended(rows, self._tables({}, None)) if rows else timeline
+        return timeline.extended(rows, self._tables({}, None), self.lake) if rows else timeline
+
+    def _with_owner(
+        self, candidates: Candidates, recent: Mapping[str, pl.DataFrame], more: pl.DataFrame
+    ) -> Candidates:
+        """Gives a request that names only its device to the user last linked to it, if any is."""
+        rows = candidates.rows
+        if BY_DEVICE not in rows.columns or not rows[BY_DEVICE].all(ignore_nulls=False):
+            return candidates
+        lead = rows.head(1).select("user_id", "anonymous_id", BY_DEVICE, time=candidates.time)
+        lead = lead.cast({"time": pl.Int64})
+        links = pl.concat([known_links([lead, *recent.values()], self.lake), more])
+        owner = with_owners(lead, links)["user_id"][0]
+        return candidates._replace(user_id=None if owner == FORGOTTEN_USER else owner)
 
     def _tables(self, given: Mapping[str, LogRows], time: int | None) -> Sequence[IndexedTable]:
         sent = [

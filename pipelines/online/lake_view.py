@@ -3,16 +3,18 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import date
 from functools import lru_cache
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema
 from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.links import StoredLinks
 from ctxunits.pipelines.lake.records import Records, TableCopy
 from ctxunits.pipelines.lake.table_copies import read_copy
 from ctxunits.pipelines.lake.units_table import read_units
@@ -21,7 +23,11 @@ from ctxunits.pipelines.planning.exports import read_kept_tables
 from ctxunits.pipelines.planning.file_facts import read_inventory
 from ctxunits.pipelines.planning.fingerprints import meaning
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.pipelines.stages.days import day_end, day_of, day_start, timeline_reach
+from ctxunits.pipelines.shards.runs import rows_of
+from ctxunits.pipelines.stages.adoption import loans_of
+from ctxunits.pipelines.stages.days import day_end, day_of, day_start, reach_back, timeline_reach
+from ctxunits.pipelines.stages.grouping import ints
+from ctxunits.pipelines.stages.links import first_links
 from ctxunits.pipelines.stages.lookups import IndexedTable
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.schemas.config import Config
@@ -42,7 +48,8 @@ class LakeView:
 
     def __init__(self, address: str | os.PathLike[str], config: Config) -> None:
         self._lake, self._config = Lake(os.fspath(address)), config
-        self._records = dict(sorted(Records.load(self._lake).committed.items()))
+        records = Records.load(self._lake)
+        self._records = dict(sorted(records.committed.items()))
         if not self._records:
             raise InputError(f"{address}: no day is built; run `ctxunits build` first")
         self._last = max(self._records)
@@ -61,6 +68,9 @@ class LakeView:
         kept = read_kept_tables(self._lake)
         self._newest = [table.snapshot for table in kept.values()]
         self._newest += [snapshot for snapshot in last.snapshots if snapshot.source not in kept]
+
+        self._links = StoredLinks(self._lake, records.links() * config.has_links).all()
+        self._devices = ints(self._links["device"])
 
         self._timelines: OrderedDict[tuple[str, date], Timeline] = OrderedDict()
         self._cached_bytes, self._lock = 0, threading.Lock()
@@ -102,6 +112,21 @@ class LakeView:
                 self._cached_bytes -= _size(self._timelines.popitem(last=False)[1])
         return found
 
+    def links_of(self, devices: pl.Series) -> pl.DataFrame:
+        first = self._devices.searchsorted(ints(devices))
+        counts = self._devices.searchsorted(ints(devices), "right") - first
+        return self._links[rows_of(first, counts)]
+
+    def device_units(self, logins: Mapping[str, int], time: int | None) -> list[pa.Table]:
+        """Returns the own units of each of these devices whose login is recent."""
+        since = self._recent_since(self._day(time))
+        recent = (device for device, login in logins.items() if login >= since)
+        return [timeline.units for timeline in self.timelines(recent, time).values()]
+
+    def _recent_since(self, last: date) -> int:
+        """Returns the earliest login whose device's lists a request's newer rows can answer."""
+        return day_start(last, self._config.timezone) - _SILENCE - reach_back(self._config)
+
     def _ends_of_logs(self) -> list[int]:
         """Returns the newest time in each log in use: a few clicks past midnight make no day."""
         newest: dict[str, int] = {}
@@ -134,18 +159,35 @@ class LakeView:
     def _read_timelines(self, user_ids: list[str], last: date) -> dict[str, Timeline]:
         config, ids = self._config, pa.array(user_ids, pa.string())
         schema, hashes = table_schema(config), hash_ids(ids)
-        bounds = int(hashes.min()), int(hashes.max())
-        days = self._days(last, timeline_reach(config) + config.units.max_span)
+        reach = timeline_reach(config) + config.units.max_span
+        held = pl.DataFrame({"user_hash": hashes, "user": np.arange(len(ids))})
+        links: dict[tuple[str], pl.DataFrame] = {}
+        if config.has_links:
+            theirs = self._links.filter(pl.col("user_id").is_in(user_ids))
+            theirs = theirs.select("device", of="user_id").unique()
+            linked = self.links_of(theirs["device"].unique())
+            links = linked.join(theirs, "device").partition_by(
+                "of", as_dict=True, include_key=False
+            )
+            loans = loans_of(first_links(linked)).filter(
+                pl.col("login") >= self._recent_since(last)
+            )
+            lent = loans.join(held, "user_hash").select(user_hash="device", user="user")
+            held, reach = pl.concat([held, lent]), max(reach, _SILENCE + 2 * reach_back(config))
+        keys = held["user_hash"].to_numpy()
+        bounds = int(keys.min()), int(keys.max())
         parts = [schema.empty_table()]
-        for file in (file for day in days for file in self._records[day].units):
+        for file in (file for day in self._days(last, reach) for file in self._records[day].units):
             units = read_units(self._lake, [file], schema, bounds)
-            parts.append(units.filter(pc.is_in(units["user_id"], ids)))
+            parts.append(units.filter(pc.is_in(units["user_hash"], pa.array(keys))))
         units = pa.concat_tables(parts).combine_chunks()
-        users = pc.index_in(units["user_id"], ids).to_numpy()
-        order = np.argsort(users, kind="stable")
-        rows = np.split(order, np.searchsorted(users[order], np.arange(1, len(ids))))
-        pairs = zip(user_ids, rows, strict=True)
-        return {user: Timeline(config, user, units.take(own)) for user, own in pairs}
+        found = pl.DataFrame(units.select(["user_hash"])).with_row_index("row")
+        found = found.join(held, "user_hash").sort("user", "row")
+        cuts = np.searchsorted(ints(found["user"]), np.arange(1, len(ids)))
+        return {
+            user: Timeline(config, user, units.take(own), links.get((user,)))
+            for user, own in zip(user_ids, np.split(ints(found["row"]), cuts), strict=True)
+        }
 
 
 def _size(timeline: Timeline) -> int:

@@ -11,17 +11,18 @@ from ctxunits.pipelines.online.raw_rows import LogRows, RawRows, parse_rows, wit
 from ctxunits.pipelines.sources import SourceReader
 from ctxunits.pipelines.sources.batches import RawBatch
 from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.pipelines.stages.rows import STILL_LINKS, stack
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN, ROLE_COLUMNS, Role
 from ctxunits.schemas.errors import InputError
-from ctxunits.schemas.tables import FEATURE
+from ctxunits.schemas.tables import BY_DEVICE, FEATURE
 
 MAX_ROWS = 100_000
 """The most rows of one source under a request's `history` or `tables`."""
 
 _PLACE = "request"
 _LISTS: tuple[Role, ...] = ("candidates", "exposures")
-_BEHAVIOUR: tuple[Role, ...] = (*_LISTS, "requests", "actions", "events")
+_BEHAVIOUR: tuple[Role, ...] = (*_LISTS, "requests", "actions", "events", "links")
 _TABLES: tuple[Role, ...] = ("items", "users")
 _KEYS = ("fields", "candidates", "source", "history", "tables")
 
@@ -166,12 +167,20 @@ def _read(reader: SourceReader, parse: Callable[[Layout], RawRows], where: str) 
 
 def _map(reader: SourceReader, raw: pl.DataFrame, where: str) -> pl.DataFrame:
     mapped = reader.map(RawBatch(raw, sparse=True), where)
-    if len(mapped.rejected):
-        first = mapped.rejected.row(0, named=True)
+    rows, rejected = mapped.rows, mapped.rejected
+    if where != _PLACE and BY_DEVICE in rejected.columns:
+        # A login among other events keeps its `reason`, and counts only as a link.
+        is_link = pl.col("reason").is_in(STILL_LINKS) & pl.col("anonymous_id").is_not_null()
+        ids = rejected.filter(is_link).select(
+            "user_id", "anonymous_id", BY_DEVICE, "time", "reason"
+        )
+        rows, rejected = stack([rows, ids]), rejected.filter(~is_link)
+    if len(rejected):
+        first = rejected.row(0, named=True)
         cause = ": ".join(filter(None, (first["reason"], first["detail"])))
-        count = f"{len(mapped.rejected)} of {mapped.read} rows"
+        count = f"{len(rejected)} of {mapped.read} rows"
         raise InputError(f"{where}: {count} cannot be read as {reader.name}; the first: {cause}")
-    return mapped.rows
+    return rows
 
 
 def _before_showing(config: Config, name: str) -> Config:

@@ -8,7 +8,7 @@ import polars.selectors as cs
 import pyarrow as pa
 
 from ctxunits.pipelines.shards.hashing import hash_ids
-from ctxunits.pipelines.stages.days import total_window
+from ctxunits.pipelines.stages.days import longest_window
 from ctxunits.pipelines.stages.grouping import Ints, Mask, group_ids, hashes, ints, mix, order_by
 from ctxunits.pipelines.stages.nesting import LISTS, lengths_of, whole
 from ctxunits.pipelines.stages.rows import Rows
@@ -19,8 +19,7 @@ from ctxunits.schemas.tables import ACTION, AGAIN, KNOWN, MADE
 
 def open_lists(units: pa.Table, rows: Rows, config: Config) -> Mask:
     """Marks the lists within reach of these rows that have one's request id or item acted on."""
-    windows = max(total_window(config, action) for action in config.actions)
-    reach = config.units.max_span + max(windows, config.units.max_pause)
+    reach = config.units.max_span + max(longest_window(config), config.units.max_pause)
     times = np.concatenate([ints(part["time"]) for part in (rows.listed, rows.actions)])
     is_near: Mask = units["time"].to_numpy() >= times.min(initial=2**62) - reach
     is_open = np.isin(hash_ids(units["request_id"]), hash_ids(rows.listed["request_id"].to_arrow()))
@@ -91,9 +90,8 @@ def _when_made(action: str, has_request: pl.Expr, config: Config) -> pl.Expr:
 def _first_parts(units: Units, config: Config) -> Ints:
     """Returns for each unit the earliest of its request from which no long pause parts it."""
     starts, request = ints(units.units["time"]), hashes(units.units["request_id"])
-    requests = group_ids(
-        mix(hashes(units.units["domain"]), np.where(request == 0, starts, request))
-    )
+    request = mix(hashes(units.units["domain"]), np.where(request == 0, starts, request))
+    requests = group_ids(hashes(units.units["user_id"]), request)
     ends, firsts = starts.copy(), np.arange(len(starts))
     np.maximum.at(ends, units.unit_of("items"), ints(units.items[AGAIN].list.last()))
     for part in LISTS:

@@ -8,7 +8,7 @@ from ctxunits.pipelines.sources.numerals import Decimal
 from ctxunits.schemas.tables import Reason
 
 ROW_NUMBER = "__row_number"
-"""A raw column that tells a file's rows apart, in a log that has no request id and no user."""
+"""A raw column that tells a file's rows apart, as a log with no request id and no user needs."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import polars as pl
 import xxhash
 
 from ctxunits.pipelines.sources import numerals, values
-from ctxunits.pipelines.sources.batches import Mapped
+from ctxunits.pipelines.sources.batches import ROW_NUMBER, Mapped
 from ctxunits.pipelines.sources.entries import Entries
 from ctxunits.pipelines.sources.fields import DETAIL_LENGTH, Fault
 from ctxunits.pipelines.sources.files import day_of
@@ -31,7 +31,7 @@ _NONE_REJECTED = pl.DataFrame(schema=pl.Schema(REJECTED))
 _NESTED = r"""^\[["'\d{].*\]$|^\{".*:.*\}$"""
 
 
-def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
+def map_batch(config: Config, name: str, entries: Entries, traced: bool = False) -> Mapped:
     source, fields = entries.layout.source, entries.fields
     zone = source.timezone or config.timezone
     clock = Clock(zone, source.time_format, source.time_unit, _time_of_day(config, source))
@@ -52,6 +52,8 @@ def map_batch(config: Config, name: str, entries: Entries) -> Mapped:
         flags = entries.read(f"labels.{action}", numerals.to_flag)
         columns[LABEL + action] = flags.fill_null(False)
     columns |= read_features(entries, absent)
+    if traced and (numbers := fields.row_numbers()) is not None:
+        columns[ROW_NUMBER] = numbers
 
     rows, rejected = _set_aside(pl.DataFrame(columns).rechunk(), fields.faults)
     if bad_lines := entries.batch.bad_lines:
@@ -124,7 +126,7 @@ def _ids(config: Config, name: str, entries: Entries) -> Columns:
             )
     if "anonymous_id" in columns:
         columns |= _device(columns["anonymous_id"], columns.get("user_id"))
-    if (numbers := entries.fields.row_numbers()) is not None:
+    if source.is_anonymous and (numbers := entries.fields.row_numbers()) is not None:
         # Rows of one moment may be many people's, so each is a request of its own.
         file = xxhash.xxh3_64_hexdigest(entries.file.encode(errors="replace"))
         columns["request_id"] = f"{file}-" + numbers.cast(pl.String)
@@ -237,7 +239,7 @@ def _set_aside(rows: pl.DataFrame, faults: list[Fault]) -> tuple[pl.DataFrame, l
     if not faults:
         return rows, []
     sound, rejected = pl.repeat(True, rows.height, eager=True), []
-    names = (*REJECTED.names, "anonymous_id", BY_DEVICE)
+    names = (*REJECTED.names, "anonymous_id", BY_DEVICE, ROW_NUMBER)
     identity = rows.select(name for name in names if name in rows.columns)
     for fault in faults:
         at_fault = fault.rows & sound

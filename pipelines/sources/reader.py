@@ -26,14 +26,24 @@ class SourceReader:
 
     def read(self, file: SourceFile, batch_values: int = BATCH_VALUES) -> Iterator[Mapped]:
         """Yields a file's rows, a batch at a time."""
-        rows = 0
-        for batch in parse_file(file, self.layout, batch_values):
-            if self.layout.source.is_anonymous:
-                numbers = pl.int_range(rows, rows := rows + batch.frame.height).alias(ROW_NUMBER)
-                batch = replace(batch, frame=batch.frame.with_columns(numbers))
+        if self.layout.source.is_anonymous:
+            batches = self.numbered(file, batch_values)
+        else:
+            batches = parse_file(file, self.layout, batch_values)
+        for batch in batches:
             yield self.map(batch, file.path)
 
-    def map(self, batch: pl.DataFrame | RawBatch, file: str) -> Mapped:
-        """Maps raw columns from one file, whose path gives their partitions and day."""
+    def numbered(self, file: SourceFile, batch_values: int = BATCH_VALUES) -> Iterator[RawBatch]:
+        """Yields a file's raw rows, each with its `ROW_NUMBER`."""
+        rows = 0
+        for batch in parse_file(file, self.layout, batch_values):
+            numbers = pl.int_range(rows, rows := rows + batch.frame.height).alias(ROW_NUMBER)
+            yield replace(batch, frame=batch.frame.with_columns(numbers))
+
+    def map(self, batch: pl.DataFrame | RawBatch, file: str, traced: bool = False) -> Mapped:
+        """Maps raw columns from one file, whose path gives their partitions and day.
+
+        The rows that are `traced` keep the `ROW_NUMBER` of the raw row that they came from.
+        """
         raw = RawBatch(batch) if isinstance(batch, pl.DataFrame) else batch
-        return map_batch(self.config, self.name, Entries(self.layout, raw, file))
+        return map_batch(self.config, self.name, Entries(self.layout, raw, file), traced)

@@ -76,8 +76,8 @@ def follow_pieces(pieces: Iterable[Rows], config: Config) -> Iterator[Rows]:
             near.append(frame.filter(flags := is_near(frame)))
             rest.add(frame.filter(~flags))
         actions = stack(near)
-        before = _returned(actions)
-        after = follow_links(form_units(_returned(listed), config)[0], before, loans, config)
+        before = returned(actions)
+        after = follow_links(form_units(returned(listed), config)[0], before, loans, config)
         has_moved = after["user_hash"] != before["user_hash"]
         moved = after.filter(has_moved)
         rest.add(actions.with_columns(after["tier"]).filter(~has_moved), moved, _lent(moved, loans))
@@ -162,7 +162,7 @@ def _lent(rows: pl.DataFrame, loans: pl.DataFrame) -> pl.DataFrame:
     return rows.rename({"user_hash": "device"}).join(loans, "device")
 
 
-def _returned(rows: pl.DataFrame) -> pl.DataFrame:
+def returned(rows: pl.DataFrame) -> pl.DataFrame:
     """Returns the rows, with those that were lent keyed by their devices again."""
     if "device" not in rows.columns:
         return rows

@@ -133,15 +133,18 @@ def assemble_units(
     config: Config,
     coverage: Coverage | None = None,
     resume: Callable[[Units], Units] = lambda lists: lists,
+    rekey: Callable[[Units, pl.DataFrame], pl.DataFrame] = lambda _, actions: actions,
 ) -> Assembled:
     """Runs the stages from rows to units, in the one order that builds and requests share.
 
     Args:
         coverage: What the logs cover. A history has no labels, and so does without.
         resume: Joins the lists that were just formed with those that were stored earlier.
+        rekey: Keys the actions by the lists that they answer, where no shuffle has done so.
     """
     formed, unlisted = form_units(rows.listed, config)
-    matched = match_actions(resume(formed), rows.actions, config)
+    resumed = resume(formed)
+    matched = match_actions(resumed, rekey(resumed, rows.actions), config)
     lists, loose, rejected = matched.units, rows.events, [unlisted, matched.rejected]
     if len(matched.unmatched):
         unmatched, orphans = keep_unmatched(matched.unmatched, config)

@@ -90,7 +90,7 @@ class Rows:
             parts["rejected"] = _fill(rejected.drop(*origin), "rejected", **origin)
         links = {}
         if "anonymous_id" in config.sources[source].columns:
-            stated = stack([_empty("links"), *map(_links_in, parts.values())])
+            stated = stack([_empty("links"), *map(links_in, parts.values())])
             links = {"links": _fill(stated, "links", **origin)}
             parts = {name: f.drop("anonymous_id", strict=False) for name, f in parts.items()}
         return cls(**{name: with_user_hash(frame) for name, frame in parts.items()}, **links)
@@ -185,11 +185,12 @@ def hashes_of(ids: pl.Series) -> Ints:
     return hash_ids(ids[starts].to_arrow()).repeat(np.diff(starts, append=len(ids)))
 
 
-def _links_in(rows: pl.DataFrame) -> pl.DataFrame:
+def links_in(rows: pl.DataFrame) -> pl.DataFrame:
+    """Returns the links that some canonical or rejected rows state, keyed by their devices."""
     if "anonymous_id" not in rows.columns:
         return _empty("links")
     if "reason" in rows.columns:
-        rows = rows.filter(pl.col("reason").is_in(STILL_LINKS))
+        rows = rows.filter(pl.col("reason").is_in(STILL_LINKS).fill_null(True))
     both = rows.select("anonymous_id", "user_id", "time").filter(~rows[BY_DEVICE])
     both = both.drop_nulls().unique()
     return both.select("user_id", "time", user_hash=pl.Series(hashes_of(both["anonymous_id"])))

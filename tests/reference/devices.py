@@ -7,7 +7,7 @@ from tests.reference.awkward import DAY, HOUR, MINUTE, USERS, awkward_case
 from tests.reference.rows import as_text
 
 _LOGS = ("shown", "scored", "clicks", "buys", "orders")
-_SHARED = ["42", "family pc"]
+SHARED = ["42", "family pc"]
 
 
 def linked_case(seed, visits=40):
@@ -20,7 +20,7 @@ def linked_case(seed, visits=40):
         starts = sorted({0, *random.choices(times, k=3)})
         devices[user] = starts, []
         for number, start in enumerate(starts):
-            name = random.choice([f"{user}'s {number}"] * 4 + _SHARED)
+            name = random.choice([f"{user}'s {number}"] * 4 + SHARED)
             soon = [time for time in times if time >= start][: random.choice([4, 10, 30])]
             login = random.choice(soon) + random.choice([0, 0, 1, MINUTE, HOUR, DAY, DAY + 1])
             devices[user][1].append((name, login))

@@ -1,0 +1,174 @@
+"""One person under several ids, through a lake's life."""
+
+import json
+import shutil
+import tarfile
+from io import BytesIO
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from ctxunits.jobs.forget import forget
+from ctxunits.jobs.status import status
+from ctxunits.pipelines.shards.snapshot import Snapshot
+from ctxunits.schemas.errors import ConfigError
+from tests.jobs.market import Market
+from tests.jobs.shop import Shop, at, derived_inputs, march
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def market(tmp_path):
+    """Ann browses on a laptop for two days, and then logs in and orders. Later Bo takes it over."""
+    market = Market(tmp_path)
+    market.show(at(1, 8), "old", "laptop").show(at(1, 22), "z", "laptop")
+    market.click(at(1, 22, 1), "z", "laptop").show(at(2, 8), "a", "laptop")
+    market.show(at(2, 8, 30), "elsewhere", None, "ann")
+    market.log_in(at(2, 9), "laptop", "ann").order(at(2, 9, 5), None, "ann")
+    market.show(at(2, 10), "after", "laptop")
+    market.show(at(3, 10), "bo's", "laptop", "bo").show(at(3, 11), "last", "laptop")
+    return market
+
+
+SEEN = {
+    "old": ("laptop", [], []),
+    "z": ("laptop", ["click", "order"], ["old"]),
+    "a": ("laptop", [], ["old", "z"]),
+    "elsewhere": ("ann", [], []),
+    "after": ("ann", [], ["elsewhere", "z", "a"]),
+    "bo's": ("bo", [], []),
+    "last": ("bo", [], ["bo's"]),
+}
+
+
+def texts_in(lake):
+    """Every text in the lake's Parquet files, those inside shards too."""
+    files = [path.read_bytes() for path in Path(lake).rglob("*.parquet")]
+    for path in Path(lake).rglob("*.tar"):
+        with tarfile.open(path) as tar:
+            files += [tar.extractfile(m).read() for m in tar if m.name.endswith(".parquet")]
+    frames = (pl.read_parquet(BytesIO(file)).select(pl.col(pl.String)) for file in files)
+    return {text for frame in frames for column in frame for text in column}
+
+
+@slow
+def test_a_login_brings_the_last_day_along_and_counts_nothing_twice(market):
+    market.build()
+    assert market.seen() == SEEN
+    copies = market.units().drop_nulls("adopted_from")
+    assert sorted(copies.select("request_id", "user_id", "target").rows()) == [
+        ("a", "ann", False),
+        ("z", "ann", False),
+    ]
+    counts = pl.read_parquet(f"{market.config.output}/counts/*/*.parquet")
+    assert counts.select(pl.sum("shown", "action_click", "action_order")).row(0) == (14, 1, 1)
+
+
+@slow
+def test_nights_give_what_a_backfill_does(market):
+    for day in (1, 2, 3):
+        market.build([march(day)], as_of=at(day + 1))
+    market.build()
+    nightly = derived_inputs(Snapshot.open(market.config.output))
+    assert market.seen() == SEEN
+    market.settings["output"] = "backfill"
+    market.build()
+    assert derived_inputs(Snapshot.open(market.config.output)) == nightly
+
+
+@slow
+def test_a_link_outlasts_its_logs_the_look_back_and_its_days_record(market):
+    market.settings["history"] = {"lookback": "1d"}
+    market.show(at(20, 10), "later", "laptop").build([march(20)])
+    assert market.seen() == {"later": ("bo", [], [])}
+    for path in market.folder.glob("*/2026-03-0?.csv"):
+        path.unlink()
+    (market.folder / "lake/records/2026-03-03.json").unlink()
+    market.show(at(21, 9), "next", "laptop").build([march(21)])
+    assert market.seen()["next"] == ("bo", [], ["later"])
+
+
+@slow
+def test_a_late_link_makes_far_later_days_stale(market):
+    market.show(at(20, 10), "later", "laptop").build()
+    market.log_in(at(3, 12), "laptop", "cy").build([march(3)])
+    assert {day.day: day.state for day in status(market.config)}[march(20)] == "stale"
+    market.build()
+    assert market.seen()["later"][0] == "cy"
+    market.log_in(at(3, 13), "laptop", "di").build()
+    assert market.seen()["later"][0] == "di"
+    assert not market.build().built
+
+
+@slow
+def test_a_lost_file_of_links_is_made_again(market):
+    market.build()
+    shutil.rmtree(market.folder / "lake/links/2026-03-03")
+    market.show(at(20, 10), "later", "laptop").build()
+    assert market.seen()["later"][0] == "bo"
+
+
+@slow
+def test_a_numbered_device_is_not_the_user_of_that_number(tmp_path):
+    market = Market(tmp_path).show(at(1, 8), "user's", None, 7).show(at(1, 9), "device's", 7)
+    market.order(at(1, 10), 7, 8, item=None).show(at(1, 11), "linked", 7).build()
+    assert market.seen() == {
+        "user's": ("7", [], []),
+        "device's": ("anonymous:7", [], []),
+        "linked": ("8", [], ["device's"]),
+    }
+
+
+@slow
+@pytest.mark.parametrize(
+    ("user", "gone", "left"),
+    [
+        ("ann", {"ann", "laptop"}, {key: SEEN[key] for key in ("bo's", "last")}),
+        ("bo", {"bo"}, {key: seen for key, seen in SEEN.items() if seen[0] != "bo"}),
+        (
+            "laptop",
+            {"laptop"},
+            {key: seen for key, seen in SEEN.items() if seen[0] != "laptop"}
+            | {"after": ("ann", [], ["elsewhere"])},
+        ),
+    ],
+)
+def test_forget_covers_the_linked_ids_and_spares_whoever_shares_the_device(
+    market, user, gone, left
+):
+    market.build()
+    assert forget(market.config, user).not_found == []
+    assert market.seen() == left
+    assert not gone & texts_in(market.config.output)
+    market.show(at(20, 10), "later", "laptop").show(at(20, 11), "cy's", None, "cy")
+    market.build(rebuild=True, allow_loss=True)
+    later = {} if user == "bo" else {"later": ("bo", [], ["bo's", "last"])}
+    assert market.seen() == left | later | {"cy's": ("cy", [], [])}
+    assert not gone & texts_in(market.config.output)
+
+
+@slow
+def test_logs_with_no_anonymous_id_store_nothing_of_links(tmp_path):
+    shop = Shop(tmp_path).trade(1)
+    shop.build()
+    assert "adopted_from" not in shop.units().columns
+    assert "links" not in json.loads((tmp_path / "lake/records/2026-03-01.json").read_text())
+    assert not (tmp_path / "lake/links").exists()
+
+
+@pytest.mark.parametrize(
+    ("role", "columns", "message"),
+    [
+        ("users", ["user_id", "anonymous_id", "time"], "the role links"),
+        ("requests", ["request_id", "anonymous_id"], "needs a log that maps `time`"),
+        ("links", ["anonymous_id", "time"], "columns.user_id: a source of links needs it"),
+    ],
+)
+def test_a_link_needs_a_user_and_a_time(tmp_path, role, columns, message):
+    market = Market(tmp_path)
+    source = {"role": role, "path": "more", "columns": dict.fromkeys(columns, "a")}
+    market.settings["sources"]["more"] = source
+    with pytest.raises(ConfigError, match=message):
+        market.config  # noqa: B018
