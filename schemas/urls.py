@@ -13,13 +13,13 @@ _SECRET = re.compile(
     | (?<!hdfs)(?<!viewfs)://[^/:\[]*:.*@               # a password, even one with a slash
     | \bhttps?://(?:[^/]*@|.*\?.)                       # a token in place of a user, or any query
     | ://.*\?(?:[^/]*&)?(?!versionid=)[a-z][\w.%-]*=    # a query, which `0?/hour=1` is not
-    | (?:AccountKey|SharedAccessSignature)=             # Azure's connection string
+    | ;(?:AccountKey|SharedAccessSignature)=            # Azure's connection string
     """,
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
 _IN_TEXT = re.compile(
     r"(?<=://)[^\s/:]*:(?!\d+/)\S*(?=@)"
-    r"|(?:(?<=\?)[\w.%&-]+|AccountKey|SharedAccessSignature)=[^\s'\")]*",
+    r"|(?:(?<=\?)[\w.%&-]+|(?<=;)(?:AccountKey|SharedAccessSignature))=[^\s'\")]*",
     re.IGNORECASE,
 )
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(_KEY|SECRET|TOKEN|CONNECTION_STRING)")

@@ -108,7 +108,7 @@ class Filesystem:
         """Lists the files at any depth below a folder, which need not exist."""
         if not self.is_object_store:
             # fsspec's own walk passes over a folder that fails, and would lose its files.
-            found = {}
+            found: dict[str, Entry] = {}
             for name, entry in self._list(folder).items():
                 found |= self.find(name) if entry.is_folder else {name: entry}
             return found

@@ -33,6 +33,7 @@ def test_a_secret_is_refused(url):
         "s3://b/dt=2026-03-0?/hour=1/team=r&d=yes",
         "s3://b/{day:%Y%m%d}/a@b.csv",
         "https://host:8443/a.csv",
+        "/logs/AccountKey=7/a.csv",
     ],
 )
 def test_an_account_a_port_or_a_glob_is_no_secret(url):
