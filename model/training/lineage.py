@@ -25,7 +25,7 @@ class Learned:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"skipped": spans_from_json(stored["skipped"])})
+        return replace(cls(**stored), skipped=spans_from_json(stored["skipped"]))
 
     @classmethod
     def up_to(cls, part: Part) -> Self:
