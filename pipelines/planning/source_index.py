@@ -11,7 +11,9 @@ from ctxunits.pipelines.planning import fingerprints
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.planning.strays import find_strays
-from ctxunits.pipelines.sources import Arrivals
+from ctxunits.pipelines.sources import READERS, Arrivals
+from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.pipelines.sources.table_parts import IS_PART
 from ctxunits.pipelines.stages.coverage import Gap, Log, find_coverage
 from ctxunits.pipelines.stages.days import (
     day_end,
@@ -57,7 +59,8 @@ class SourceIndex:
         }
         """The days that have files of a log which its writer has not finished."""
         for name, arrivals in self._arrivals.items():
-            for file in arrivals.files:
+            layout = Layout.of(config, name)
+            for file in (p for f in arrivals.files for p in READERS[f.format].parts(f, layout)):
                 scan = Scan(
                     config, name, file, len(self.scans), as_of, contents.forgotten.user_hashes
                 )
@@ -206,7 +209,8 @@ class SourceIndex:
 
     def rewritten(self, record: DayRecord) -> list[str]:
         """Returns what is awaited of the logs that a day was built from and that are unfinished."""
-        again = {self._unfinished[key] for key in record.inputs.files if key in self._unfinished}
+        keys = (one for key in record.inputs.files for one in (key, key.rpartition("#")[0]))
+        again = {self._unfinished[key] for key in keys if key in self._unfinished}
         awaited = (self._arrivals[name].awaited(day or record.day) for name, day in again)
         return sorted(one for of_source in awaited for one in of_source)
 
@@ -241,7 +245,8 @@ class SourceIndex:
         near = [
             facts
             for facts in self.files_near(day)
-            if not self._is_timeless(facts.source) and not facts.begins_after(closes + early, zone)
+            if not (self._is_timeless(facts.source) or self._is_set_aside(facts))
+            and not facts.begins_after(closes + early, zone)
         ]
         files = {
             # The as-of time matters only where it cuts the file short before the day closes.
@@ -285,6 +290,14 @@ class SourceIndex:
 
     def _is_table(self, source: str) -> bool:
         return self.config.sources[source].is_table
+
+    def _is_set_aside(self, facts: FileFacts) -> bool:
+        """Whether it is the part of a table with the rows that lack a time, and cannot get one.
+
+        It is near every day, and each new such row would otherwise make them all stale.
+        """
+        is_untimed = facts.identity == IS_PART and not (facts.rows or self._is_table(facts.source))
+        return is_untimed and not self.config.sources_of("requests")
 
     def _is_timeless(self, name: str) -> bool:
         """Whether it is a table with no versions, of which each day keeps its first copy."""

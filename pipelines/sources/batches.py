@@ -9,6 +9,8 @@ from ctxunits.schemas.tables import Reason
 
 ROW_NUMBER = "__row_number"
 """A raw column that tells a file's rows apart, as a log with no request id and no user needs."""
+PART = "__part"
+"""A raw column that says which part a row is of, where Spark scans several parts of one table."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ctxunits.pipelines.shards.filesystem import Filesystem
 from ctxunits.pipelines.sources.formats import READERS
 
 _STREAM = "_spark_metadata"
-_TABLE_LOGS = {one.log_folder: one.title for one in READERS.values() if one.log_folder}
+_TABLE_LOGS = {one.log_folder: one for one in READERS.values() if one.log_folder}
 _MARKED = re.compile(rf"(.*/(?:{'|'.join([*_TABLE_LOGS, _STREAM])}))/")
 _BATCH = re.compile(r".*/(\d+)(\.compact)?")
 
@@ -36,11 +36,15 @@ def uncommitted(
 
     left_out = set()
     for folder, names in holders.items():
-        for log, title in _TABLE_LOGS.items():
-            if any(name.endswith(".parquet") for name in names) and has_log(folder, log):
+        for log, reader in _TABLE_LOGS.items():
+            if (
+                any(name.endswith(".parquet") for name in names)
+                and has_log(folder, log)
+                and any(map(reader.is_log, filesystem.files_in(f"{folder}/{log}")))
+            ):
                 raise ValueError(
-                    f"it reaches into the {title} table {folder}, whose files hold deleted rows "
-                    "too; name the table's folder, and choose rows with `where`"
+                    f"it reaches into the {reader.title} table {folder}, whose files hold deleted "
+                    "rows too; name the table's folder, and choose rows with `where`"
                 )
         if has_log(folder, _STREAM):
             committed = _committed(filesystem, f"{folder}/{_STREAM}")

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -23,10 +24,10 @@ _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 @dataclass(frozen=True, order=True)
 class SourceFile:
-    """A file of a source, or a whole table."""
+    """A file of a source, a whole table, or a part of one."""
 
     path: str
-    """Absolute, or a URL."""
+    """Absolute, or a URL. That of a part is its table's, with a label after a `#`."""
     format: Format
     size: int = 0
     version: str = ""
@@ -35,6 +36,8 @@ class SourceFile:
     """What stands for `{day}` in the path."""
     identity: str = ""
     """What tells it from another of the same version: its size, or its table's newest commit."""
+    rows: Any = field(default=None, compare=False, repr=False)
+    """Of a part: which rows of its table it has, in the terms of its reader."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def modified_time(path: str) -> int:
 
 def cannot_read(path: str, error: BaseException) -> InputError:
     cause = without_secrets(str(error)).strip().partition("\n")[0]
-    return InputError(f"{path}: cannot be read: {cause}")
+    return InputError(f"{path}: cannot be read: {cause or type(error).__name__}")
 
 
 @contextmanager

@@ -137,6 +137,11 @@ class Layout:
         wanted = {fold(name) for name in self._names}
         return [name for name in available if fold(name) in wanted]
 
+    def columns_of(self, key: str, available: Iterable[str]) -> list[str]:
+        """Returns those of a file's top-level columns that one key reads as they are."""
+        wanted = {fold(".".join(path)) for path in self.paths_of(key)}
+        return [name for name in available if fold(name) in wanted]
+
     def json_schema(self, block: bytes) -> dict[str, pl.DataType]:
         """Returns the fields to take from a block of JSON Lines, with every leaf as text.
 

@@ -62,6 +62,8 @@ def match_files(
             problem = f"is not a {READERS[kind].title} table" if kind else _NO_SUFFIX
             raise ConfigError(f"{config.file}: sources.{name}.format: {path} {problem}")
         files.append(SourceFile(path, kind, listed.size, listed.version, day, identity))
+        if doubt := READERS[kind].doubt(files[-1], source):
+            raise ConfigError(f"{config.file}: sources.{name}.format: {path} {doubt}")
     return files
 
 
@@ -80,6 +82,9 @@ def list_files(pattern: str, *, as_stored: bool = False) -> dict[str, Listed]:
     Of the files that a Spark stream wrote, only those that it committed are given. `as_stored`
     gives every file instead, markers included.
     """
+    for reader in READERS.values():
+        if reader.scheme and pattern.startswith(reader.scheme):
+            return {pattern: reader.look_up(pattern)}
     filesystem = Filesystem(pattern)
     try:
         base, wild = _split(filesystem, filesystem.root)

@@ -2,12 +2,14 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 
 from ctxunits.pipelines.sources.entries import Entries
 from ctxunits.pipelines.sources.expressions import Path
 from ctxunits.pipelines.sources.formats import parse_file
 from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.pipelines.sources.listing import find_files
+from ctxunits.pipelines.sources.table_parts import NeedsSpark
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import ConfigError, InputError
 
@@ -74,6 +76,7 @@ def _glances(config: Config, name: str, layout: Layout) -> Iterator[Entries]:
     nested = any(len(path) > 1 for path in layout.paths)
     errors = []
     for file in reversed(files):
+        batch = None
         try:
             with closing(parse_file(file, layout, _GLANCE)) as batches:
                 for batch in batches:
@@ -82,6 +85,10 @@ def _glances(config: Config, name: str, layout: Layout) -> Iterator[Entries]:
                     yield entries
                     if batch.frame.height and not (batch.sparse or nested):
                         break
+        except NeedsSpark:
+            # Its schema is all that can be seen here. The embedded engine refuses it when it reads.
+            if batch and not nested:
+                yield Entries(layout, replace(batch, frame=batch.frame.clear(1)), file.path)
         except InputError as error:
             errors.append(error)
     if errors and len(errors) == len(files):

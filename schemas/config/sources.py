@@ -13,8 +13,12 @@ from ctxunits.schemas.features import Scope
 Role = Literal[
     "exposures", "candidates", "requests", "actions", "events", "links", "items", "users"
 ]
-Format = Literal["parquet", "csv", "jsonl", "delta", "catalog"]
-"""Each is read by the module of its name in `pipelines/sources/formats`."""
+Format = Literal["parquet", "csv", "jsonl", "iceberg", "delta", "catalog"]
+"""Each is read by the module of its name in `pipelines/sources/formats`.
+
+A folder that is a table of two formats, as Delta's UniForm makes, is taken for the later one.
+"""
+ICEBERG_CATALOG = "iceberg://"
 TimeUnit = Literal["s", "ms", "us", "ns"]
 
 _REQUEST = ("request_id", "user_id", "anonymous_id", "time", "domain")
@@ -240,9 +244,10 @@ class Source(Section):
             raise ValueError(f"last_day: {self.last_day} is before first_day, {self.first_day}")
         if self.marker and re.search(r"[*?]", self.marker):
             raise ValueError("marker: name the one file that is written last, with no wildcard")
-        if self.is_in_catalog and self.min_files:
+        is_named = self.is_in_catalog or any(p.startswith(ICEBERG_CATALOG) for p in self.path)
+        if is_named and self.min_files:
             raise ValueError("min_files: a catalog table has no files to count; name a marker")
-        if self.is_in_catalog and self.marker and not re.match(r"/|.*://", self.marker):
+        if is_named and self.marker and not re.match(r"/|.*://", self.marker):
             raise ValueError("marker: a catalog table has no folder, so give a whole path or URL")
         return self
 
