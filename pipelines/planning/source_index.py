@@ -13,7 +13,7 @@ from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.planning.strays import find_strays
 from ctxunits.pipelines.sources import READERS, Arrivals
 from ctxunits.pipelines.sources.layout import Layout
-from ctxunits.pipelines.sources.table_parts import IS_PART
+from ctxunits.pipelines.sources.table_parts import IS_PART, NeedsSpark
 from ctxunits.pipelines.stages.coverage import Gap, Log, find_coverage
 from ctxunits.pipelines.stages.days import (
     day_end,
@@ -138,7 +138,10 @@ class SourceIndex:
         if cached and self._describes(cached, scan.facts().mapping):
             return [cached]
         if file.day is None:
-            return [facts for _, facts in scan.read()]
+            try:
+                return [facts for _, facts in scan.read()]
+            except NeedsSpark:  # It is taken to have changed on the days that it had.
+                return [(cached or scan.facts()).model_copy(update={"version": file.version})]
         newest = min(self.as_of, day_end(file.day, zone))
         is_due = file.day <= day_of(self.as_of, zone)
         return [scan.facts(days=[file.day], newest_kept=newest)] * is_due

@@ -34,6 +34,8 @@ class DataFile:
     """The bounds of the column of times, if they are known."""
     has_nulls: bool = True
     """Whether that column may be null."""
+    has_times: bool = True
+    """Whether it may hold anything else."""
 
 
 class Slice(NamedTuple):
@@ -87,6 +89,8 @@ def _by_partition(files: Sequence[DataFile], names: list[str]) -> list[Slice]:
 
 def _by_time(files: Sequence[DataFile], name: str) -> list[Slice]:
     """Cuts at the days on which some file begins or ends. A file with no bounds is in them all."""
+    untimed = [file for file in files if file.has_nulls]
+    files = [file for file in files if file.has_times]
     highs = sorted(file.high for file in files if file.high is not None)
     if not highs:
         return []
@@ -121,7 +125,7 @@ def _by_time(files: Sequence[DataFile], name: str) -> list[Slice]:
                 tuple(cuts),
             )
         )
-    if untimed := [file for file in files if file.has_nulls]:
+    if untimed:
         slices.append(Slice("no time", f"{column} IS NULL", untimed))
     return slices
 

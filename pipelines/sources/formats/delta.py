@@ -151,13 +151,14 @@ def _data_files(table: "DeltaTable", times: pa.Field | None) -> list[DataFile]:
 
     stamps = zip(*map(whole, ("path", "modification_time", "deletion_vector")), strict=True)
     columns = (
-        whole("size_bytes"),
-        whole("partition"),
+        *map(whole, ("size_bytes", "partition", "num_records")),
         *map(of_times, ("min", "max", "null_count")),
     )
     return [
-        DataFile(str(stamp), size, partition or {}, low, high, has_nulls=nulls != 0)
-        for stamp, size, partition, low, high, nulls in zip(stamps, *columns, strict=True)
+        DataFile(
+            str(stamp), size, partition or {}, low, high, nulls != 0, not rows or nulls != rows
+        )
+        for stamp, size, partition, rows, low, high, nulls in zip(stamps, *columns, strict=True)
     ]
 
 

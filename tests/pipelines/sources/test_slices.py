@@ -49,7 +49,8 @@ def test_slices_hold_each_row_once_and_keep_their_version_only_with_their_rows(a
 
 def test_stray_times_make_slices_wider_and_not_reading_quadratic():
     files = [
-        DataFile(str(n), 1, {}, date(1970, 1, 1), START.date() + timedelta(n), False) for n in range(300)
+        DataFile(str(n), 1, {}, date(1970, 1, 1), START.date() + timedelta(n), False)
+        for n in range(300)
     ]
     assert sum(len(one.files) for one in slice_table(files, "ts")) <= 3 * len(files)
 
