@@ -7,6 +7,7 @@ cost more than all the stages together.
 
 import pickle
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -32,7 +33,7 @@ from ctxunits.jobs.engines.spark_versions import supported_release
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.sources import READERS, SourceReader
-from ctxunits.pipelines.sources.batches import ROW_NUMBER
+from ctxunits.pipelines.sources.batches import PART, ROW_NUMBER
 from ctxunits.pipelines.sources.files import cannot_read
 from ctxunits.pipelines.sources.formats.parquet import with_leaves
 from ctxunits.pipelines.stages.grouping import Ints
@@ -47,6 +48,8 @@ Blocks = Iterator[tuple[int, bytes]]
 _BLOCKS = "bucket int, payload binary"
 _RESULT = -1
 _TASK_BYTES = 128 * 2**20
+_PARTS_A_SCAN = 128
+"""Each part adds a condition to its scan."""
 _FAN_OUT = 1024
 """A task spends a millisecond on each bucket that it deals to, so far more take two steps."""
 _BLOCKS_A_BATCH = "8"
@@ -100,10 +103,10 @@ class SparkEngine:
     def scan(self, scans: Sequence[Scan], more: Dataset | None) -> tuple[Dataset, list[FileFacts]]:
         assert more is None or isinstance(more, Shuffled)
         tables = [scan for scan in scans if READERS[scan.file.format].is_scanned_by_spark]
-        files = [scan for scan in scans if scan not in tables]
+        files = [scan for scan in scans if not READERS[scan.file.format].is_scanned_by_spark]
         tasks = max(self.slots, sum(scan.file.size for scan in files) // _TASK_BYTES)
         frames = [self._spread(files, tasks, lambda scan: _scanned(scan.read()))]
-        frames += [scan_frame(self._open(scan), scan) for scan in tables]
+        frames += [scan_frame(self._open(parts), *parts) for parts in _by_table(tables)]
         frame = union_of(frames)
         self._set(BATCH_ROWS, SETTINGS[BATCH_ROWS])
         with suppress(PySparkException):  # A serverless cluster keeps nothing, and reads again.
@@ -114,7 +117,7 @@ class SparkEngine:
         if more is not None:
             rows = Shuffled(rows.blocks.union(more.blocks), rows.size + more.size)
         # A table with no rows gives Spark no batch to map.
-        return rows, [facts for _, facts in sized] + [scan.facts() for scan in tables]
+        return rows, [facts for _, facts in sized] + [scan.facts(rows={}) for scan in tables]
 
     def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         def run(numbered: tuple[int, Item]) -> Blocks:
@@ -161,13 +164,14 @@ class SparkEngine:
 
         return _map(self.session.range(tasks, numPartitions=tasks), work)
 
-    def _open(self, scan: Scan) -> DataFrame:
+    def _open(self, parts: Sequence[Scan]) -> DataFrame:
         """Tables are read by Spark itself, which honours deletion vectors and catalogs."""
+        files = [scan.file for scan in parts]
         try:
-            table = READERS[scan.file.format].open_in_spark(self.session, scan.file)
+            table = READERS[files[0].format].open_in_spark(self.session, files)
             _ = table.schema  # Spark Connect looks for a table only when asked about it.
         except AnalysisException as error:
-            raise cannot_read(scan.file.path, error) from error
+            raise cannot_read(files[0].path, error) from error
         return cast(DataFrame, table)
 
 
@@ -247,21 +251,36 @@ def union_of(frames: Iterable[DataFrame]) -> DataFrame:
     return reduce(lambda first, second: first.union(second), frames)
 
 
-def scan_frame(table: DataFrame, scan: Scan) -> DataFrame:
-    """Maps the rows of a table that Spark scans, which reads only the mapped columns."""
+def _by_table(scans: Sequence[Scan]) -> Iterator[list[Scan]]:
+    """Yields the parts that one scan reads, since Spark plans each scan at a cost."""
+    tables = defaultdict(list)
+    for scan in scans:
+        path = scan.file.path
+        tables[scan.source, path.rpartition("#")[0] if scan.file.rows else path].append(scan)
+    for parts in tables.values():
+        yield from (parts[at : at + _PARTS_A_SCAN] for at in range(0, len(parts), _PARTS_A_SCAN))
+
+
+def scan_frame(table: DataFrame, *parts: Scan) -> DataFrame:
+    """Maps the rows of a table, or of parts of one. Spark reads only the mapped columns."""
 
     def work(batches: Batches) -> Blocks:
-        mapped = (scan.reader.map(to_frame(batch), scan.file.path) for batch in batches)
-        return _scanned(map(scan.accept, mapped))
+        for frame in map(to_frame, batches):
+            has_parts = PART in frame.columns
+            shares = frame.partition_by(PART, as_dict=True) if has_parts else {(0,): frame}
+            for (number,), rows in shares.items():
+                scan = parts[number]
+                mapped = scan.reader.map(rows.drop(PART, strict=False), scan.file.path)
+                yield from _scanned([scan.accept(mapped)])
 
-    return _map(mapped_columns(table, scan.reader), work)
+    return _map(mapped_columns(table, parts[0].reader), work)
 
 
 def mapped_columns(table: DataFrame, reader: SourceReader) -> DataFrame:
     names = [f"`{name.replace('`', '``')}`" for name in reader.layout.columns_among(table.columns)]
     if reader.layout.source.is_anonymous:
         names.append(f"monotonically_increasing_id() AS {ROW_NUMBER}")
-    return table.selectExpr(*names)
+    return table.selectExpr(*names, *{PART}.intersection(table.columns))
 
 
 def to_frame(batch: pa.RecordBatch) -> pl.DataFrame:

@@ -135,3 +135,14 @@ def test_an_iceberg_table_of_items_gives_its_features(tmp_path):
     shown = shop.units().explode("items")["items"].struct.unnest()
     assert set(shown.select("item_id", "feature_brand").rows()) == {("tea", "leaf"), ("jam", None)}
     assert not shop.build().built
+
+
+def test_spark_reads_an_iceberg_table_in_its_tasks(tmp_path, spark):
+    shop, table = Shop(tmp_path), Iceberg(tmp_path)
+    shop.settings["sources"]["shown"] |= table.keys
+    for day in (1, 2):
+        table.append(rows_of(shop, day))
+    table.delete_jam(2)
+    shop.build(engine="spark")
+    assert sum(len(example["target"]) for example in shop.examples()) == 15
+    assert shop.examples() == shop.afresh()

@@ -1,7 +1,6 @@
+import sqlite3
 from datetime import UTC, date, datetime, timedelta
 
-import duckdb
-import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,19 +17,24 @@ HOURS = st.none() | st.integers(0, 200) | st.sampled_from([-600_000, 24, 48, 2_0
 FILES = st.lists(st.tuples(st.lists(HOURS, min_size=1, max_size=3), st.booleans()), max_size=5)
 
 
+def stored(time):
+    return time.isoformat() if isinstance(time, date) else time
+
+
 def rows_by_slice(files, kind):
     """The rows that each slice's condition gives, by what its version is made from."""
     rows, listed = [], []
     for name, (hours, has_statistics) in files.items():
         times = [None if hour is None else kind(START + timedelta(hours=hour)) for hour in hours]
-        rows += [{"file": name, "row": row, "ts": time} for row, time in enumerate(times)]
+        rows += [(name, row, stored(time)) for row, time in enumerate(times)]
         known = [time for time in times if time is not None and has_statistics]
         bounds = (min(known), max(known), None in times) if known else ()
         listed.append(DataFile(name, 1, {}, *bounds))
-    found = {}
+    found, table = {}, sqlite3.connect(":memory:")
+    table.execute("CREATE TABLE log (file, row, ts)")
+    table.executemany("INSERT INTO log VALUES (?, ?, ?)", rows)
     for one in slice_table(listed, "ts"):
-        table = duckdb.from_arrow(pa.Table.from_pylist(rows))
-        own = table.filter(one.condition.replace("`", '"')).select("file, row").fetchall()
+        own = table.execute(f"SELECT file, row FROM log WHERE {one.condition}").fetchall()
         assert {name for name, _ in own} <= {file.stamp for file in one.files}
         found[one.label, frozenset(f.stamp for f in one.files), one.cuts] = own
     assert not found or sum(map(len, found.values())) == len(rows)
