@@ -3,6 +3,8 @@
 import socket
 import traceback
 
+import deltalake
+import pyarrow as pa
 import pytest
 
 from ctxunits.jobs.status import status
@@ -122,3 +124,11 @@ def test_a_missing_client_names_its_extra(monkeypatch):
     monkeypatch.setattr("fsspec.url_to_fs", missing)
     with pytest.raises(ConfigError, match=r"gs://b: .*install ctxunits\[gcs\]"):
         Filesystem("gs://b/lake")
+
+
+@on("s3", "azure")
+def test_a_delta_table_is_read_with_the_same_variables(store):
+    rows = pa.Table.from_pylist([ROW, ROW | {"sku": "gone"}])
+    deltalake.write_deltalake(url := f"{store.url}/table", rows)
+    deltalake.DeltaTable(url).delete("sku = 'gone'")
+    assert read(url)["item_id"] == [ROW["sku"]]
