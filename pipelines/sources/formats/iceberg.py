@@ -199,7 +199,7 @@ def _grouped(rows: _Rows, layout: Layout) -> dict[str, list["FileScanTask"]]:
     def label_of(task: "FileScanTask") -> str:
         day = None
         if times and (bound := (task.file.upper_bounds or {}).get(times.field_id)):
-            newest = from_bytes(times.field_type, bound)  # type: ignore[var-annotated]
+            newest = from_bytes(times.field_type, bound)  # type: ignore[arg-type]
             day = day_label(newest * 86_400 if times.field_type == DateType() else newest)
         partition = task.file.partition
         values = ",".join(str(partition[at]) for at in range(len(partition)))
