@@ -19,7 +19,7 @@ from ctxunits.pipelines.lake.records import ForgottenUsers, Records
 from ctxunits.pipelines.planning.cleaning import unnamed_files
 from ctxunits.pipelines.planning.observe import observe_lake
 from ctxunits.pipelines.planning.planner import days_reached, plan_forgetting, refuse_other_shape
-from ctxunits.pipelines.stages.links import first_links
+from ctxunits.pipelines.stages.links import first_links, with_stand_in
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.pipelines.stages.rows import hashes_of
 from ctxunits.schemas.errors import ConfigError, InputError, QualityError
@@ -115,11 +115,13 @@ def _linked(work: Workspace, records: Records, users: Users) -> tuple[Users, Use
     """
     files = [file for file in records.links() if file.path not in work.contents.damage]
     stored = StoredLinks(work.lake, files)
-    links = stored.of_users(users)
+    # A login that the lake met only after its user was forgotten names nobody.
+    gone, erased = with_stand_in(users, work.config), work.contents.forgotten.user_hashes - users
+    links = stored.of_users(gone)
     logins = first_links(pl.concat([links, stored.of_devices(pl.Series(list(users)))]))
     pairs = list(zip(logins["device"], hashes_of(logins["user_id"]).tolist(), strict=True))
     return (
-        frozenset(device for device, user in pairs if user in users),
+        frozenset(device for device, user in pairs if user in gone) - erased,
         frozenset(user for device, user in pairs if device in users),
         users.intersection(hashes_of(links["user_id"]).tolist()),
     )

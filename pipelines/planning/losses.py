@@ -118,6 +118,7 @@ def _sizes(record: DayRecord) -> dict[str, float]:
         "requests": metrics.total("requests"),
         "units": metrics.total("units"),
         "shown items": metrics.total("shown"),
+        "adopted units": metrics.total("adopted"),
         **{
             f"{name} labels": metrics.total("positives", name)
             for name in metrics.subjects("positives")

@@ -16,6 +16,7 @@ fractions, so a day's metrics are the same to the bit however its units were div
 | delay                           | action                | n, for less than 2**n seconds        |
 | present, missing                | feature               | for `present`, a bin of the value    |
 | lowest, highest                 | feature or `position` |                                      |
+| adopted                         |                       |                                      |
 | user_units                      |                       | the id of one of the heaviest users  |
 """
 
@@ -34,7 +35,7 @@ from ctxunits.pipelines.stages.grouping import Ints, Mask, ints
 from ctxunits.pipelines.stages.nesting import lengths_of, whole, without_adopted
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.base import HOUR, SECOND
-from ctxunits.schemas.tables import ACTION, FEATURE, MASKED
+from ctxunits.schemas.tables import ACTION, ADOPTED, FEATURE, MASKED
 
 METRICS = pa.schema(
     [
@@ -55,8 +56,13 @@ _FLOAT32_EXPONENT_SHIFT = 23
 
 def measure(units: pa.Table, config: Config) -> pa.Table:
     """Returns the `METRICS` of these units, which hold all of a user's on any of their days."""
-    units = without_adopted(units)
-    entries = _Bucket(units, config).entries() if len(units) else ()
+    own = without_adopted(units)
+    entries = [*_Bucket(own, config).entries()] if len(own) else []
+    if len(own) < len(units):
+        days = pc.value_counts(units["day"].filter(units[ADOPTED].is_valid()))
+        texts = (pa.repeat(text, len(days)) for text in ("adopted", "", ""))
+        columns = [days.field("values"), *texts, days.field("counts").cast(pa.float64())]
+        entries.append(pa.table(columns, METRICS))
     return pa.concat_tables([METRICS.empty_table(), *entries]).combine_chunks()
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
+from ctxunits.jobs.build import StoppedDays
 from ctxunits.jobs.forget import forget
 from ctxunits.jobs.status import status
 from ctxunits.pipelines.shards.snapshot import Snapshot
@@ -147,6 +148,27 @@ def test_forget_covers_the_linked_ids_and_spares_whoever_shares_the_device(
     later = {} if user == "bo" else {"later": ("bo", [], ["bo's", "last"])}
     assert market.seen() == left | later | {"cy's": ("cy", [], [])}
     assert not gone & texts_in(market.config.output)
+
+
+@slow
+def test_forgetting_again_covers_a_login_that_came_to_light_since(tmp_path):
+    market = Market(tmp_path).show(at(1, 8), "r", "phone").show(at(1, 9), "bo's", None, "bo")
+    market.build()
+    forget(market.config, "ann")
+    market.log_in(at(20, 9), "phone", "ann").show(at(20, 10), "next", None, "bo").build()
+    assert forget(market.config, "ann").units == 1
+    assert not {"ann", "phone"} & texts_in(market.config.output)
+
+
+@slow
+def test_a_day_keeps_its_adopted_units_when_the_logs_of_its_eve_are_gone(tmp_path, caplog):
+    market = Market(tmp_path).show(at(1, 22), "r", "phone").show(at(2, 9), "s", "phone", "ann")
+    market.show(at(2, 10), "t", "phone").build()
+    (tmp_path / "shown/2026-03-01.csv").unlink()
+    with pytest.raises(StoppedDays):
+        market.click(at(2, 10, 1), "t", "phone").build([march(2)])
+    assert "it would keep 0 of its 1 adopted units" in caplog.text
+    assert market.seen()["t"] == ("ann", [], ["r", "s"])
 
 
 @slow

@@ -54,7 +54,7 @@ def test_days_built_singly_in_any_order(engine, tmp_path, request):
     case = linked_case(9, visits=25)
     config, expected = prepare(case, tmp_path, order=9)
     for turn, day in enumerate(Random(1).sample(expected.days, len(expected.days))):
-        on = engine if turn == 0 else "local"
+        on = engine if turn % 2 else "local"
         build(config, [day], engine=on, as_of=case.as_of_time, buckets=2 - turn % 2)
     assert_examples_agree(config, expected)
 
