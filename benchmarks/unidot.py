@@ -141,7 +141,7 @@ def step_times(
 ) -> tuple[float, float]:
     """A step's wall time and CPU time, in milliseconds."""
     config = SIZES[case.size]
-    small_tables = replace(config.embeddings, item_rows=2**16, rows=2**10)
+    small_tables = replace(config.embeddings, item_rows=2**16, rows=2**10, crosses=False)
     torch.manual_seed(0)
     network, ranks = kind(replace(config, embeddings=small_tables), TAAC), Ranks(device)
     tables = place_network(network, ranks, sharded=False)

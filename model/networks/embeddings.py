@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctxunits.model.kernels.segments import lengths_of, segment_ids
+from ctxunits.model.networks.crosses import CrossEmbedding, Embedded
 from ctxunits.model.networks.matches import MatchEmbedding
 from ctxunits.model.networks.options import added_option, require_positive
 from ctxunits.schemas.batch import Batch, Lists
@@ -28,6 +29,8 @@ OLDEST_SECONDS = 1.5 * 365 * 86_400
 
 MATCHES = Feature("<matches>", "item", "numeric", candidates_only=True)
 """The field that `MatchEmbedding` computes. Its column is the whole batch."""
+CROSSES = Feature("<crosses>", "item", "numeric", candidates_only=True)
+"""The field that `CrossEmbedding` computes. Its column is the other fields."""
 
 Weights = Literal["logarithms", "counts", "similarities"]
 
@@ -51,6 +54,10 @@ class EmbeddingConfig:
     """The standard deviation of the first vectors of common ids. At 0 they start like the rest."""
     matches: bool = added_option(True, formerly=False)
     """Whether candidates have a field that says what they share with the request and history."""
+    wide_matches: bool = added_option(True, formerly=False)
+    """Whether that field also covers the lists of history's items, and history's requests."""
+    crosses: bool = added_option(True, formerly=False)
+    """Whether candidates have a field of their products with the request and history."""
 
     def __post_init__(self) -> None:
         require_positive(self, "size", "number_bins")
@@ -316,17 +323,27 @@ class Embeddings(nn.Module):
         self.item = FieldEmbeddings([f for f in of_items if not f.candidates_only], config, shared)
         self.candidate = FieldEmbeddings([f for f in of_items if f.candidates_only], config, shared)
         if config.matches:
-            self.candidate.add(MATCHES, MatchEmbedding(schema, config.size))
+            self.candidate.add(MATCHES, MatchEmbedding(schema, config.size, config.wide_matches))
+        if config.crosses:
+            self.candidate.add(CROSSES, CrossEmbedding(schema, config.size))
         self.context = FieldEmbeddings(schema.of("context"), config, shared)
         self.user = FieldEmbeddings(schema.of("user"), config, shared)
 
     def forward(self, batch: Batch[Tensor]) -> Fields:
         items, units, device = batch.items, batch.units, batch.unit_offsets.device
-        return Fields(
-            self.item(items.features, items.positions.shape[0], device),
-            self.candidate(
-                items.features | {MATCHES.name: batch}, batch.labels.exposed.shape[0], device
-            ),
-            self.context(units.features, units.ages.shape[0], device),
-            self.user(units.features, units.ages.shape[0], device),
-        )
+        item = self.item(items.features, items.positions.shape[0], device)
+        context = self.context(units.features, units.ages.shape[0], device)
+        user = self.user(units.features, units.ages.shape[0], device)
+        return Fields(item, self._own(batch, Embedded(batch, item, context, user)), context, user)
+
+    def of_candidates(self, batch: Batch[Tensor]) -> Tensor:
+        """`Fields.candidate` alone. Only for the crosses are all items and units embedded."""
+        if CROSSES in self.candidate.features:
+            return self.forward(batch).candidate
+        return self._own(batch, None)
+
+    def _own(self, batch: Batch[Tensor], embedded: Embedded | None) -> Tensor:
+        columns = batch.items.features | {MATCHES.name: batch, CROSSES.name: embedded}
+        rows, device = batch.labels.exposed.shape[0], batch.unit_offsets.device
+        fields: Tensor = self.candidate(columns, rows, device)
+        return fields

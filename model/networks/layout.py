@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ctxunits.model.kernels.segments import offsets_of, ranges, read_sizes, segment_ids
-from ctxunits.schemas.batch import Batch
+from ctxunits.model.kernels.segments import lengths_of, offsets_of, ranges, read_sizes, segment_ids
+from ctxunits.schemas.batch import Batch, Lists
 
 
 def target_units(example_offsets: Tensor) -> Tensor:
@@ -51,3 +51,11 @@ def take_runs(starts: Tensor, lengths: Tensor) -> Runs:
     run_ids = segment_ids(offsets, total)
     rows = torch.arange(total, device=offsets.device) + (starts - offsets[:-1])[run_ids]
     return Runs(rows, offsets, run_ids)
+
+
+def ids_at(column: Tensor | Lists[Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The ids that these rows hold, and the place among `rows` that each comes from."""
+    if not isinstance(column, Lists):
+        return column[rows], torch.arange(rows.shape[0], device=rows.device)
+    runs = take_runs(column.offsets[rows], lengths_of(column.offsets)[rows])
+    return column.values[runs.rows], runs.run_ids

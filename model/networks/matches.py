@@ -13,28 +13,29 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctxunits.model.kernels.segments import lengths_of, segment_ids, segment_sum
-from ctxunits.model.networks.layout import (
-    candidate_examples,
-    candidate_items,
-    take_runs,
-    target_units,
-)
+from ctxunits.model.networks.history import Past, kinds_of_item, past_items, past_units_among
+from ctxunits.model.networks.layout import candidate_examples, candidate_items, ids_at, target_units
 from ctxunits.schemas.batch import Batch, Lists
 from ctxunits.schemas.derived import CLOCK
 from ctxunits.schemas.features import DOMAIN, ID_KINDS, MISSING_ID, FeatureSchema
 
 Column = Tensor | Lists[Tensor]
+OwnIds = tuple[Tensor, Tensor]
+"""The ids that candidates hold in one feature, and the candidate that holds each."""
 
 LEAST_DEVIATION = 0.1
 """A rare match starts no louder than one in a hundred would."""
 
 
 class MatchEmbedding(nn.Module):
-    """Embeds each candidate's matches as one more field: [C, e]. It reads no other candidate."""
+    """Embeds each candidate's matches as one more field: [C, e]. It reads no other candidate.
+
+    With `wide`, it also looks into the lists of history's items, and into history's requests.
+    """
 
     mean: Tensor  # [W]
 
-    def __init__(self, schema: FeatureSchema, size: int) -> None:
+    def __init__(self, schema: FeatureSchema, size: int, wide: bool) -> None:
         super().__init__()
         known = [f for f in schema.features if not (f.outcome or f.candidates_only)]
         of_item = [f for f in known if f.scope == "item"]
@@ -48,13 +49,17 @@ class MatchEmbedding(nn.Module):
             for own in of_item
             if asked.kind == own.kind == "vector" and asked.width == own.width
         ]
+        self.item_lists = [name for name in self.item_ids if wide and name not in self.categories]
+        self.past_requests = [
+            f.name for f in of_request if wide and f.scope == "context" and f.kind in ID_KINDS
+        ]
         self.actions = len(schema.actions)
         per_item_feature = len(self.request_ids) + sum(
             f.kind in ("ids", "text") for f in of_request
         )
         width = (
-            len(self.categories) * (1 + 2 * self.actions)
-            + len(self.item_ids) * per_item_feature
+            (len(self.categories) + len(self.item_lists)) * kinds_of_item(self.actions)
+            + len(self.item_ids) * (per_item_feature + 2 * len(self.past_requests))
             + len(self.vector_pairs)
         )
         self.register_buffer("mean", torch.zeros(width))
@@ -80,61 +85,69 @@ class MatchEmbedding(nn.Module):
         units: dict[str, Any] = batch.units.features
         rows, examples = candidate_items(batch), candidate_examples(batch)
         targets = target_units(batch.example_offsets)[examples]
+        past = past_items(batch, self.actions)
+        totals = past.totals(batch.request_keys.shape[0])[examples].clamp(min=1)
         categories = torch.stack([items[name] for name in self.categories])
-        columns = [_in_history(batch, categories, rows, examples, self.actions)]
+        counts = _tally(categories, past, categories[:, rows], examples)
+        columns = [(counts / totals).transpose(0, 1).flatten(1)]
+        own = {
+            name: ids_at(items[name], rows)
+            for name in (self.item_ids if self.request_ids else self.item_lists)
+        }
         if self.request_ids:
             asked = [units[name] for name in self.request_ids]
-            columns += [_in_request(asked, targets, items[name], rows) for name in self.item_ids]
+            columns += [_in_request(asked, targets, *ids) for ids in own.values()]
         for asked_name, own_name in self.vector_pairs:
             pair = units[asked_name][targets].nan_to_num(), items[own_name][rows].nan_to_num()
             columns.append(F.cosine_similarity(*pair).nan_to_num()[:, None])
+        for name in self.item_lists:
+            columns.append(_in_past(items[name], past, [own[name]], examples)[:, 0] / totals)
+        for name in self.past_requests:
+            columns.append(_in_past_requests(batch, units[name], list(own.values()), examples))
         return torch.cat(columns, dim=1)
 
 
-def _in_history(
-    batch: Batch[Tensor], categories: Tensor, rows: Tensor, examples: Tensor, actions: int
+def _in_past_requests(
+    batch: Batch[Tensor], column: Column, own: Sequence[OwnIds], examples: Tensor
 ) -> Tensor:
-    """The share of each kind of history item that has each of a candidate's values: [C, F * K]."""
-    units = segment_ids(batch.units.item_offsets, categories.shape[1])
-    owners = segment_ids(batch.example_offsets, batch.units.ages.shape[0])[units]
-    kinds = _kinds_of_item(batch, units, owners, actions)
-    totals = segment_sum(kinds, owners, batch.request_keys.shape[0])[examples]
-
-    # Once sorted, an example's items with one value lie together, and a running count tallies them.
-    keys = categories ^ owners
-    ordered, order = keys.sort(dim=1)
-    so_far = F.pad(kinds[order].cumsum(1, dtype=torch.int32), (0, 0, 1, 0))
-    features = torch.arange(categories.shape[0], device=rows.device)[:, None]
-    first, end = _equal_range(ordered, keys[:, rows])
-    counts = so_far[features, end] - so_far[features, first]
-    counts = counts * (categories[:, rows] != MISSING_ID)[:, :, None]
-    return (counts / totals.clamp(min=1)).transpose(0, 1).flatten(1)
+    """Each item feature's ids in one feature of earlier requests, and of the last to have it."""
+    has_it = lengths_of(column.offsets) > 0 if isinstance(column, Lists) else column != MISSING_ID
+    past = past_units_among(batch, has_it)
+    totals = past.totals(batch.request_keys.shape[0])[examples, None].clamp(min=1)
+    return (_in_past(column, past, own, examples) / totals).flatten(1)
 
 
-def _kinds_of_item(batch: Batch[Tensor], units: Tensor, owners: Tensor, actions: int) -> Tensor:
-    """Whether each item is in history, got each action, and was the last to get it: [I, K]."""
-    offsets, targets = batch.units.item_offsets, target_units(batch.example_offsets)[owners]
-    in_history = (units != targets)[:, None]
-    bits = batch.items.feedback[:, None] >> torch.arange(actions, device=units.device)
-    acted = in_history & (bits & 1).bool()
-    so_far = F.pad(acted.cumsum(0), (0, 0, 1, 0))
-    is_latest = acted & (so_far[offsets[units + 1]] == so_far[offsets[targets]])
-    return torch.cat([in_history, acted, is_latest], dim=1)
+def _in_past(column: Column, past: Past, own: Sequence[OwnIds], examples: Tensor) -> Tensor:
+    """How often a column of history holds the ids of each of a candidate's features: [C, ·, K]."""
+    if isinstance(column, Lists):
+        holders = segment_ids(column.offsets, column.values.shape[0])
+        column, past = column.values, Past(past.examples[holders], past.kinds[holders])
+    ids, candidates = map(torch.cat, zip(*own, strict=True))
+    slots = torch.cat([places * len(own) + index for index, (_, places) in enumerate(own)])
+    counts = _tally(column[None], past, ids[None], examples[candidates])[0]
+    return segment_sum(counts, slots, examples.shape[0] * len(own)).unflatten(0, (-1, len(own)))
 
 
-def _in_request(asked: Sequence[Column], targets: Tensor, own: Column, rows: Tensor) -> Tensor:
+def _tally(ids: Tensor, past: Past, asked: Tensor, examples: Tensor) -> Tensor:
+    """Counts the ids [F, N] of each kind that equal those asked [F, M] in their examples."""
+    # Once sorted, an example's rows with one value lie together, and a running count tallies them.
+    ordered, order = (ids ^ past.examples).sort(dim=1)
+    so_far = F.pad(past.kinds[order].cumsum(1, dtype=torch.int32), (0, 0, 1, 0))
+    features = torch.arange(ids.shape[0], device=ids.device)[:, None]
+    first, end = _equal_range(ordered, asked ^ examples)
+    return (so_far[features, end] - so_far[features, first]) * (asked != MISSING_ID)[:, :, None]
+
+
+def _in_request(
+    asked: Sequence[Column], targets: Tensor, ids: Tensor, candidates: Tensor
+) -> Tensor:
     """How many ids of one item feature are in each of the request's features: [C, ·].
 
     A list, such as a query's words, also gives the share of its own ids that the item has.
     """
-    if isinstance(own, Lists):
-        runs = take_runs(own.offsets[rows], lengths_of(own.offsets)[rows])
-        ids, candidates = own.values[runs.rows], runs.run_ids
-    else:
-        ids, candidates = own[rows], torch.arange(rows.shape[0], device=rows.device)
     units = targets[candidates]
     found = torch.stack([_holds(column, units, ids) for column in asked], dim=1)
-    counts = segment_sum(found & (ids != MISSING_ID)[:, None], candidates, rows.shape[0])
+    counts = segment_sum(found & (ids != MISSING_ID)[:, None], candidates, targets.shape[0])
     shares = [
         (counts[:, [index]] / lengths_of(column.offsets)[targets, None].clamp(min=1)).clamp(max=1)
         for index, column in enumerate(asked)

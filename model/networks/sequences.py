@@ -32,6 +32,7 @@ from ctxunits.model.networks.layout import (
     take_runs,
     target_units,
 )
+from ctxunits.model.networks.network import matrix_flops
 from ctxunits.model.networks.options import require_positive
 from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.schemas.batch import Batch
@@ -133,10 +134,9 @@ class SequenceReader(nn.Module):
         context = groups.context.at(batch, torch.cat([targets, units]))
         items, event_items = items.split([candidates.shape[0], events.shape[0]], dim=1)
         context, event_context = context.split([targets.shape[0], events.shape[0]], dim=1)
-        own = groups.candidate.at(batch, torch.arange(examples.shape[0], device=events.device))
         return Inputs(
             request=torch.cat([context, groups.user.at(batch, targets)]),
-            candidate=torch.cat([items, own]),
+            candidate=torch.cat([items, groups.of_candidates(batch).transpose(0, 1)]),
             events=torch.cat([event_items, event_context, self._observed(batch, events, units)]),
             examples=examples,
             sequences=sequences,
@@ -184,6 +184,15 @@ class SequenceReader(nn.Module):
         sequences = self.find(batch, candidate_examples(batch))[2]
         lengths = lengths_of(sequences.offsets).double()
         return lengths, lengths[sequences.segments.flatten()]
+
+    def flops(self, batch: Batch[Tensor]) -> int:
+        """Estimates the FLOPs of embedding, as if every item and unit were read."""
+        groups = self.embeddings
+        return (
+            matrix_flops(groups.item) * len(batch.items.feedback)
+            + matrix_flops(groups.context, groups.user) * len(batch.units.ages)
+            + matrix_flops(groups.candidate) * len(batch.labels.exposed)
+        )
 
     def _observed(self, batch: Batch[Tensor], events: Tensor, units: Tensor) -> Tensor:
         share = batch.units.ages[units].clamp(min=1).log() / math.log(OLDEST_SECONDS)

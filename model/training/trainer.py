@@ -93,21 +93,21 @@ class _Trainer:
         self.network, self.tables = make_network(run, ranks)
         self.optimizers = Optimizers(self.network, self.tables, run.training)
 
-        options = loader_options(run, ranks)
-        self.loader = run.split.train.loader(lake, **options)
+        self.loader = run.split.train.loader(lake, **loader_options(run, ranks))
         self.mask = run.split.train.masker(lake, run.schema.actions)
-        alone = run.split.train.loader(lake, **options | {"rank": 0, "world_size": 1})
-        sample = map(self.mask, alone)
+        sample = self._sample()
         first = next(sample)
         upload = Uploader(ranks.device, stand_in=first)
         draws_tables = checkpoint is None or run.training.reset_embeddings
-        batches = first, *islice(sample, draws_tables * SCALER_TOKENS // options["max_tokens"])
-        self.common_rows = common_rows(self.network, batches)
+        # With long histories, the sample would have room for too few targets to count their ids.
+        self.common_rows = (
+            common_rows(self.network, list(self._sample(max_units=0))) if draws_tables else {}
+        )
         if checkpoint:
             checkpoint.load(self.network, self.tables, ranks, self.optimizers)
         else:
             self.optimizers.reset_tables(0, self.common_rows)
-            self.network.fit_scalers(map(upload, batches))
+            self.network.fit_scalers(map(upload, (first, *sample)))
 
         compile = run.training.compile
         compile = ranks.device.type == "cuda" if compile is None else compile
@@ -167,6 +167,12 @@ class _Trainer:
         # If DDP outlived the process group, it would join gloo's threads while holding the GIL,
         # which one of them may need, and the rank would hang.
         del self.step
+
+    def _sample(self, **changes: Any) -> Iterator[Batch[Tensor]]:
+        """The first batches of the training part, which are the same on every rank."""
+        options = loader_options(self.run, self.ranks) | {"rank": 0, "world_size": 1} | changes
+        batches = map(self.mask, self.run.split.train.loader(self.lake, **options))
+        return islice(batches, 1 + SCALER_TOKENS // options["max_tokens"])
 
     def _run_epoch(self) -> None:
         training, progress = self.training, self.progress

@@ -169,4 +169,4 @@ class OneTrans(Network):
             total += width**2 * (4 * events + 20 * kept).sum()
             total += 4 * width * (kept @ events + tokens * (paired + tokens).sum())
             events, paired = kept, paired.clamp(max=tail)
-        return float(total)
+        return self.reader.flops(batch) + float(total)

@@ -46,4 +46,5 @@ class PooledFields(nn.Module):
         per_event, per_candidate = (
             per_map + 2 * m.weight.numel() for m in (self.event, self.query)
         )
-        return per_event * events + per_map * pairs + per_candidate * len(batch.labels.exposed)
+        pooling = per_event * events + per_map * pairs + per_candidate * len(batch.labels.exposed)
+        return self.reader.flops(batch) + pooling

@@ -63,7 +63,7 @@ class UniDot(Network):
         trunk = encoded.sum() * matrix_flops(self.trunk.causal) + 4 * width * seen
         gate = config.gate * 4 * width**2 * (paired.sum() + distinct.sum())
         layers = self._pair_flops * paired.sum() + self._candidate_flops * len(batch.labels.exposed)
-        return float(trunk + gate + layers)
+        return self.tokenizer.reader.flops(batch) + float(trunk + gate + layers)
 
     def _flops_by_row(self, layer: Layer, tokens: int) -> tuple[int, int]:
         """The FLOPs after the trunk for one pair and one candidate, without maps over tokens."""

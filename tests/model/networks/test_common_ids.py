@@ -9,6 +9,7 @@ from ctxunits.model.networks.embeddings import table_rows
 from ctxunits.model.networks.layout import target_units
 from ctxunits.model.training.id_tables import place_network
 from ctxunits.model.training.ranks import Ranks
+from ctxunits.schemas.batch import Lists
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, Feature, FeatureSchema
 from tests.model.networks.samples import make_network
 
@@ -34,3 +35,14 @@ def test_only_an_id_that_many_targets_hold_starts_large(shared):
     large = city.table(torch.arange(31)).std(1) > 0.1
     assert large.nonzero().tolist() == [[table_rows(torch.tensor(9), 31, city.salt).item()]]
     assert fields.item.encoders["of_item_id"].table.weight.std(1).max() < 0.1
+
+
+def test_a_frequent_word_starts_larger_than_the_many_others():
+    schema = FeatureSchema((ITEM_ID, DOMAIN, Feature("title", "item", "text")), ("click",))
+    batch, network = random_batch([[2000]], schema), make_network("unicon", schema)
+    words = torch.cat([torch.full((200,), 1), torch.arange(2, 182).repeat(10)])
+    batch.items.features["title"] = Lists(words, torch.arange(2001, dtype=torch.int32))
+    table = network.tokenizer.embeddings.item.encoders["of_title"].table
+    frequent, *others = common_rows(network, [batch])[table].scales.tolist()
+    assert frequent == pytest.approx(0.3)
+    assert others == pytest.approx([0.3 * 16 * (0.1**2 + 180 * 0.005**2)] * 180)

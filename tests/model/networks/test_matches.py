@@ -60,7 +60,18 @@ def plain_matches(batch, history, target, candidate):
         counts = [sum(i in ids for i in ids_of(items[name], candidate)) for ids in (query, liked)]
         row += [*map(math.log1p, counts), min(counts[0] / max(len(query), 1), 1)]
     taste, image = units["taste"][target], items["image"][candidate]
-    return [*row, float(taste @ image / taste.norm() / image.norm())]
+    row.append(float(taste @ image / taste.norm() / image.norm()))
+
+    def per_row(name, lists):
+        own = ids_of(items[name], candidate)
+        return sum(ids.count(i) for ids in lists for i in own) / max(len(lists), 1)
+
+    row += [per_row("title", [ids_of(items["title"], i) for i in kind]) for kind in kinds]
+    queries = [ids_of(units["query"], unit) for unit in range(target - len(history), target)]
+    queries = list(filter(None, queries))
+    for name in "item_id", "brand", "title":
+        row += [per_row(name, queries), per_row(name, queries[-1:])]
+    return row
 
 
 def test_matches_are_those_of_a_plain_count():
@@ -74,11 +85,14 @@ def test_matches_are_those_of_a_plain_count():
         ]
     )
     assert expected.any(0).all()
-    torch.testing.assert_close(MatchEmbedding(SCHEMA, 4).columns(batch), expected)
+    torch.testing.assert_close(MatchEmbedding(SCHEMA, 4, wide=True).columns(batch), expected)
+    narrow = MatchEmbedding(SCHEMA, 4, wide=False).columns(batch)
+    torch.testing.assert_close(narrow, expected[:, :20])
 
 
 def test_a_match_that_training_never_saw_changes_nothing():
-    embedding, seen, unseen = MatchEmbedding(SCHEMA, 4), batch_of_few_ids(), batch_of_few_ids()
+    embedding = MatchEmbedding(SCHEMA, 4, wide=True)
+    seen, unseen = batch_of_few_ids(), batch_of_few_ids()
     seen.units.features["liked_brand"].fill_(5)
     with torch.no_grad():
         embedding.fit([seen])

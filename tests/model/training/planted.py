@@ -17,11 +17,18 @@ SHOWN, USERS, DAYS = 4, 100, 8
 START = datetime(2026, 5, 4)
 FEATURES = {
     "item": {
-        **dict.fromkeys(["category", "shelf", "brand", "seller", "colour"], "categorical"),
+        **dict.fromkeys(["category", "shelf", "brand", "seller", "colour", "shop"], "categorical"),
         "title": "text",
+        "tags": "ids",
         "price": "numeric",
+        "image": {"kind": "vector", "width": 8},
     },
-    "context": {"query": "categorical", "intent": "categorical", "search": "text"},
+    "context": {
+        **dict.fromkeys(["query", "intent"], "categorical"),
+        "search": "text",
+        "budget": "numeric",
+    },
+    "user": {"city": "categorical"},
 }
 
 
@@ -30,6 +37,17 @@ def _with_others(wanted, kinds, rng):
     shifts = rng.integers(1, kinds, (len(wanted), SHOWN))
     shifts[:, 0] = 0
     return (wanted[:, None] + shifts) % kinds
+
+
+def _as_text(words):
+    return np.apply_along_axis(lambda text: np.array(" ".join(text), object), -1, words.astype(str))
+
+
+def _around(levels, rng):
+    """A price near each level, then prices well above or below it."""
+    away = rng.choice([-1, 1], (len(levels), SHOWN)) * rng.uniform(0.7, 1.5, (len(levels), SHOWN))
+    away[:, 0] = rng.normal(0, 0.05, len(levels))
+    return np.exp(levels[:, None] + away)
 
 
 def query(users, rng):
@@ -49,8 +67,56 @@ def words(users, rng):
     titles = rng.integers(5000, size=(len(users), SHOWN, 4)).astype(str)
     return {
         "search": np.array([f"cheap {title[2]}" for title in titles[:, 0]]),
-        "title": np.apply_along_axis(lambda title: np.array(" ".join(title), object), 2, titles),
+        "title": _as_text(titles),
     }
+
+
+def paraphrase(users, rng):
+    """A word of its title goes with a word of the search, but they differ."""
+    asked = rng.integers(6, size=len(users))
+    titles = rng.integers(100, 300, size=(len(users), SHOWN, 3))
+    titles[:, :, 0] = _with_others(asked, 6, rng)
+    search = np.stack([asked + 10, rng.integers(300, 400, len(users))], axis=1)
+    return {"search": _as_text(search), "title": _as_text(titles)}
+
+
+def local(users, rng):
+    """Its shop, of 30, is the one in its user's city, but their ids differ."""
+    return {"city": users % 30 + 100, "shop": _with_others(users % 30, 30, rng)}
+
+
+def affordable(users, rng):
+    """Its price is near the request's budget."""
+    levels = rng.uniform(3, 7, len(users))
+    return {"budget": np.exp(levels), "price": _around(levels, rng)}
+
+
+def habit(users, rng):
+    """Its price is near what its user always pays."""
+    return {"price": _around(rng.uniform(3, 7, USERS)[users], rng)}
+
+
+def hobby(users, rng):
+    """One of its tags is the one, of 200, that its user always takes."""
+    tags = rng.integers(200, 5000, size=(len(users), SHOWN, 3))
+    tags[:, :, 1] = _with_others(rng.integers(200, size=USERS)[users], 200, rng)
+    return {"tags": tags}
+
+
+def lookalike(users, rng):
+    """Its image is like those that its user took before."""
+    images = rng.normal(size=(len(users), SHOWN, 8))
+    images[:, 0] = rng.normal(size=(USERS, 8))[users] + 0.2 * images[:, 0]
+    return {"image": images}
+
+
+def follow_up(users, rng):
+    """Its category, of 500, was its user's query the time before."""
+    asked, earlier = rng.integers(500, size=(2, len(users)))
+    for user in range(USERS):
+        own = np.flatnonzero(users == user)
+        earlier[own[1:]] = asked[own[:-1]]
+    return {"query": asked, "category": _with_others(earlier, 500, rng)}
 
 
 def favourite(users, rng):
@@ -88,11 +154,12 @@ def _log(signal, requests, rng):
         "is_wanted": np.tile(np.arange(SHOWN) == 0, (requests, 1)),
     } | signal(users, rng)
     rows = {
-        name: values.ravel() if values.ndim == 2 else values.repeat(SHOWN)
+        name: values.repeat(SHOWN) if values.ndim == 1 else np.concatenate(values)
         for name, values in columns.items()
     }
     slips = rng.random(requests * SHOWN) < 0.03
     return pl.DataFrame(rows).with_columns(
+        pl.selectors.array().arr.to_list(),
         pl.col("request", "user").cast(str) + signal.__name__,
         domain=pl.lit(signal.__name__),
         clicked=pl.col("is_wanted") ^ pl.Series(slips),

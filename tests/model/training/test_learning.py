@@ -7,6 +7,8 @@ from ctxunits.model.training import Training, train
 from tests.model.training import planted
 
 OF_ONE_ITEM = planted.query, planted.synonym, planted.words, planted.favourite, planted.reorder
+OF_ONE_ITEM += planted.hobby, planted.follow_up, planted.lookalike
+SLOWER_TO_FIND = planted.paraphrase, planted.local, planted.affordable, planted.habit
 OF_THE_LIST = planted.odd, planted.cheapest
 
 
@@ -31,4 +33,10 @@ def test_a_model_finds_what_links_an_item_to_its_request_or_history(log, tmp_pat
 @pytest.mark.slow
 def test_unicon_compares_an_item_with_the_rest_of_its_list(tmp_path):
     log = planted.plant(tmp_path, OF_THE_LIST, requests=1200)
+    assert_finds_signals(log, tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_unicon_learns_crosses_of_words_of_many_ids_and_of_numbers(tmp_path):
+    log = planted.plant(tmp_path, SLOWER_TO_FIND, requests=1200)
     assert_finds_signals(log, tmp_path / "run")

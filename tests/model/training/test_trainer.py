@@ -174,3 +174,13 @@ def test_the_compilers_settings_last_only_as_long_as_the_training(unbroken):
     with accelerate(load_network(unbroken).network, compile=True, recompute=False):
         assert torch._dynamo.config.recompile_limit == RECOMPILE_LIMIT != before
     assert torch._dynamo.config.recompile_limit == before
+
+
+def test_long_histories_do_not_crowd_out_the_targets_whose_ids_are_counted(
+    lake, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("ctxunits.model.training.trainer.SCALER_TOKENS", 4096)
+    train(lake, tmp_path, quick(max_tokens=2048, max_steps=1, options={"width": 16}))
+    network = load_network(tmp_path).network
+    queries = network.tokenizer.embeddings.context.encoders["of_query"].table.weight
+    assert (queries.std(1) > 0.1).sum() >= 6
