@@ -1,63 +1,76 @@
-"""Whether UniCon's mean score depends on how many candidates a `Scorer` is sent at once.
+"""Whether a model's mean score depends on how many candidates a `Scorer` is sent at once.
 
-python -m benchmarks.models.candidates --out FOLDER
+python -m benchmarks.models.candidates {ranklens,simulated} FOLDER RUN
 
-It trains on two simulated shops, of which only one logs its candidates. Then it scores the whole
-catalogue for a few users, in a random order and cut into requests of each size.
+FOLDER holds the `lake` that RUN was trained on. The same items are scored for the log's last few
+users, in a random order and cut into requests of each size.
 """
 
 import argparse
-from dataclasses import replace
-from datetime import timedelta
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ctxunits import Scorer, build, load_config, train
-from ctxunits.pipelines.simulator import Simulation, simulate
+from ctxunits import Scorer
 
-POOLS = Simulation(days=5, requests=1000, users=500, items=1500, max_units=8)
-SHOPS = {"pools": POOLS, "lists": replace(POOLS, log_candidates=False)}
 SIZES = (10, 50, 300, 1500)
-USERS = 8
+USERS = 5
+
+Request = dict[str, Any]
+Requests = Callable[[int], Iterator[Request]]
 
 
-def mean_scores(shop: Path, simulation: Simulation) -> list[float]:
-    """The mean click probability of the same users and items, for each size of request."""
-    shown = pl.read_parquet(shop / "logs" / "feed" / "*.parquet")
-    items = shown.select("sku", "category", "price").unique("sku").sort("sku")
-    catalogue = pl.DataFrame({"sku": range(simulation.items)}).cast({"sku": items["sku"].dtype})
-    items = catalogue.join(items, on="sku", how="left").sort("sku")
-    scorer = Scorer(shop / "run", lake=shop / "lake")
-    time = f"{simulation.start + timedelta(simulation.days)}T09:00:00Z"
-    scores: dict[int, list[float]] = {size: [] for size in SIZES}
-    for user in range(USERS):
-        fields = {"uid": user, "ts": time, "surface": "feed", "device": "phone"}
-        shuffled = items.sample(fraction=1, shuffle=True, seed=user)
-        for size in SIZES:
-            for candidates in shuffled.iter_slices(size):
-                found = scorer.score({"fields": fields, "candidates": candidates})
-                scores[size] += found.click_at(0).tolist()
-    return [float(np.mean(scores[size])) for size in SIZES]
+def ranklens(_: Path) -> Requests:
+    events = pl.read_ndjson(
+        Path(os.environ["CTXUNITS_DATA"], "ranklens", "events.jsonl.gz"),
+        schema=dict.fromkeys(["event", "id", "user", "timestamp", "item"], pl.String),
+    )
+    films = events.filter(event="item").select(id="item").unique(maintain_order=True)
+    rankings = events.filter(event="ranking").sort("timestamp", "id")
+    last = rankings.unique("user", keep="last", maintain_order=True).tail(USERS).drop("item")
+    return lambda size: (
+        {"fields": fields | {"items": items.to_dicts()}}
+        for fields, items in _cut(last, films, size)
+    )
+
+
+def simulated(folder: Path) -> Requests:
+    """The shop has too few items, so they come again under new ids."""
+    shown = pl.read_parquet(folder / "logs" / "feed" / "*.parquet").sort("ts", "req")
+    known = shown.select("sku", "category", "price").unique("sku", maintain_order=True)
+    copies = -(-max(SIZES) // len(known))
+    items = pl.concat(known.with_columns(pl.col("sku") + n * 10**6) for n in range(copies))
+    last = shown.drop_nulls("uid").unique("uid", keep="last", maintain_order=True).tail(USERS)
+    last = last.select("uid", "ts", "device", surface=pl.lit("feed"))
+    return lambda size: (
+        {"fields": fields, "candidates": part} for fields, part in _cut(last, items, size)
+    )
+
+
+def _cut(
+    requests: pl.DataFrame, items: pl.DataFrame, size: int
+) -> Iterator[tuple[dict[str, Any], pl.DataFrame]]:
+    for seed, fields in enumerate(requests.to_dicts()):
+        for part in items.sample(max(SIZES), shuffle=True, seed=seed).iter_slices(size):
+            yield fields, part
 
 
 def main() -> None:
+    logs = {"ranklens": ranklens, "simulated": simulated}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/candidates"))
-    folder = parser.parse_args().out
-    rows = []
-    for name, simulation in SHOPS.items():
-        shop = folder / name
-        if not (shop / "pipeline.yaml").exists():
-            simulate(shop, simulation)
-        config = load_config(shop / "pipeline.yaml")
-        build(config)
-        calibration = train(config, shop / "run")["test"]["calibration"]
-        means = [f"{mean:.4f}" for mean in mean_scores(shop, simulation)]
-        rows.append([name, f"{calibration:.3f}", *means])
-    for row in ["Trained on", "Calibration", *SIZES], ["---"] * (2 + len(SIZES)), *rows:
-        print("|", " | ".join(map(str, row)), "|")
+    parser.add_argument("logs", choices=logs)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("run", type=Path)
+    options = parser.parse_args()
+    requests = logs[options.logs](options.folder)
+    scorer = Scorer(options.run, lake=options.folder / "lake")
+    for size in SIZES:
+        scores = np.concatenate([scorer.score(request).click_at(0) for request in requests(size)])
+        print(f"{size:5,} candidates: mean click probability {scores.mean():.4f}", flush=True)
 
 
 if __name__ == "__main__":
