@@ -144,9 +144,9 @@ class Filesystem:
                 with self.client.open(name) as file:  # Its `cat_file` fails on a range from 0.
                     file.seek(start or 0)
                     return bytes(file.read(None if stop is None else stop - (start or 0)))
-        except StoreError as error:
-            # An object store refuses a range that starts past the end, each in its own words.
-            if start and re.search(r"\b416\b|InvalidRange|range.* satisf", str(error), re.I):
+        except StoreError:
+            # Stores refuse a range past the end, each in its own words, so the size decides.
+            if start and start >= self.entry(name).size:
                 return b""
             raise
 

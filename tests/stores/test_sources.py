@@ -71,6 +71,15 @@ def test_a_range_past_the_end_is_empty(store):
     assert [files.read(files.root, start, 9) for start in (1, 5)] == [b"bc", b""]
 
 
+@on("s3")
+def test_a_failure_is_not_taken_for_the_end_of_a_file(store):
+    store.put("part-416.csv", b"abc")
+    files = Filesystem(f"{store.url}/part-416.csv")
+    store.front.fault = lambda request: (400, "") if request.headers["Range"] else None
+    with pytest.raises(StoreError, match="cannot be read"):
+        files.read(files.root, 1, 3)
+
+
 @on(*OBJECT_STORES)
 def test_a_refusal_is_not_taken_for_an_empty_folder(store, impatient):
     store.put("logs/2026-03-01.csv", CSV)
