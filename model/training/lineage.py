@@ -38,15 +38,18 @@ class Learned:
         return self.skipped.get(day, [] if is_passed else [ALWAYS])
 
     def adding(self, part: Part, first: str, since: str | None) -> "Learned":
-        """This and a training part. What that leaves of the days from `first` on is skipped."""
+        """This and a training part. What that leaves of the days up to its last is skipped."""
         last = max([self.last_day, *part.days])
-        days = _days_between(first, last) if last else []
+        since = max(self.since, str(date.fromisoformat(since)) if since else "")
+        # Days that are not yet published may lie between the earlier runs' and `first`.
+        start = min(first, max(self.last_day, since)) if self.last_day else first
+        days = _days_between(start, last) if last else []
         left = self.skipped | {day: without(self.unseen(day), part.spans(day)) for day in days}
         return Learned(
             last,
             {day: spans for day, spans in left.items() if spans},
             min(self.first_day, first) if self.last_day else first,
-            max(self.since, str(date.fromisoformat(since)) if since else ""),
+            since,
         )
 
 

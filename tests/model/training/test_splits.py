@@ -68,3 +68,10 @@ def test_a_later_run_returns_to_days_that_came_late_and_not_to_those_left_out(
     rest = continued(lake, whole, lineage).train
     assert rest.days == days(*left)
     assert continued(lake, whole, extended(lineage, (), rest, *days(1))) is None
+
+
+@pytest.mark.parametrize(("since", "left"), [(None, [2, 3]), ("2026-03-03", [3])])
+def test_days_that_came_late_between_two_runs_are_not_taken_as_learned(since, left):
+    lineage = extended({}, (), Part(dict.fromkeys(days(1), "")), *days(1))
+    [learned] = extended(lineage, (), Part(dict.fromkeys(days(4), "")), *days(4), since).values()
+    assert list(filter(learned.unseen, days(1, 2, 3, 4))) == days(*left)
