@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import os
 import re
 import uuid
 from collections.abc import Collection
@@ -16,7 +17,7 @@ from ctxunits.pipelines.sources.files import Listed, SourceFile, day_of, suffix_
 from ctxunits.pipelines.sources.formats import READERS, format_of
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.day_paths import is_daily, with_any_day, with_day
-from ctxunits.schemas.errors import ConfigError, InputError
+from ctxunits.schemas.errors import AccessDenied, ConfigError, InputError
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NO_SUFFIX = "has no known suffix, so set this key"
@@ -126,10 +127,26 @@ def _split(filesystem: Filesystem, path: str) -> tuple[str, str]:
 
 def _local(base: str, wild: str) -> dict[str, Listed]:
     # Neither fsspec nor pathlib follows links to folders, which would lose their logs in silence.
-    patterns = {wild, f"{wild}/**".replace("**/**", "**")} if wild else {"**"}
+    deep = f"{wild}/**".replace("**/**", "**") if wild else "**"
+    _require_rights(base, deep)
+    patterns = {wild or deep, deep}
     names = (name for one in patterns for name in glob.iglob(one, root_dir=base, recursive=True))  # noqa: PTH207
     stats = {path: path.stat() for name in names if (path := Path(base, name)).is_file()}
     return {str(path): Listed(stat.st_size, str(stat.st_mtime)) for path, stat in stats.items()}
+
+
+def _require_rights(base: str, wild: str) -> None:
+    """Raises for a folder that a glob must search and may not, which it would take for empty."""
+    parts = wild.split("/")
+    for depth, part in enumerate(parts):
+        rights = os.X_OK | (os.R_OK if _WILDCARD.search(part) else 0)
+        above = "/".join([*parts[: depth + (part == "**")], ""])
+        names = glob.glob(above, root_dir=base, recursive=True) + [""] * (depth == 0)  # noqa: PTH207
+        for name in names:
+            folder = Path(base, name)
+            is_searched = not _is_hidden(name) and folder.name != "lost+found" and folder.is_dir()
+            if is_searched and not os.access(folder, rights, effective_ids=True):
+                raise AccessDenied(f"{folder}: cannot be listed: permission denied")
 
 
 def _remote(below: dict[str, Entry], base: str, wild: str) -> dict[str, Listed]:

@@ -1,3 +1,5 @@
+import os
+import tempfile
 from datetime import date
 from pathlib import Path
 
@@ -5,7 +7,8 @@ import fsspec
 import pytest
 
 from ctxunits.pipelines.sources import find_files, missing_sources, verify_columns
-from ctxunits.schemas.errors import ConfigError, InputError
+from ctxunits.pipelines.sources.listing import list_files
+from ctxunits.schemas.errors import AccessDenied, ConfigError, InputError
 from tests.pipelines.sources.reading import T, config_of, read
 
 CSV = f"req,uid,sku,ts\nr,u,a,{T}\n"
@@ -56,6 +59,29 @@ def test_linked_files_and_folders_are_followed(write, tmp_path):
     assert names(config_of(tmp_path / "logs")) == ["b.csv", "a.csv"]
     assert names(config_of(tmp_path / "logs" / "*" / "*.csv")) == ["a.csv"]
     assert names(config_of(tmp_path / "logs" / "more" / "*.csv")) == ["a.csv"]
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "*/eu/a.csv", "**/*.csv", "b", "b/eu/*.csv"])
+def test_a_folder_that_may_not_be_read_is_not_taken_for_empty(pattern):
+    def list_without(*folders):
+        for folder in folders:
+            (logs / folder).chmod(0)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # Root may read any folder.
+        try:
+            return list_files(f"{logs}/{pattern}")
+        finally:
+            os.seteuid(user)
+
+    with tempfile.TemporaryDirectory() as name:  # Only its owner may enter `tmp_path`.
+        (logs := Path(name)).chmod(0o755)
+        for folder in ("a/eu", "b/eu", "_temporary", "lost+found"):
+            (logs / folder).mkdir(parents=True)
+        (logs / "b/eu/a.csv").touch()
+        assert list(list_files(f"{logs}/{pattern}")) == [f"{logs}/b/eu/a.csv"]
+        assert list(list_without("_temporary", "lost+found")) == [f"{logs}/b/eu/a.csv"]
+        with pytest.raises(AccessDenied, match="b/eu: cannot be listed"):
+            list_without("b/eu")
 
 
 def test_a_changed_file_has_another_version(write):
