@@ -100,6 +100,6 @@ def no_vain_retries() -> Iterator[None]:
         yield
     except Exception as error:
         get_current_context()["exception"] = error  # Airflow 3.1 hands a callback none.
-        if schedule.is_final(error):
+        if isinstance(error, schedule.FINAL_ERRORS):
             raise AirflowFailException(str(error)) from error
         raise

@@ -128,7 +128,7 @@ def _build(work: Workspace, request: BuildRequest, until: Step) -> BuildResult:
         erase_pending(work)
     write_missing_pages(config, work.lake, work.contents.records)
     return replace(
-        result_of(plan, states, request, judged, packed),
+        result_of(plan, states, request, judged, packed, logs.index.unreadable.values()),
         published=published,
         staged=list(map(asdict, packed.pointers if until == "pack" else [])),
         withdrawn=sorted(before.published - work.contents.published),

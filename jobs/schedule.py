@@ -13,12 +13,18 @@ from zoneinfo import ZoneInfo
 from ctxunits.jobs.submit import submit
 from ctxunits.schemas.config import Config as Config  # DAGs import only jobs
 from ctxunits.schemas.config.base import DAY, SECOND
-from ctxunits.schemas.errors import ConfigError, CtxunitsError, InputError, QualityError
+from ctxunits.schemas.errors import (
+    ConfigError,
+    CtxunitsError,
+    InputError,
+    MissingColumn,
+    QualityError,
+)
 
 Result = TypeVar("Result")
 
-_NO_COLUMN = " has no column "
-"""A file's error is kept as text, for the days that it stops, so this one is known by its words."""
+FINAL_ERRORS = (ConfigError, MissingColumn, QualityError)
+"""Trying again would only repeat these."""
 
 
 class DayRun(TypedDict):
@@ -35,6 +41,7 @@ class Outcome(TypedDict):
     built: list[str]
     stopped: dict[str, str]
     unusable: list[str]
+    lacking_columns: list[str]
     warnings: dict[str, list[str]]
     """Those that a day did not have when it was last built."""
     staged: list[dict[str, Any]]
@@ -79,16 +86,11 @@ def build_until(config: Config, run: DayRun, step: Literal["units", "pack"]) -> 
     return _on_engine(_build, config, run, step)
 
 
-def is_final(error: Exception) -> bool:
-    """Whether trying again would only repeat the error."""
-    lacks_column = isinstance(error, InputError) and _NO_COLUMN in str(error)
-    return lacks_column or isinstance(error, ConfigError | QualityError)
-
-
 def require_files(run: DayRun, outcome: Outcome) -> None:
     """A file of the run's day may still be on its way, so this failure may be worth a retry."""
     if run["day"] in outcome["unusable"]:
-        raise InputError(outcome["stopped"][run["day"]])
+        kind = MissingColumn if run["day"] in outcome["lacking_columns"] else InputError
+        raise kind(outcome["stopped"][run["day"]])
 
 
 def require_passed(run: DayRun, packed: Outcome) -> None:
@@ -164,11 +166,13 @@ def _build(config: Config, run: DayRun, step: Literal["units", "pack"]) -> Outco
         )
     except StoppedDays as error:
         result = error.result
-    stopped = {str(day): cause for day, cause in result.stopped.items()}
-    built, unusable = ([str(day) for day in days] for days in (result.built, result.unusable))
-    warnings = {str(day): found for day, found in result.new_warnings.items()}
     return Outcome(
-        built=built, stopped=stopped, unusable=unusable, warnings=warnings, staged=result.staged
+        built=list(map(str, result.built)),
+        stopped={str(day): cause for day, cause in result.stopped.items()},
+        unusable=list(map(str, result.unusable)),
+        lacking_columns=list(map(str, result.lacking_columns)),
+        warnings={str(day): found for day, found in result.new_warnings.items()},
+        staged=result.staged,
     )
 
 

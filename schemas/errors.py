@@ -19,6 +19,10 @@ class InputError(CtxunitsError):
     exit_code = 2
 
 
+class MissingColumn(InputError):
+    """A log lacks a column that the config maps. Unlike a torn file, it does not mend itself."""
+
+
 class StoreError(CtxunitsError):
     """A disk or a store failed to answer, which says nothing of the file. Another try may work."""
 

@@ -1,5 +1,6 @@
 """What a build tells its caller."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from ctxunits.jobs.steps.judge import Judged
 from ctxunits.jobs.steps.pack import Packed
 from ctxunits.pipelines.lake.records import count_rejected
+from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.planner import BuildRequest, Plan, stopped_days, waiting_days
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.stages.days import describe_days
@@ -36,6 +38,8 @@ class BuildResult:
     """The days whose logs are not complete, each with what it lacks. A named one is `stopped`."""
     new_warnings: dict[date, list[str]] = field(default_factory=dict)
     """Those of the warnings that the day's earlier version did not have."""
+    lacking_columns: list[date] = field(default_factory=list)
+    """Those of the unusable days whose file lacks a mapped column."""
 
     @property
     def remarks(self) -> str:
@@ -81,7 +85,12 @@ def preview(plan: Plan, states: States, request: BuildRequest) -> BuildResult:
 
 
 def result_of(
-    plan: Plan, states: States, request: BuildRequest, judged: Judged, packed: Packed
+    plan: Plan,
+    states: States,
+    request: BuildRequest,
+    judged: Judged,
+    packed: Packed,
+    unreadable: Iterable[FileFacts],
 ) -> BuildResult:
     """Returns what a build did, but for publishing. `states` are those after the gate."""
     stopped = dict(
@@ -95,6 +104,7 @@ def result_of(
         for day in judged.days
         if (verdict := latest[day].verdict).outcome in ("warned", "overridden")
     }
+    of_columns = {facts.error for facts in unreadable if facts.lacks_column}
     return BuildResult(
         built=plan.make,
         published=[],
@@ -108,5 +118,6 @@ def result_of(
             if (found := verdict.findings_since(before[day].verdict if day in before else None))
         },
         unusable=[day for day in stopped if day in plan.blocked or day in plan.lost],
+        lacking_columns=[day for day in stopped if plan.blocked.get(day) in of_columns],
         waiting=waiting,
     )

@@ -29,6 +29,8 @@ class FileFacts(BaseModel):
     path_day: date | None
     error: str = ""
     """Why it could not be read to its end."""
+    lacks_column: bool = False
+    """Whether that error is a `MissingColumn`."""
     rows: dict[date, int] | None = None
     """Its rows by day, even those that are filtered or still to come. None if it was not read."""
     days: tuple[date, ...] = ()
@@ -106,6 +108,7 @@ class FileFacts(BaseModel):
                 counted[day, entry] += count
         merged = {
             "error": "".join(batch.error for batch in batches),
+            "lacks_column": any(batch.lacks_column for batch in batches),
             "rows": dict(rows),
             "days": tuple(sorted({day for batch in batches for day in batch.days})),
             "is_undated": any(batch.is_undated for batch in batches),

@@ -19,7 +19,7 @@ from ctxunits.pipelines.stages.rows import Rows
 from ctxunits.pipelines.stages.screening import drop_forgotten, without_users
 from ctxunits.pipelines.stages.traffic import traffic_of
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.errors import InputError, MissingColumn
 from ctxunits.schemas.tables import KEPT, READ, Reason
 
 
@@ -56,7 +56,10 @@ class Scan:
         except InputError as error:
             if self.file.day is None:
                 raise
-            yield Rows(), self.facts(error=str(error))
+            yield (
+                Rows(),
+                self.facts(error=str(error), lacks_column=isinstance(error, MissingColumn)),
+            )
 
     def accept(self, mapped: Mapped) -> tuple[Rows, FileFacts]:
         if self.config.sources[self.source].is_table:

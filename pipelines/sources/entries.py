@@ -14,7 +14,7 @@ from ctxunits.pipelines.sources.fields import Fields
 from ctxunits.pipelines.sources.files import partitions_of
 from ctxunits.pipelines.sources.layout import Layout, find_name, has_key, parse
 from ctxunits.schemas.config.rules import Limits
-from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.errors import InputError, MissingColumn
 from ctxunits.schemas.tables import Reason
 
 
@@ -69,7 +69,7 @@ class Entries:
             return False
         return not has_key(self.batch.text, path[-1], rb"\s*(null|NaN|\[\s*\])")
 
-    def no_column(self, key: str, path: Path) -> InputError:
+    def no_column(self, key: str, path: Path) -> MissingColumn:
         entry = self.layout.entries.get(key)
         name = ".".join(path)
         if entry and re.fullmatch(r"[\w-]+", entry.text):
@@ -80,7 +80,7 @@ class Entries:
         hint = "" if self.batch.sparse else f" (it has {has:.300})"
         if self.batch.typeless and not self.batch.frame.width:
             hint += "; if it has no header, set csv.names"
-        return InputError(f"{self.layout.place}.{key}: {self.file} has no column {name}{hint}")
+        return MissingColumn(f"{self.layout.place}.{key}: {self.file} has no column {name}{hint}")
 
     def require_columns(self, absent: dict[str, Path]) -> None:
         """Raises if a file with fixed columns lacks one that is not a feature's."""

@@ -64,9 +64,9 @@ def units_of(shop, day):
 @pytest.mark.parametrize("broken", [[2], [1, 2]])
 @pytest.mark.parametrize("is_final", [True, False])
 def test_a_missing_column_is_final_and_a_torn_file_is_not(tmp_path, broken, is_final):
-    shop = Shop(tmp_path).trade(1, 2)
+    shop = Shop(tmp_path / "a path has no column in it").trade(1, 2)
     for day in broken:
-        file = tmp_path / f"shown/{march(day)}.csv"
+        file = shop.folder / f"shown/{march(day)}.csv"
         if is_final:
             file.write_text(file.read_text().replace("sku", "ean"))
         else:
@@ -74,7 +74,7 @@ def test_a_missing_column_is_final_and_a_torn_file_is_not(tmp_path, broken, is_f
     shop.settings["sources"]["shown"]["path"] = "shown/{day}.*"
     with pytest.raises(InputError) as raised:
         units_of(shop, 2)
-    assert schedule.is_final(raised.value) == is_final
+    assert isinstance(raised.value, schedule.FINAL_ERRORS) == is_final
 
 
 def test_a_warning_is_news_once_though_its_day_is_built_again(tmp_path):
