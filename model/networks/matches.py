@@ -1,8 +1,8 @@
 """Tells a network which of a candidate's values are also in its request, or in its history.
 
 That two ids are equal is plain from their hashes, but from their embeddings it must be learned id
-by id, and never is for rare ones. Shapes: F categorical item features, K kinds of history item,
-N members of lists, W columns; the rest as in `schemas.batch`.
+by id, and never is for rare ones. Shapes: F features, K kinds of history item or unit, N and M ids,
+W columns; the rest as in `schemas.batch`.
 """
 
 from collections.abc import Sequence
@@ -125,7 +125,8 @@ def _in_past(column: Column, past: Past, own: Sequence[OwnIds], examples: Tensor
     ids, candidates = map(torch.cat, zip(*own, strict=True))
     slots = torch.cat([places * len(own) + index for index, (_, places) in enumerate(own)])
     counts = _tally(column[None], past, ids[None], examples[candidates])[0]
-    return segment_sum(counts, slots, examples.shape[0] * len(own)).unflatten(0, (-1, len(own)))
+    sums = segment_sum(counts, slots, examples.shape[0] * len(own))
+    return torch.unflatten(sums, 0, (-1, len(own)))
 
 
 def _tally(ids: Tensor, past: Past, asked: Tensor, examples: Tensor) -> Tensor:
