@@ -53,6 +53,8 @@ class Findings:
     """For each action, the seconds from exposure until it is known: median, 90th and 99th.
 
     A label in the exposure row has none, unless the row says when it was known."""
+    positives: dict[str, int]
+    """For each action, the shown items that got it, whether or not their window has closed."""
     heads: dict[str, Head]
     aucs: dict[tuple[str, str], float]
     """By feature and label: the AUC of that feature alone."""
@@ -96,6 +98,7 @@ def check(config: Config, sample_rows: int = 300_000, most_read: int = MOST_READ
         _telling_unit(targets, config),
         _join_rates(config, ledger),
         _delays(shown, config),
+        {action: shown[ACTION + action].count() for action in config.actions},
         _heads(shown, candidates, config),
         _aucs(shown, candidates, config),
         tuple(name for name in config.features.declared if _is_empty(FEATURE + name, frames)),

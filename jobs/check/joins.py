@@ -13,10 +13,10 @@ def nearest_before(later: pl.DataFrame, earlier: pl.DataFrame, keys: Sequence[st
 
     Both frames have a `time`. Where no row is earlier, one within the next minute is taken.
     """
-    others = earlier.select(*keys, "time", then="time").with_row_index("row")
-    others = others.drop_nulls().sort("time")
     rows = later.select(*keys, "time").with_row_index("place")
-    timed = rows.drop_nulls().sort("time")
+    others = earlier.select(*keys, "time", then="time").with_row_index("row").drop_nulls()
+    others = others.join(rows, on=keys, how="semi").sort("time", "row")
+    timed = rows.drop_nulls().join(others, on=keys, how="semi").sort("time")
     before = timed.join_asof(others, on="time", by=keys, check_sortedness=False)
     after = timed.join_asof(
         others, on="time", by=keys, strategy="forward", tolerance=EARLY, check_sortedness=False

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from ctxunits.jobs.cli.answers import AsJson, JsonCommand, answering
+from ctxunits.schemas.errors import ConfigError
 
 commands = typer.Typer()
 
@@ -17,17 +18,28 @@ commands = typer.Typer()
 def init(
     logs: Annotated[list[str], Argument(help="Log files, folders, globs or URLs.")],
     preset: Annotated[
-        str | None, Option(help="A known layout: ebnerd, kuairand, metarank, mind, taac or ubi.")
+        str | None,
+        Option(
+            help="A known layout: algolia, ga4, segment, snowplow, metarank, ubi, ebnerd, "
+            "kuairand, mind or taac. By default it is recognised; none drafts from the rows."
+        ),
     ] = None,
     out: Annotated[Path, Option(help="Where to write the config.")] = Path("pipeline.yaml"),
     force: Annotated[bool, Option("--force", help="Overwrite the config if it exists.")] = False,
 ) -> None:
-    """Write a commented pipeline.yaml for some logs. With no preset, it is a draft."""
-    from ctxunits.jobs.init import init
+    """Write a commented pipeline.yaml for some logs, from a preset or from their rows."""
+    from ctxunits.jobs.init import write_config
 
-    written = init(logs, preset, out, force)
-    advice = "" if preset else " Its guesses are marked: go over them."
-    print(f"Wrote {written}.{advice}\nNext: ctxunits check {shlex.quote(str(written))}")
+    written = write_config(logs, preset, out, force)
+    if written.preset:
+        print(f"Wrote {written.path} from the preset {written.preset}.")
+    else:
+        print(f"Wrote {written.path}. The evidence stands beside each choice: go over them.")
+    for remark in written.remarks:
+        print(f"  {remark}")
+    if written.missing:
+        raise ConfigError(f"{written.path}: it is not ready; see {'; '.join(written.missing)}")
+    print(f"Next: ctxunits check {shlex.quote(str(written.path))}")
 
 
 @commands.command(cls=JsonCommand)

@@ -1,244 +1,247 @@
-"""Drafts the sources and features of a config from files that no preset describes."""
+"""Spells out streams and their roles as the sources, actions and features of a config."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
-from ctxunits.jobs.init import guesses
-from ctxunits.jobs.init.profiling import Field, decimal_of, fields_of, sample_records
-from ctxunits.pipelines.sources import READERS, SourceFile
-from ctxunits.pipelines.sources.formats.base import Record
-from ctxunits.pipelines.sources.layout import fold
-from ctxunits.schemas.config.features import Features
-from ctxunits.schemas.config.sources import NEEDED_COLUMNS, ROLE_COLUMNS, Role
+import numpy as np
+
+from ctxunits.jobs.init import hints
+from ctxunits.jobs.init.features import DraftFeature, features_in, withhold_outcomes
+from ctxunits.jobs.init.keys import NAMED
+from ctxunits.jobs.init.links import WINDOWS
+from ctxunits.jobs.init.outcomes import Label, find_labels
+from ctxunits.jobs.init.roles import Part
+from ctxunits.jobs.init.sampling import Log
+from ctxunits.jobs.init.views import Column, Mask
+from ctxunits.pipelines.sources.files import partitions_of
+from ctxunits.schemas.config.root import MAX_ACTIONS
+from ctxunits.schemas.config.sources import ROLE_COLUMNS, ROLE_SCOPES, Role
 
 UNKNOWN = "FILL_IN"
-
-_KIND_COLUMNS = ("event", "eventtype", "eventname", "type", "action", "actionname", "kind")
-_SHOWN = re.compile(r"impress|shown?$|expos|^view|display|ranking|served")
-_VERSIONED = re.compile(r"updated|snapshot|valid|^(timestamp|ts|dt)$")
-_SCORED = re.compile(r"candidate|scored|retriev|pool")
+_USUAL_WINDOWS = {"cart": WINDOWS[1], "order": WINDOWS[2]}
+_SCOPES = {"items": "item", "users": "user", "requests": "context"}
 
 
-@dataclass
-class DraftFeature:
-    name: str
-    scope: str
-    kind: str
-    doubt: str | None
+class Choice(NamedTuple):
+    value: Any
+    evidence: str = ""
 
 
 @dataclass
 class DraftSource:
-    """A source as it was guessed. `keys` and `columns` hold what is to be written."""
-
     name: str
     role: Role
-    path: str
-    keys: dict[str, Any] = field(default_factory=dict)
-    columns: dict[str, str] = field(default_factory=dict)
+    part: Part
+    keys: dict[str, Choice] = field(default_factory=dict)
+    columns: dict[str, Choice] = field(default_factory=dict)
+    labels: dict[str, Choice] = field(default_factory=dict)
     features: list[DraftFeature] = field(default_factory=list)
-    unsure_time: str | None = None
-    """A time whose format the user must state."""
+    open_keys: dict[str, Choice] = field(default_factory=dict)
+    """Keys that the user must fill in, though a config loads without them."""
 
     @property
-    def actions(self) -> list[str]:
-        declared = [self.keys["action"]] if self.role == "actions" else []
-        return [*declared, *self.keys.get("labels", ())]
+    def log(self) -> Log:
+        return self.part.stream.log
 
-    def static(self, declared: list[DraftFeature]) -> list[str]:
-        """Returns those of the source's declared features whose names say they never change."""
-        usable = {(feature.name, feature.scope) for feature in declared if not feature.doubt}
-        own = (feature.name for feature in self.features if (feature.name, feature.scope) in usable)
-        return list(filter(guesses.is_static, own))
+
+class Draft:
+    """A whole config as it was inferred, with the evidence for each choice."""
+
+    def __init__(self, parts: list[Part], logs: list[Log]) -> None:
+        self.sources: list[DraftSource] = []
+        self.windows: dict[str, Choice] = {}
+        self.missing: list[str] = []
+        """What the user must supply before the config is sound."""
+        self.remarks: list[str] = []
+        """What its trial showed."""
+        self.left_out = [(log, "", log.error or "it has no rows") for log in logs if not log.fields]
+        order = [*ROLE_COLUMNS, None]
+        for part in sorted(parts, key=lambda part: (order.index(part.role), -part.stream.size)):
+            self._add(part)
+        labelled = [
+            (source.part.keys, self._add_labels(source))
+            for source in self.sources
+            if source.role == "exposures"
+        ]
+        for source in self.sources:
+            if source.role in (*_SCOPES, "candidates"):
+                self._add_features(source, [], {})
+            if source.role == "requests":
+                withhold_outcomes(source.features, source.part.keys, *labelled[0])
+        self._require_a_label()
 
     @property
-    def shows_lists(self) -> bool:
-        marks = {"request_id", "position", "explode", "labels"} & {*self.columns, *self.keys}
-        return bool(marks or _SHOWN.search(fold(self.name)))
+    def actions(self) -> dict[str, Choice]:
+        """The window of each action, the main one first."""
+        return dict(sorted(self.windows.items(), key=lambda one: one[0] != "click"))
 
+    @property
+    def features(self) -> dict[str, DraftFeature]:
+        """Each feature once. A doubt in one source counts for all, and a table knows its scope."""
+        declared: dict[str, DraftFeature] = {}
+        for feature in (feature for source in self.sources for feature in source.features):
+            known = declared.get(feature.name)
+            if known is None or not (known.is_outcome or known.is_left_out):
+                declared[feature.name] = feature
+        return declared
 
-def draft_sources(files: list[SourceFile]) -> list[DraftSource]:
-    groups: dict[str, list[SourceFile]] = defaultdict(list)
-    for file in files:
-        groups[_pattern_of(file.path)].append(file)
-    sources: dict[str, DraftSource] = {}
-    for pattern, group in groups.items():
-        records = next(filter(None, map(sample_records, reversed(group))), [])
-        path = group[0].path if len(group) == 1 and "{day}" not in pattern else pattern
-        for name, where, rows in _kinds_of(_name_of(pattern), records):
-            while name in sources:
-                name += "_"
-            sources[name] = _draft(name, path, where, fields := fields_of(rows))
-            decimal = decimal_of(fields.values())
-            sources[name].keys |= READERS[group[-1].format].guess_keys(group, decimal)
-    shown = [source for source in sources.values() if source.role == "exposures"]
-    if any(source.shows_lists for source in shown):
-        # Beside a log of lists, one such as reviews would only add targets that nobody clicks.
-        for source in shown:
-            source.role = "exposures" if source.shows_lists else "events"
-    return sorted(sources.values(), key=lambda source: list(ROLE_COLUMNS).index(source.role))
+    def inputs_of(self, source: DraftSource) -> list[DraftFeature]:
+        """Returns those of the source's features that are declared as it has them."""
+        declared = self.features
+        return [
+            own
+            for own in source.features
+            if not (one := declared[own.name]).is_left_out and one.scope in ROLE_SCOPES[source.role]
+            if not one.is_outcome or source.role == "exposures"
+        ]
 
+    def static_in(self, source: DraftSource) -> list[str]:
+        return [one.name for one in self.inputs_of(source) if hints.is_static(one.name)]
 
-def draft_features(sources: list[DraftSource]) -> list[DraftFeature]:
-    """Returns each feature once. A table knows its scope for certain, so it has the first say."""
-    features: dict[str, DraftFeature] = {}
-    for source in reversed(sources):
-        for feature in source.features:
-            known = features.setdefault(feature.name, feature)
-            known.doubt = known.doubt or feature.doubt
-    for source in sources:
-        for feature in source.features:
-            if features[feature.name].doubt or features[feature.name].scope != feature.scope:
-                source.columns.pop(feature.name, None)
-    return list(features.values())
-
-
-def _pattern_of(path: str) -> str:
-    """Returns a path with what varies among the files of one log left open."""
-    folder, _, name = re.sub(r"\d{4}-\d\d-\d\d", "{day}", path).rpartition("/")
-    stem, dot, suffixes = name.partition(".")
-    stem = "*" if re.match(r"part[-_]|[\da-f_-]+$", stem) else re.sub(r"\d+", "*", stem)
-    return re.sub(r"=(?!\{day\})[^/]*", "=*", folder) + f"/{stem}{dot}{suffixes}"
-
-
-def _name_of(pattern: str) -> str:
-    parts = (part for part in reversed(PurePosixPath(pattern).parts) if "=" not in part)
-    words = (re.findall(r"[^\W\d_]+", part.split(".")[0].replace("{day}", "")) for part in parts)
-    return "_".join(next(filter(None, words), ["log"])).lower()
-
-
-def _kinds_of(name: str, records: list[Record]) -> Iterator[tuple[str, str | None, list[Record]]]:
-    """Yields a name, a `where` and the rows for each kind of event in a file, or for all of it."""
-    for column in dict.fromkeys(key for record in records for key in record):
-        kinds = defaultdict(list)
-        for record in records if fold(column) in _KIND_COLUMNS else ():
-            if isinstance(kind := record.get(column), str):
-                kinds[kind].append({key: record[key] for key in record if key != column})
-        known = [k for k in kinds if _SHOWN.search(fold(k)) or guesses.guess_action(k)]
-        fewest = 2 if fold(column) in ("type", "kind") else 1  # These may describe an item.
-        if known and fewest <= len(kinds) <= 30:
-            quoted = column if column.isidentifier() else '"{}"'.format(column.replace('"', '""'))
-            for kind in (*known, *(k for k in kinds if fold(k) in ("item", "user"))):
-                yield kind, "{} = '{}'".format(quoted, kind.replace("'", "''")), kinds[kind]
+    def _add(self, part: Part) -> None:
+        stream, keys = part.stream, part.keys
+        where = " AND ".join(stream.where)
+        action = hints.action_named(stream.name) or stream.name
+        is_full = action not in self.windows and len(self.windows) >= MAX_ACTIONS - 3
+        if part.role is None or (part.role == "actions" and is_full):
+            self.left_out.append(
+                (stream.log, where, "too many actions" if part.role else part.evidence)
+            )
             return
-    yield name, None, records
+        name = stream.name
+        while any(name == source.name for source in self.sources):
+            name += "_"
+        self.sources.append(source := DraftSource(name, part.role, part))
+        source.keys |= {key: Choice(value) for key, value in stream.log.reading.items()}
+        source.keys |= {"where": Choice(where, "one kind of event in these files")} if where else {}
+        source.keys |= {"explode": Choice(keys.view.explode)} if keys.view.explode else {}
+        for key in ROLE_COLUMNS[part.role]:
+            if (column := keys.columns.get(key)) and not column.is_borrowed:
+                self._map(source, key, column, keys.evidence[key])
+            elif key == "time":
+                self._add_time(source)
+        if position := keys.columns.get("position") if part.role == "exposures" else None:
+            first = int(position.numbers is None or not (position.numbers == 0).any())
+            source.keys["first_position"] = Choice(first)
+        if part.role == "exposures" and "item_id" not in keys.columns:
+            self._leave_open(source, "item_id", "no column stands out as the item that was shown")
+        if part.role == "actions":
+            self._add_action(source, action)
 
+    def _map(self, source: DraftSource, key: str, column: Column, evidence: str) -> None:
+        source.columns[key] = Choice(column.field.spelt, evidence)
+        self._reach(source, column)
 
-def _role_of(name: str, columns: dict[str, Field]) -> Role:
-    has = columns.keys()
-    if not has & {"request_id", "user_id"}:
-        is_log = has >= {"item_id", "time"} and _SHOWN.search(fold(name))
-        return "exposures" if is_log else "items"
-    if "item_id" not in has and not _SHOWN.search(fold(name)):
-        return "requests" if "request_id" in has else "users"
-    if _SCORED.search(fold(name)):
-        return "candidates"
-    return (
-        "actions" if guesses.guess_action(name) and not _SHOWN.search(fold(name)) else "exposures"
-    )
+    def _reach(self, source: DraftSource, column: Column) -> None:
+        """Adds the keys by which the source gets at this column."""
+        one, keys = column.field, source.keys
+        if one.json_text and one.json_text not in (
+            known := keys.get("json_text", Choice([])).value
+        ):
+            keys["json_text"] = Choice([*known, one.json_text])
+        for key, entry in (
+            ("pairs", one.pairs and {one.pairs: {"name": one.named_by, "value": "value"}}),
+            ("split", one.delimiter and {one.name: one.delimiter}),
+        ):
+            if entry:
+                keys[key] = Choice(keys.get(key, Choice({})).value | entry)
 
+    def _leave_open(self, source: DraftSource, key: str, cause: str) -> None:
+        source.columns[key] = Choice(UNKNOWN, cause)
+        self.missing.append(f"sources.{source.name}.columns.{key}: {cause}")
 
-def _draft(name: str, path: str, where: str | None, fields: dict[str, Field]) -> DraftSource:
-    found = guesses.guess_columns(fields)
-    if "id" in fields:
-        table_key = "user_id" if re.search("user|customer|member", name) else "item_id"
-        is_list = "item_id" in found and (found["item_id"].holder or found["item_id"].is_list)
-        if is_list or not found.keys() & {"request_id", "user_id", "item_id"}:
-            found.setdefault("request_id" if is_list else table_key, fields["id"])
-    source = DraftSource(name, _role_of(name, found), path)
-    stamp = guesses.last_name(found["time"]) if "time" in found else ""
-    if source.role in ("items", "users") and not _VERSIONED.search(stamp):
-        found.pop("time", None)  # A table's other times, such as a birthday, do not date the row.
-    mapped = {key: found[key] for key in ROLE_COLUMNS[source.role] if key in found}
-    needed = (*NEEDED_COLUMNS[source.role], *(("time",) if source.role == "exposures" else ()))
-    source.columns = {key: found.name for key, found in mapped.items()}
-    source.columns |= {key: UNKNOWN for key in needed if key not in mapped}
-    lists = _lists_beside(mapped.get("item_id"), fields)
-    rest = [other for other in fields.values() if other not in found.values()]
-    if source.role == "exposures":
-        labels = {action: one for one in reversed(rest) if (action := guesses.guess_label(one))}
-        rest = [other for other in rest if other not in labels.values()]
-        source.keys["labels"] = {action: label.name for action, label in reversed(labels.items())}
-    if source.role != "actions":
-        _add_features(source, rest, found.get("request_id"), lists)
-    _add_keys(source, where, mapped, fields, lists)
-    return source
+    def _add_time(self, source: DraftSource) -> None:
+        time = source.part.keys.time
+        if time is None:
+            if source.role == "exposures":
+                self._leave_open(source, "time", "no column parses as a time")
+            return
+        if time.columns[0].is_borrowed:
+            return
+        evidence = "the finest column that parses as a time"
+        self._map(source, "time", time.columns[0], evidence)
+        if time.columns[1:]:
+            joined = ", ' ', ".join(column.field.sql for column in time.columns)
+            source.columns["time"] = Choice(f"CONCAT({joined})", "a date and a time of day")
+        if len(time.forms) == 1:
+            source.keys["time_format"] = Choice(time.forms[0], "the one form that fits every row")
+        elif time.forms:
+            example = time.columns[0].values.drop_nulls()[0]
+            cause = f"a time such as {example} may be {' or '.join(time.forms)}"
+            source.open_keys["time_format"] = Choice(UNKNOWN, cause)
+            self.missing.append(f"sources.{source.name}.time_format: {cause}")
 
+    def _add_action(self, source: DraftSource, action: str) -> None:
+        link, window = (
+            source.part.link,
+            Choice(_USUAL_WINDOWS.get(action, WINDOWS[0]), "a usual one"),
+        )
+        if link:
+            late = float(np.quantile(link.delays.to_numpy(), 0.9))
+            fitting = max(window.value, next(one for one in WINDOWS if one >= late))
+            window = Choice(fitting, f"nine in ten come within {max(late, 0) / 1000:,.0f} s")
+        source.keys["action"] = Choice(action)
+        is_loose = action == "order" or bool(self.windows and link and link.share < 0.5)
+        if is_loose and source.columns.keys() & {"user_id", "anonymous_id"}:
+            source.keys["unmatched_domain"] = Choice(source.name, "those that follow no exposure")
+        if action not in self.windows or self.windows[action].value < window.value:
+            self.windows[action] = window
 
-def _lists_beside(item: Field | None, fields: dict[str, Field]) -> list[str]:
-    """Returns what to explode for a row per item: the item's list, and any of like lengths."""
-    if item is None or item.holder or not item.is_list:
-        return [item.holder] if item and item.holder else []
-    lengths = {row: len(entries) for row, entries in item.by_row.items()}
-    return [
-        other.name
-        for other in fields.values()
-        if other.is_list and lengths == {row: len(e) for row, e in other.by_row.items()}
-    ]
+    def _add_labels(self, source: DraftSource) -> dict[str, Mask]:
+        """Adds the exposures' labels and features, and returns the rows that got each action."""
+        keys = source.part.keys
+        logged: dict[str, Mask] = {}
+        if "item_id" not in keys.columns:
+            return logged
+        for other in (other for other in self.sources if other.role == "actions"):
+            action = other.keys["action"].value
+            rows = logged.setdefault(action, np.zeros(len(keys.view), bool))
+            if other.part.link:
+                rows[other.part.link.answered(keys.rows, self.windows[action].value)] = True
+        labels, undecided = find_labels(keys, logged)
+        for label in labels:
+            self._add_label(source, label)
+        if undecided:
+            names = " or ".join(label.expression for label in undecided[:5])
+            source.open_keys["labels"] = Choice({"click": UNKNOWN}, f"it may be {names}")
+        known = logged | {label.action: label.rows for label in labels}
+        self._add_features(source, [label.column for label in (*labels, *undecided)], known)
+        surfaces = (one for one in source.features if one.column.suggests("domain"))
+        if surface := next((one for one in surfaces if one.column.distinct <= 30), None):
+            source.features.remove(surface)
+            self._map(source, "domain", surface.column, NAMED)
+        elif not hints.names_showing(source.name) or source.name != self.sources[0].name:
+            source.keys["domain"] = Choice(source.name)
+        return known
 
+    def _add_label(self, source: DraftSource, label: Label) -> None:
+        action = label.column.field.plain_name if label.action in source.labels else label.action
+        if action in source.labels or len({*self.windows, action}) > MAX_ACTIONS:
+            return
+        source.labels[action] = Choice(label.expression, label.evidence)
+        self._reach(source, label.column)
+        window = Choice(_USUAL_WINDOWS.get(action, WINDOWS[0]), "taken as when the label is known")
+        self.windows.setdefault(action, window)
 
-def _add_keys(
-    source: DraftSource,
-    where: str | None,
-    mapped: dict[str, Field],
-    fields: dict[str, Field],
-    lists: list[str],
-) -> None:
-    keys = source.keys
-    keys["where"], keys["explode"] = where, lists
-    keys["pairs"] = {other.pairs: {} for other in fields.values() if other.pairs}
-    keys["json_text"] = sorted({other.json_text for other in fields.values() if other.json_text})
-    if source.role == "actions":
-        keys["action"] = guesses.guess_action(source.name)
-        if keys["action"] == "order" and "user_id" in mapped:
-            keys["unmatched_domain"] = source.name
-    elif source.role == "exposures" and "domain" not in mapped and not _SHOWN.search(source.name):
-        keys["domain"] = source.name
-    if "time" in mapped:
-        keys["time_format"] = guesses.guess_time_format(mapped["time"])
-        source.unsure_time = mapped["time"].text[0] if keys["time_format"] == "" else None
-    source.keys = {key: value for key, value in keys.items() if value}
-    if "position" in mapped and (positions := mapped["position"].numbers) is not None:
-        source.keys["first_position"] = 0 if positions.min() == 0 else 1
+    def _add_features(
+        self, source: DraftSource, taken: list[Column], labels: dict[str, Mask]
+    ) -> None:
+        keys, folders = source.part.keys, partitions_of(source.log.files[0].path)
+        # A folder such as hr=07 only repeats the time.
+        taken += [one for one in keys.view.columns if one.name in folders and one.is_whole]
+        lender = next((s for s in self.sources if s.role == "requests"), source)
+        for feature in features_in(keys, taken, labels, _SCOPES.get(source.role)):
+            owner = lender if feature.column.is_borrowed else source
+            if all(feature.name != other.name for other in owner.features):
+                owner.features.append(feature)
+                if not feature.is_left_out:
+                    self._reach(owner, feature.column)
 
-
-def _add_features(
-    source: DraftSource, rest: list[Field], request: Field | None, lists: list[str]
-) -> None:
-    for other in rest:
-        if other.text.is_empty() or (other.holder and other.holder not in lists):
-            continue
-        name = re.sub(r"\W+", "_", other.name.rsplit(".", 1)[-1]).strip("_").lower() or "feature"
-        while name in source.columns or not _is_free(name):
-            name = f"logged_{name}"
-        exploded = other.name in lists
-        if source.role in ("items", "users"):
-            scope = source.role.removesuffix("s")
-        elif lists:
-            scope = "item" if exploded or other.holder else "context"
-        else:
-            scope = "context" if source.role == "requests" or _is_shared(other, request) else "item"
-        kind = guesses.guess_kind(other, exploded)
-        source.features.append(DraftFeature(name, scope, kind, guesses.doubt_about(other)))
-        if name != other.name:
-            source.columns[name] = other.name
-
-
-def _is_free(name: str) -> bool:
-    try:
-        Features.model_validate({"item": {name: "numeric"}})
-    except ValueError:
-        return False
-    return not any(name in columns for columns in ROLE_COLUMNS.values())
-
-
-def _is_shared(other: Field, request: Field | None) -> bool:
-    """Whether the rows of each request all have the same value."""
-    if request is None or request.text.is_unique().all():
-        return False
-    pairs = {(str(ids), str(other.by_row.get(row))) for row, ids in request.by_row.items()}
-    return len(pairs) == len({ids for ids, _ in pairs})
+    def _require_a_label(self) -> None:
+        if self.windows:
+            return
+        self.windows["click"] = Choice(WINDOWS[0], "a usual one")
+        first = self.sources[0]
+        cause = "no column is a label, and no other log follows these rows"
+        choice = first.open_keys.setdefault("labels", Choice({"click": UNKNOWN}, cause))
+        self.missing.append(f"sources.{first.name}.labels: {choice.evidence}")

@@ -1,52 +1,93 @@
-"""Looks at the first rows of a file of unknown layout, and says what each field seems to hold."""
+"""Takes records of unknown layout apart into fields, through structs, lists and JSON text."""
 
 import itertools
 import json
-from collections import defaultdict
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import polars as pl
+from sqlglot import Tokenizer
 
 from ctxunits.pipelines.sources import numerals, values
-from ctxunits.pipelines.sources.files import SourceFile, partitions_of
-from ctxunits.pipelines.sources.formats import READERS
 from ctxunits.pipelines.sources.formats.base import Record
+from ctxunits.pipelines.sources.printed import as_json
+from ctxunits.pipelines.stages.grouping import Ints
 
-_DEPTH = 6
+_DEPTH = 7
+_MOST_MEMBERS = 400
+_PAIRS = ({"name", "value"}, {"key", "value"})
+_LIKE_A_NUMBER = re.compile(r"(?i)\W*[\d.,'\s]+(e[-+]?\d+)?\W*|true|false|yes|no|on|off|[tfyn]")
+_DELIMITED = r"[\w.:-]*\d[\w.:-]*"
+
+
+@dataclass(eq=False)
+class Level:
+    """The records, or the entries of one of their lists."""
+
+    name: str
+    parent: "Level | None"
+    parents: Ints
+    """For each entry, the entry of the parent level that holds it."""
+
+    @property
+    def chain(self) -> list["Level"]:
+        """The levels from the records down to this one."""
+        return [*(self.parent.chain if self.parent else []), self]
 
 
 @dataclass(eq=False)
 class Field:
-    """A leaf of the records, named by its dotted path."""
+    """A leaf of the records."""
 
-    name: str
-    holder: str | None = None
-    """The list of structs that it is a member of."""
+    path: tuple[str, ...]
+    level: Level
+    cells: pl.Series = field(default_factory=pl.Series)
+    """Its text for each entry of its level, or null."""
     pairs: str | None = None
-    """The list of names and values that it is named in."""
+    """The list of named values that it is in."""
+    named_by: str = "name"
+    """The member of those pairs that holds the names."""
     json_text: str | None = None
     """The text column whose JSON it is in."""
-    by_row: dict[int, list[Any]] = field(default_factory=lambda: defaultdict(list))
-    is_list: bool = False
+    delimiter: str | None = None
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def sql(self) -> str:
+        """Its name as an expression spells it."""
+        return ".".join(map(_quoted, self.path))
+
+    @property
+    def spelt(self) -> str:
+        """Its name as it stands alone under `columns`."""
+        is_plain = len(self.path) == 1 or all(part.isidentifier() for part in self.path)
+        return self.name if is_plain else self.sql
+
+    @property
+    def plain_name(self) -> str:
+        """A name for the feature or the action that it holds."""
+        return re.sub(r"\W+", "_", self.name.rsplit(".", 1)[-1]).strip("_").lower() or "feature"
+
+    @property
+    def is_list(self) -> bool:
+        """Whether its values are themselves the entries of a list."""
+        return self.level.name == self.name
 
     @cached_property
     def text(self) -> pl.Series:
-        found = itertools.islice(itertools.chain.from_iterable(self.by_row.values()), 20_000)
-        text = pl.Series([str(value) for value in found], dtype=pl.String)
-        return text.filter(~values.is_blank(text))
+        return self.cells.drop_nulls()
 
     @cached_property
     def numbers(self) -> pl.Series | None:
-        """Its values, if all are numbers or flags."""
-        try:
-            numbers = numerals.to_number(self.text)
-        except values.AmbiguousError:
-            numbers = numerals.to_number(self.text, numerals.mark_shown_by(self.text) or ".")
-        return None if numbers.has_nulls() or numbers.is_empty() else numbers
+        return numbers_in(self.text)
 
     @property
     def is_fractional(self) -> bool:
@@ -55,16 +96,21 @@ class Field:
     @property
     def width(self) -> int | None:
         """The length of its lists, if they all have the same."""
-        lengths = {len(entries) for entries in self.by_row.values()}
+        lengths = set(np.bincount(self.level.parents).tolist()) - {0}
         return lengths.pop() if len(lengths) == 1 else None
 
 
-def sample_records(file: SourceFile) -> list[Record]:
-    """Returns the file's first rows, with the columns that its folders give them."""
-    folders = partitions_of(file.path)
-    return [
-        folders | record for record in itertools.islice(READERS[file.format].sample(file), 20_000)
-    ]
+def numbers_in(text: pl.Series) -> pl.Series | None:
+    """Returns the text as numbers, if all of it is numbers, flags or null."""
+    given = text.drop_nulls()
+    # Reading other text as numbers is slow, so a glance at the first values comes first.
+    if given.is_empty() or not all(map(_LIKE_A_NUMBER.fullmatch, given.head(20))):
+        return None
+    try:
+        numbers = numerals.to_number(text)
+    except values.AmbiguousError:
+        numbers = numerals.to_number(text, numerals.mark_shown_by(given) or ".")
+    return numbers if numbers.count() == len(given) else None
 
 
 def decimal_of(fields: Iterable[Field]) -> str | None:
@@ -78,35 +124,94 @@ def decimal_of(fields: Iterable[Field]) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
+def literal(text: str) -> str:
+    return "'{}'".format(text.replace("'", "''"))
+
+
 def fields_of(records: list[Record]) -> dict[str, Field]:
     """Returns the fields that have a value in some record, in order of first appearance."""
-    fields: dict[str, Field] = {}
+    root = Field((), Level("", None, np.arange(len(records))))
+    return {one.name: one for one in _leaves(root, records)}
 
-    def visit(row: int, name: str, value: Any, **place: Any) -> None:
-        if isinstance(value, str) and value[:1] in ("{", "["):
-            with suppress(ValueError, RecursionError):
-                value, place = json.loads(value), {"json_text": name, **place}
-        if value is None or value == "" or name.count(".") > _DEPTH:
-            return
-        if isinstance(value, dict):
-            for key, member in value.items():
-                visit(row, f"{name}.{key}".removeprefix("."), member, **place)
-        elif isinstance(value, list):
-            for entry in value:
-                if not isinstance(entry, dict):
-                    visit(row, name, entry, **{**place, "is_list": True})
-                elif entry.keys() == {"name", "value"}:
-                    visit(
-                        row, f"{name}.{entry['name']}", entry["value"], **{**place, "pairs": name}
-                    )
-                else:
-                    visit(row, name, entry, **{**place, "holder": name})
-        else:
-            if name not in fields:
-                fields[name] = Field(name, **place)
-            fields[name].is_list |= "is_list" in place
-            fields[name].by_row[row].append(value)
 
-    for row, record in enumerate(records):
-        visit(row, "", record)
-    return fields
+def _leaves(place: Field, cells: list[Any]) -> Iterator[Field]:
+    """Yields the fields in these cells, of which there is one for each entry of the level."""
+    kinds = set(map(type, cells)) - {type(None)}
+    if not kinds or len(place.path) > _DEPTH or len(place.level.chain) > _DEPTH:
+        return
+    if list in kinds:
+        yield from _entries(place, cells)
+    elif dict in kinds:
+        structs = [cell if isinstance(cell, dict) else {} for cell in cells]
+        for key in list(dict.fromkeys(itertools.chain.from_iterable(structs)))[:_MOST_MEMBERS]:
+            member = replace(place, path=(*place.path, str(key)))
+            yield from _leaves(member, [struct.get(key) for struct in structs]) if key != "" else ()
+    elif (text := _as_text(cells, kinds)).count():
+        yield from _unpacked(replace(place, cells=text))
+
+
+def _entries(place: Field, cells: list[Any]) -> Iterator[Field]:
+    lists = [cell if isinstance(cell, list) else [] if cell is None else [cell] for cell in cells]
+    entries = list(itertools.chain.from_iterable(lists))
+    if entries and all(isinstance(one, dict) and one.keys() in _PAIRS for one in entries):
+        name = "name" if "name" in entries[0] else "key"
+        named = [{str(pair.get(name)): pair["value"] for pair in pairs} for pairs in lists]
+        yield from _leaves(replace(place, pairs=place.name, named_by=name), named)
+    elif not place.is_list:  # No key reaches into a list that stands directly in another.
+        parents = np.repeat(np.arange(len(lists)), list(map(len, lists)))
+        yield from _leaves(replace(place, level=Level(place.name, place.level, parents)), entries)
+
+
+def _as_text(cells: list[Any], kinds: set[type]) -> pl.Series:
+    if kinds == {bytes}:
+        return values.to_text(pl.Series(cells, dtype=pl.Binary))
+    spelt = cells if kinds == {str} else [None if cell is None else str(cell) for cell in cells]
+    try:
+        text = pl.Series(spelt, dtype=pl.String)
+    except UnicodeError:  # JSON can hold half of a character.
+        text = pl.Series([cell and cell.encode(errors="replace").decode() for cell in spelt])
+    text = values.to_text(text, typeless=True, dots_group=True)
+    return values.null_where(text, values.is_blank(text))
+
+
+def _unpacked(one: Field) -> Iterator[Field]:
+    """Yields a field of text, or else the fields of the JSON or the lists that it spells."""
+    first = one.text.head(200)
+    if one.is_list or not first.str.contains(r"^[\[{]|[,|; ]").any():
+        yield one
+    elif (
+        first.str.contains(r"(?s)^(array\()?[\[{].*[\]})]$").all() and _parse(first[0]) is not None
+    ):
+        yield from _leaves(
+            replace(one, json_text=one.json_text or one.name), [*map(_parse, one.cells)]
+        )
+    elif first.str.contains(r"(?s)^\[.*\]$").all():
+        yield from _entries(one, values.to_list(one.cells).to_list())
+    elif delimiter := _delimiter_in(first):
+        entries = one.cells.str.split(delimiter).to_list()
+        yield from _entries(replace(one, delimiter=delimiter), entries)
+    else:
+        yield one
+
+
+def _parse(text: str | None) -> Any:
+    for spell in (str, as_json) if text else ():
+        with suppress(ValueError, RecursionError):
+            return json.loads(spell(text or ""))
+    return None
+
+
+def _delimiter_in(text: pl.Series) -> str | None:
+    """Returns the mark between the ids that each text lists. Times and numbers are no lists."""
+    if numbers_in(text) is not None or text.str.contains(r"\d:\d\d").any():
+        return None
+    for mark in ",|; ":
+        lists = text.str.contains(rf"^{_DELIMITED}([{mark}] ?{_DELIMITED})*$")
+        if lists.all() and text.str.contains(mark, literal=True).any():
+            return mark
+    return None
+
+
+def _quoted(name: str) -> str:
+    is_plain = re.fullmatch(r"[^\W\d]\w*", name) and name.upper() not in Tokenizer.KEYWORDS
+    return name if is_plain else '"{}"'.format(name.replace('"', '""'))

@@ -35,7 +35,7 @@ from ctxunits.schemas.config.sources import Csv
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import Reason
 
-_MOMENT = re.compile(r"\d{10,}(\.\d+)?|\d{1,4}([-/.]\d{1,4}){2}[ T]\d\d?:.*")
+_MOMENT = re.compile(r"\d{10,}(\.\d+)?|\d{1,4}([-/.]\d{1,4}){2}[ T]\d\d?:[\w:.+ -]+")
 """A time, which no header holds."""
 
 
@@ -62,10 +62,16 @@ def _dialect_of(file: SourceFile) -> dict[str, Any]:
         header = find_header(file.path, Csv(), _like_names)
         if header and len(header.names) == 1 and " " in header.names[0]:
             keys["separator"] = " "
-            header = find_header(file.path, Csv(**keys), _like_names)
-        if header and any(map(_MOMENT.fullmatch, header.names)):
-            names = [f"column_{number + 1}" for number in range(len(header.names))]
-            keys |= {"separator": header.separator, "names": names}
+        for separator in "\t,;| ":
+            # The first row, and the one most like a header, which may stand below a title.
+            picks: tuple[Pick, ...] = (lambda _: [], _like_names)
+            rows = [find_header(file.path, Csv(separator=separator), pick) for pick in picks]
+            if all(
+                row and row.names[2:] and any(map(_MOMENT.fullmatch, row.names)) for row in rows
+            ):
+                width = max(len(row.names) for row in rows if row)
+                keys = {"separator": separator, "names": [f"column_{n + 1}" for n in range(width)]}
+                break
     try:
         next(_read_unmapped(file, keys), None)
     except InputError:

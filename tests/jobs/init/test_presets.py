@@ -10,7 +10,7 @@ from ctxunits.jobs.build import build
 from ctxunits.jobs.check import check
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.dump import dump
-from ctxunits.jobs.init import PRESETS, init
+from ctxunits.jobs.init import PRESETS, init, write_config
 from ctxunits.jobs.train import train
 from tests.jobs.init import layouts
 
@@ -19,13 +19,15 @@ def config_for(logs, preset, folder):
     return load_config(init([logs], preset, folder / "pipeline.yaml"))
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [name for name in PRESETS if hasattr(layouts, name)])
 @pytest.mark.slow
 def test_each_preset_builds_and_trains(preset, tmp_path):
     logs = tmp_path / "logs"
     logs.mkdir()
     shown = getattr(layouts, preset)(logs)
-    config = config_for(logs, preset, tmp_path)
+    written = write_config([logs], None, tmp_path / "pipeline.yaml", False)
+    assert written.preset == preset
+    config = load_config(written.path)
     build(config)
     items = [item for example in dump(config) for item in example["target"]]
     assert len(items) == shown
