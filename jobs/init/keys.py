@@ -1,6 +1,6 @@
 """Finds the request, user, item and position in rows that may be exposures."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -10,7 +10,7 @@ import polars as pl
 from ctxunits.jobs.init.clocks import Time, find_time
 from ctxunits.jobs.init.hints import FEW
 from ctxunits.jobs.init.views import BETWEEN, Column, Mask, Pairs, View, mean, pairs_of
-from ctxunits.pipelines.stages.grouping import Ints
+from ctxunits.pipelines.stages.grouping import Ints, ints
 from ctxunits.schemas.config.base import DAY, HOUR, MINUTE, SECOND
 
 IDS = ("request_id", "user_id", "anonymous_id", "item_id")
@@ -51,7 +51,7 @@ class Keys:
         if "user_id" not in self.columns or (self.view.explode and not self.has_entry_times):
             return self.view.records
         moments = self.rows.select(pl.struct("user_id", "anonymous_id", "time").rank("dense"))
-        return moments.to_series().cast(pl.Int64).to_numpy() - 1
+        return ints(moments.to_series()) - 1
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -110,6 +110,7 @@ class _Guesser:
 
     def mappings(self) -> Iterator[Keys]:
         for request in self._requests():
+            users: Sequence[tuple[Column | None, float]]
             users = _best({one: self._as_user(one, request) for one in self.ids})
             for user, user_score in users or [(None, 0.0)]:
                 keys = Keys(self.view, self.time, score=user_score + 2 * (request is not None))

@@ -10,7 +10,7 @@ _BY_FILE = {
     "kuairand": "log_standard_*.csv*",
     "mind": "behaviors.tsv*",
 }
-_BY_FIELDS = {
+_BY_FIELDS: dict[str, list[tuple[str, ...]]] = {
     # For each, the fields that one of its logs has. A field stands for all that start like it.
     "algolia": [("eventType", "userToken", "objectIDs")],
     "ga4": [("event_name", "event_timestamp", "user_pseudo_id", "items.item_id")],

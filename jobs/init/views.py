@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ctxunits.jobs.check.joins import share_of
 from ctxunits.jobs.init import hints
 from ctxunits.jobs.init.profiling import Field, Level, numbers_in
-from ctxunits.pipelines.stages.grouping import Ints
+from ctxunits.pipelines.stages.grouping import Ints, ints
 
 Mask = NDArray[np.bool_]
 Pairs = tuple[Ints, Ints]
@@ -53,7 +53,7 @@ class Column:
     @cached_property
     def codes(self) -> Ints:
         """A number from 0 for each distinct value, and -1 for none."""
-        return self.values.rank("dense").cast(pl.Int64).fill_null(0).to_numpy() - 1
+        return ints(self.values.rank("dense").fill_null(0)) - 1
 
     @cached_property
     def counts(self) -> Ints:
@@ -185,15 +185,18 @@ def views_of(fields: dict[str, Field], wanted: Mask) -> Iterator[View]:
         done += beside
         rows = {above: at[entries[level][:_MOST_ROWS]] for above, at in _holders(level).items()}
         rows |= {other: entries[other][:_MOST_ROWS] for other in beside}
-        columns = [
-            Column(one, one.cells.gather(rows[one.level]))
-            if one.level in rows
-            else Column(one, _joined(one).gather(rows[one.level.parent]), is_list=True)
-            for one in fields.values()
-            if one.level in rows or (one.level.parent and one.level.parent in rows)
-        ]
+        columns = [column for one in fields.values() if (column := _column_of(one, rows))]
         exploded = [other.name for other in levels if other in rows and other.parent]
         yield View(exploded, [one for one in columns if one.values.count()], rows[level.chain[0]])
+
+
+def _column_of(one: Field, rows: dict[Level, Ints]) -> Column | None:
+    """Returns the field for the rows made of these entries, if they reach it or hold its list."""
+    if one.level in rows:
+        return Column(one, one.cells.gather(rows[one.level]))
+    if one.level.parent and one.level.parent in rows:
+        return Column(one, _joined(one).gather(rows[one.level.parent]), is_list=True)
+    return None
 
 
 def _holders(level: Level) -> dict[Level, Ints]:
