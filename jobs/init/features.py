@@ -75,7 +75,7 @@ def features_in(
         elif doubt := hints.doubt_about(column.name):
             feature.withhold(doubt)
         elif not scope and may_be_an_action(column, keys):
-            feature.withhold("a rare flag of single rows, which may record what the user did")
+            feature.withhold("it is set in few rows, and may record what the user did")
     return list(features.values())
 
 

@@ -148,7 +148,7 @@ def find_table_key(view: View, files: Ints, shown: Keys, is_whole: bool) -> Keys
             covered, used = overlap(ids.values, column.values), overlap(column.values, ids.values)
             is_named = column.suggests(key) or column.name == ids.name
             is_enough = covered >= 0.5 or (not is_whole and covered * len(ids.values) >= FEW / 2)
-            if is_enough or (is_named and (covered or len(view) < FEW)):
+            if is_enough or (is_named and (covered >= 0.1 or len(shown.view) < FEW)):
                 fit = _fit_of_ranges(ids, column, is_whole) or covered + 1
                 scores[key, column] = (fit + used / 2 + is_named, covered, -IDS.index(key))
     if not scores:

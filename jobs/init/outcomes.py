@@ -81,8 +81,9 @@ def why_an_outcome(column: Column, keys: Keys, labels: dict[str, Mask]) -> str |
 
 
 def may_be_an_action(column: Column, keys: Keys) -> bool:
-    """Whether it is a flag of single rows that is too rare to show how it goes with a label."""
-    return column.is_flag and 0 < mean(column.is_set) < _RARE and _is_free(column, keys)
+    """Whether it is a number of single rows that is too rarely set to show how it goes with a label."""
+    is_rare = 0 < mean(column.is_set) < _RARE
+    return is_rare and column.numbers is not None and _is_free(column, keys)
 
 
 def _is_inside(rows: Mask, label: Mask) -> bool:

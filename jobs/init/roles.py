@@ -185,6 +185,7 @@ def _beside(stream: Stream, first: Keys, shown: pl.DataFrame, is_whole: bool) ->
     aligned = link.keys if link else _aligned(stream, shown)
     has = aligned.columns.keys() | ({"time"} if aligned.time else set())
     is_log = has >= {"item_id", "time"} and aligned.names_someone
+    is_past = aligned.has_entry_times or len(aligned.view) < hints.FEW
     if is_log and (kinds := stream.named_kind()):
         for part in stream.split(kinds):
             part.others = stream.others
@@ -195,7 +196,7 @@ def _beside(stream: Stream, first: Keys, shown: pl.DataFrame, is_whole: bool) ->
         yield Part(stream, "actions", link.keys, evidence, link)
     elif is_log and not link and _is_named_action(stream):
         yield Part(stream, "actions", aligned, f"{NAMED}; few rows read follow an exposure")
-    elif (table := _as_table(stream, first)) and not (is_log and len(aligned.view) < hints.FEW):
+    elif not (is_log and is_past) and (table := _as_table(stream, first)):
         yield table
     elif is_log and has & {"user_id", "anonymous_id"}:
         yield Part(stream, "events", aligned, "it has the users and items, but answers no list")

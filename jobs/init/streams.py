@@ -196,10 +196,18 @@ def _are_kinds(parts: list[Stream], is_named: bool) -> bool:
             is_log = keys.names_someone and (is_named or keys.list_length >= 2)
             if is_log and keys.columns["item_id"].name not in names:
                 return True
-            link = sizes[part] <= sizes[shown] and find_link(part.views, keys.rows, is_whole=True)
-            if link and link.excess >= 0.3:
+            if sizes[part] > sizes[shown] or _has_like_lists(part, keys):
+                continue
+            link = find_link(part.views, keys.rows, is_whole=True)
+            if link and link.excess >= 0.3 and len(link.delays) >= 8:
                 return True
     return False
+
+
+def _has_like_lists(part: Stream, shown: Keys) -> bool:
+    """Whether it holds lists as long as these. Users are often shown the same items again."""
+    same = (view for view in part.views if view.explode and view.explode == shown.view.explode)
+    return any(len(view) / len(part.views[0]) > max(2, shown.list_length / 2) for view in same)
 
 
 def _borrow(stream: Stream) -> None:

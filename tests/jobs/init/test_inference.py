@@ -364,3 +364,12 @@ def test_a_device_stands_in_for_a_user_who_has_not_signed_in(draft):
     for source in drafted.config.sources.values():
         people = source.columns["user_id"], source.columns["anonymous_id"]
         assert people == (masked("user"), masked("device"))
+
+
+def test_lists_that_are_shown_again_are_no_kind_of_action(draft):
+    rows = [
+        {"user": v.user, "time": v.time + lag, "shown": v.items, "clicked": clicked, "depth": depth}
+        for v in VISITS
+        for lag, clicked, depth in [(0, v.clicked, None), (60_000, [], 100)][: 1 + v.time % 2]
+    ]
+    assert draft({"a.jsonl": unnamed(rows)}).roles == ["exposures"]
