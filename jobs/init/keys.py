@@ -303,7 +303,10 @@ class _Guesser:
         has_label = any(
             one.is_flag and self.view.is_exploded(one) == is_entry and one.distinct > 1
             for one in self.view.columns
-        ) or any(is_among(other, column, keys.lists) is not None for other in others)
+        )
+        has_part = any(is_among(other, column, keys.lists) is not None for other in others)
+        # What only ever comes with one user is more likely that user's session.
+        is_private = "user_id" in keys.columns and keys.columns["user_id"].follows_from(column)
         # Two columns that could each be the user or the item must not be told apart by chance.
         rivals = (
             one.id_likeness > 0.7 and one.distinct >= 25 and not one.is_unique
@@ -318,7 +321,8 @@ class _Guesser:
             + 1.5 * column.id_likeness
             + 0.5 * float(np.log10(column.distinct))
             + 1.5 * self._decides_another(column)
-            + has_label
+            + max(has_label, 3 * has_part)
+            - 3 * is_private
             + (has_lists and not is_entry)
             - 2 * column.is_unique
         )

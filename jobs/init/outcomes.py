@@ -81,7 +81,7 @@ def why_an_outcome(column: Column, keys: Keys, labels: dict[str, Mask]) -> str |
 
 
 def may_be_an_action(column: Column, keys: Keys) -> bool:
-    """Whether it is a number of single rows that is too rarely set to show how it goes with a label."""
+    """Whether it is a number of single rows, too rarely set to show how it goes with a label."""
     is_rare = 0 < mean(column.is_set) < _RARE
     return is_rare and column.numbers is not None and _is_free(column, keys)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import polars as pl
@@ -207,6 +207,7 @@ def _holders(level: Level) -> dict[Level, Ints]:
     return holders
 
 
+@lru_cache(maxsize=128)
 def _joined(one: Field) -> pl.Series:
     """Returns the field's list, as one text, for each entry of the level above it."""
     assert one.level.parent
