@@ -4,7 +4,29 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest --numprocesses 2 --di
 	--hypothesis-profile ci --durations 10
 FOLDERS := schemas pipelines model jobs dags
 
-.PHONY: install azurite demo quick test lint wheel gpu
+UV := $(BIN)/uv --quiet
+EXTRAS = $(filter-out dev,$(shell $(BIN)/python -c \
+	"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies'])"))
+LOWEST := build/compat/lowest
+CLUSTER := build/compat/cluster
+pytest_in = OMP_NUM_THREADS=1 PYTHONHASHSEED=0 PYTHONDONTWRITEBYTECODE= $(1)/bin/pytest \
+	-p no:cacheprovider --hypothesis-profile ci --durations 5
+# Between them, these put each dependency to its main uses.
+LOWEST_TESTS := \
+	tests/jobs/test_worked_example.py tests/jobs/test_demo.py tests/jobs/test_config.py \
+	tests/jobs/test_check.py tests/jobs/test_monitoring.py tests/jobs/init/test_draft.py \
+	tests/jobs/checkpoints tests/jobs/lakes tests/pipelines/sources \
+	tests/stores/test_lakes.py::test_a_lakes_whole_life \
+	tests/jobs/test_compare.py::test_lightgbm_and_a_model_of_ones_own_are_measured_on_the_same_rows \
+	tests/jobs/test_compare.py::test_the_table_holds_what_the_runs_measured \
+	"tests/reference/test_engines.py::test_a_range_build[0]"
+CLUSTER_TESTS := \
+	tests/reference/test_engines.py::test_spark_connect_from_a_client_with_no_java \
+	tests/reference/test_engines.py::test_logins_in_logs_that_name_every_user \
+	tests/jobs/engines/test_spark.py tests/jobs/engines/test_delta_spark.py \
+	tests/dags/test_dags.py::test_spark_submit_gives_the_embedded_engine_s_examples
+
+.PHONY: install azurite demo quick test lint wheel compat compat-lowest compat-cluster gpu
 
 install: .venv/installed
 
@@ -41,6 +63,40 @@ wheel: install
 	$(BIN)/uv venv --quiet --python $(BIN)/python build/wheel/venv
 	$(BIN)/uv pip install --quiet --python build/wheel/venv/bin/python build/wheel/*.whl
 	cd build/wheel && OMP_NUM_THREADS=1 venv/bin/ctxunits demo demo
+
+# Tests the lowest declared version of each dependency, in two environments side by side.
+compat: build/compat/bounds.txt
+	$(MAKE) --jobs 2 --keep-going --output-sync compat-lowest compat-cluster
+
+# With no transitive dependency to raise one, these are the bounds themselves.
+build/compat/bounds.txt: pyproject.toml .venv/installed
+	mkdir -p $(@D) && rm -f $@
+	$(UV) pip compile pyproject.toml --python $(BIN)/python --resolution lowest-direct --no-deps \
+		$(addprefix --extra ,$(EXTRAS)) --output-file $@
+
+# All but Spark and Airflow. Its torch borrows the CUDA libraries of .venv, only to be imported.
+compat-lowest: build/compat/bounds.txt
+	$(UV) venv --clear --python $(BIN)/python $(LOWEST)
+	$(UV) pip compile pyproject.toml --python $(LOWEST) --constraints $< --no-annotate \
+		$(addprefix --extra ,$(filter-out airflow connect spark,$(EXTRAS))) --output-file $(LOWEST)/all.txt
+	$(BIN)/uv pip freeze --python $(BIN)/python | grep -o '^nvidia-[^=]*=' | \
+		grep -v -f - -e '^triton=' $(LOWEST)/all.txt > $(LOWEST)/pins.txt
+	$(UV) pip install --python $(LOWEST) --no-deps --requirements $(LOWEST)/pins.txt --editable .
+	$(UV) pip install --python $(LOWEST) --constraints $(LOWEST)/pins.txt \
+		pytest gcp-storage-emulator hypothesis jsonschema "moto[s3,server]" \
+		"pyiceberg[sql-sqlite]" webdataset
+	$(foreach cuda,$(wildcard .venv/lib/*/site-packages/nvidia), \
+		cp -rsf $(abspath $(cuda)) $(LOWEST)/lib/*/site-packages/)
+	NUMBA_CACHE_DIR=build/compat/kernels $(call pytest_in,$(LOWEST)) -m "not spark" $(LOWEST_TESTS)
+
+# Spark 3.5 and Airflow 3.1 beside the newest of all else, and without torch, as on a cluster.
+compat-cluster: build/compat/bounds.txt
+	$(UV) venv --clear --python $(BIN)/python $(CLUSTER)
+	grep -E '^(pyspark|delta-spark|apache-airflow)=' $< > $(CLUSTER)/pins.txt
+	$(UV) pip install --python $(CLUSTER) --constraints $(CLUSTER)/pins.txt \
+		--constraints tests/dags/oldest-airflow.txt --excludes training-only.txt \
+		--editable ".[airflow,connect]" pytest hypothesis
+	$(call pytest_in,$(CLUSTER)) $(CLUSTER_TESTS)
 
 # For a GPU host with its own torch, on which nothing is installed.
 gpu: build/linked
