@@ -97,7 +97,7 @@ def _scope_of(column: Column, keys: Keys) -> tuple[str, str]:
     view, pairs = keys.view, keys.pairs
     if view.is_exploded(column):
         return "item", "each entry of a list has its own"
-    if column.follows_from(keys.columns.get("user_id")):
+    if column.follows_from(keys.columns.get("user_id"), keys.lists):
         return "user", "it stays the same for a user"
     if (
         view.explode
@@ -117,7 +117,7 @@ def _whom_it_identifies(column: Column, kind: str, keys: Keys) -> str | None:
         return None
     owners = {"a request": keys.columns.get("request_id"), "a user": keys.columns.get("user_id")}
     for whom, key in owners.items():
-        if key and (identifies(column.values, key.values) or _is_part_of(column, key)):
+        if key and (identifies(column.values, key.values) or _is_part_of(column, key, keys)):
             return whom
     if column.is_unique:
         return "a row"
@@ -125,9 +125,10 @@ def _whom_it_identifies(column: Column, kind: str, keys: Keys) -> str | None:
     return "a request" if has_own and column.sameness(keys.pairs) > 0.98 else None
 
 
-def _is_part_of(column: Column, key: Column) -> bool:
+def _is_part_of(column: Column, key: Column, keys: Keys) -> bool:
     """Whether each of its values belongs to one of the key's, as a session does to a user."""
-    return column.distinct >= max(key.distinct * column.coverage, 20) and key.follows_from(column)
+    is_finer = column.distinct >= max(key.distinct * column.coverage, 20)
+    return is_finer and key.follows_from(column, keys.lists)
 
 
 def _is_free(name: str) -> bool:

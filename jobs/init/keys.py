@@ -9,7 +9,7 @@ import polars as pl
 
 from ctxunits.jobs.init.clocks import Time, find_time
 from ctxunits.jobs.init.hints import FEW
-from ctxunits.jobs.init.views import BETWEEN, Column, Mask, Pairs, View, mean, pairs_of
+from ctxunits.jobs.init.views import BETWEEN, Column, Mask, Pairs, View, apart, mean, pairs_of
 from ctxunits.pipelines.stages.grouping import Ints, ints
 from ctxunits.schemas.config.base import DAY, HOUR, MINUTE, SECOND
 
@@ -183,7 +183,8 @@ class _Guesser:
         if is_named:
             is_coarse = column.distinct < len(np.unique(self.times)) / 10
             return not (is_coarse and (mean(spans > 6 * HOUR) > 0.5 or column.distinct < 3))
-        if column.suggests("user_id") or column.id_likeness < 0.3 or self.burst[column] < 0.3:
+        is_id = column.id_likeness >= 0.3 or column.distinct == len(np.unique(self.view.records))
+        if column.suggests("user_id") or not is_id or self.burst[column] < 0.3:
             return False
         if mean(spans <= SECOND) > 0.97:
             return True
@@ -256,7 +257,7 @@ class _Guesser:
         people = sorted((one for one in scores if scores[one]), key=lambda one: -(scores[one] or 0))
         for other in people:
             rarer, fuller = sorted((best, other), key=lambda one: one.coverage)
-            if rarer.coverage < 0.98 * fuller.coverage and _signs_in_as(fuller, rarer):
+            if rarer.coverage < 0.98 * fuller.coverage and _signs_in_as(fuller, rarer, self.times):
                 evidence = f"{1 - rarer.coverage:.0%} of the rows have no user, but most have this"
                 keys.choose("anonymous_id", fuller, evidence)
                 user = rarer
@@ -329,9 +330,7 @@ class _Guesser:
 
     def _decides_another(self, key: Column, between_lists: bool = False) -> bool:
         """Whether another column describes it, as a category does an item and a country a user."""
-        early, late = key.pairs
-        apart = (self.times[late] > self.times[early]) | (not between_lists)
-        pairs = early[apart], late[apart]
+        pairs = apart(key.pairs, self.times) if between_lists else key.pairs
         others = (one for one in self.view.columns if one is not key and one.distinct > 1)
         return len(pairs[0]) >= FEW and any(
             one.top_share < 0.9 and one.coverage > 0.5 and one.sameness(pairs) > 0.95
@@ -345,12 +344,13 @@ def _best(scores: dict[Column, float | None]) -> list[tuple[Column, float]]:
     return [one for one in ranked[:2] if one[1] > ranked[0][1] - _CLOSE]
 
 
-def _signs_in_as(device: Column, user: Column) -> bool:
+def _signs_in_as(device: Column, user: Column, times: Ints) -> bool:
     """Whether each device goes with one user wherever a row has both, and a user has few."""
     if user.suggests("user_id") and device.suggests("anonymous_id"):
         return True
     both = np.where(user.codes >= 0, device.codes, -1)
-    return user.sameness(pairs_of(both)) > 0.8 and user.distinct > len(np.unique(both)) / 10
+    pairs = apart(pairs_of(both), times)
+    return user.sameness(pairs) > 0.8 and user.distinct > len(np.unique(both)) / 10
 
 
 def _holds(lists: Column, entries: Column) -> bool:

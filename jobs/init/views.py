@@ -30,6 +30,12 @@ def pairs_of(*keys: Ints) -> Pairs:
     return rows[same], following[same]
 
 
+def apart(pairs: Pairs, groups: Ints) -> Pairs:
+    """Returns the pairs whose rows are in different groups. One list's rows agree on much."""
+    differ = groups[pairs[0]] != groups[pairs[1]]
+    return pairs[0][differ], pairs[1][differ]
+
+
 def mean(flags: Mask) -> float:
     return float(flags.mean()) if len(flags) else 0
 
@@ -139,11 +145,12 @@ class Column:
         same = mean(self.codes[pairs[0]] == self.codes[pairs[1]])
         return (same - chance) / (1 - chance) if chance < 1 else same
 
-    def follows_from(self, key: "Column | None") -> bool:
-        """Whether the rows show that the key decides its value."""
-        if key is None or key is self or len(key.pairs[0]) * (1 - self.chance) < 10:
+    def follows_from(self, key: "Column | None", lists: Ints | None = None) -> bool:
+        """Whether the rows show that the key decides its value, from one of `lists` to another."""
+        if key is None or key is self:
             return False
-        return self.sameness(key.pairs) > 0.9
+        pairs = key.pairs if lists is None else apart(key.pairs, lists)
+        return len(pairs[0]) * (1 - self.chance) >= 10 and self.sameness(pairs) > 0.9
 
 
 @dataclass(eq=False)
