@@ -37,9 +37,12 @@ def volumes(day: Comparison) -> Iterator[Reading]:
     yield from share_of_usual("volume_surge", "", requests, usual.high)
     yield from _domains(day, hours, retired)
 
+    # A log of several domains loses the rows of a retired one.
+    with_retired = day.baseline.usual(methodcaller("total", "requests", None, hours)) or usual
     for name, source in day.config.sources.items():
         if not source.is_table and source.runs_on(day.today.day):
-            yield from _Source(day, name).readings(min(requests / usual.low, 1))
+            before = usual if source.domain else with_retired
+            yield from _Source(day, name).readings(min(requests / before.low, 1))
     if not any(earlier.subjects("logged") for earlier in day.baseline.metrics.values()):
         # Release 0.1.0 counted only requests by hour.
         by_hour = methodcaller("counts", "requests")

@@ -103,3 +103,31 @@ def test_nothing_is_expected_of_a_source_after_its_last_day(week):
 
     assert "source_volume" in failed(until(TODAY), "block")
     assert not until(TODAY - timedelta(1)).findings
+
+
+@pytest.mark.parametrize(("last_day", "is_stopped"), [(TODAY - timedelta(1), False), (TODAY, True)])
+def test_no_rows_are_expected_of_a_retired_domain(last_day, is_stopped):
+    shown = {"role": "exposures", "path": "shown.csv", "columns": IDS}
+    config = make_config(
+        {
+            "shown": shown | {"domain": "search"},
+            "feed": shown | {"domain": "feed", "last_day": last_day},
+        }
+    )
+    week = week_before(requests=6000, domains=("feed", "feed", "feed", "search"))
+    for earlier in week.values():
+        rows = int(earlier.total("shown"))
+        for name, share in (("shown", rows // 4), ("feed", rows - rows // 4)):
+            earlier.ledger[name] = {"read": share, "kept": share}
+    verdict = judge(make_day(requests=1500, domains=("search",)), week, config=config)
+    expected = {"volume", "domain_volume", "source_volume"} if is_stopped else set()
+    assert {found.check for found in verdict.findings if "volume" in found.check} == expected
+
+
+@pytest.mark.parametrize(("last_day", "is_late"), [(TODAY - timedelta(1), False), (TODAY, True)])
+def test_a_retired_table_may_grow_old(last_day, is_late):
+    items = {"role": "items", "path": "items/{day}.csv", "columns": {"item_id": "sku"}}
+    day = make_day()
+    day.metrics["table_age"] = {"items": {"": 400.0}}
+    verdict = judge(day, config=make_config({"items": items | {"last_day": last_day}}))
+    assert any(finding.check == "table_age" for finding in verdict.findings) == is_late
