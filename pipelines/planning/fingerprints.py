@@ -10,7 +10,7 @@ from ctxunits.pipelines.lake.records import DayRecord
 from ctxunits.schemas.config import Config, Source
 
 _PARSING = {"path", "format", "csv", "json_text", "split", "pairs"}
-_ARRIVAL = {"marker", "min_files", "first_day", "last_day"}
+_ARRIVAL = {"marker", "min_files", "wait_from", "first_day", "last_day"}
 _NOT_MEANING = _PARSING | _ARRIVAL | {"complete", "static", "columns", "labels"}
 
 

@@ -12,6 +12,7 @@ from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.scan import Scan
 from ctxunits.pipelines.planning.strays import find_strays
 from ctxunits.pipelines.sources import READERS, Arrivals
+from ctxunits.pipelines.sources.files import day_of as day_in_path
 from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.pipelines.sources.table_parts import IS_PART, NeedsSpark
 from ctxunits.pipelines.stages.coverage import Gap, Log, find_coverage
@@ -50,12 +51,12 @@ class SourceIndex:
         """Of every file, by source and path."""
         self._arrivals = {name: Arrivals(config, name) for name in config.sources}
         self._unfinished = {
-            f"{name}: {file.path}": (name, file.day)
+            (name, file.day)
             for name, arrivals in self._arrivals.items()
             for file in arrivals.unfinished
         }
         self.unfinished_days = {
-            day for name, day in self._unfinished.values() if day and not self._is_table(name)
+            day for name, day in self._unfinished if day and not self._is_table(name)
         }
         """The days that have files of a log which its writer has not finished."""
         for name, arrivals in self._arrivals.items():
@@ -211,9 +212,17 @@ class SourceIndex:
         return [one for arrivals in self._arrivals.values() for one in arrivals.awaited(day)]
 
     def rewritten(self, record: DayRecord) -> list[str]:
-        """Returns what is awaited of the logs that a day was built from and that are unfinished."""
-        keys = (one for key in record.inputs.files for one in (key, key.rpartition("#")[0]))
-        again = {self._unfinished[key] for key in keys if key in self._unfinished}
+        """Returns what is awaited of the logs that a day was built from and that are unfinished.
+
+        They are known by their day, since a writer such as Spark names its files anew each time.
+        """
+        again = self._unfinished & {
+            (name, day_in_path(self.config.sources[name], key.removeprefix(f"{name}: ")))
+            for key in record.inputs.files
+            if key not in self.scans
+            for name in self.config.sources
+            if key.startswith(f"{name}: ")
+        }
         awaited = (self._arrivals[name].awaited(day or record.day) for name, day in again)
         return sorted(one for of_source in awaited for one in of_source)
 

@@ -39,17 +39,21 @@ class Arrivals:
         self._source = source = config.sources[name]
         # An archive beside the daily paths has no days to mark.
         patterns = [path for path in source.path if is_daily(path) == source.is_daily]
-        if only:
-            files = [file for path in patterns for file in match_files(config, name, path, only)]
-        else:
-            files = find_files(config, name)
+
+        def listed() -> list[SourceFile]:
+            if not only:
+                return find_files(config, name)
+            return [file for path in patterns for file in match_files(config, name, path, only)]
+
+        files, marked = listed(), patterns if source.marker else ()
+        self._markers = [_Marker(config, name, path, files, only) for path in marked]
+        if self._markers:  # A marker vouches only for what is listed after it was seen.
+            files = listed()
         self._by_day: dict[date | None, set[SourceFile]] = defaultdict(set)
         for file in files:
             self._by_day[file.day].add(file)
-        marked = patterns if source.marker else ()
-        self._markers = [_Marker(config, name, path, files, only) for path in marked]
 
-        held = {day for day in self._by_day if self._is_unfinished(day)}
+        held = {day for day in self._by_day if any(self._lacking(day))}
         self.files = [file for file in files if file.day not in held]
         """Those that may be read."""
         self.unfinished = [file for file in files if file.day in held]
@@ -65,14 +69,13 @@ class Arrivals:
         marked = (day for marker in self._markers for day in marker.days)
         return min(filter(None, (*self._by_day, *marked)), default=None)
 
-    def _is_unfinished(self, day: date | None) -> bool:
-        if day is None and self._source.is_daily:
-            return False
-        return any(self._lacking(day))
-
     def _lacking(self, day: date | None) -> Iterator[str]:
-        """With no day, it yields only what every day waits for."""
+        """With no day, or one before `wait_from`, it yields only what every day waits for."""
         source = self._source
+        if day and source.wait_from and day < source.wait_from:
+            day = None
+        if day is None and source.is_daily:
+            return
         files = self._by_day.get(day if source.is_daily else None, set())
         for marker in self._markers:
             yield from marker.lacking(day, files)

@@ -147,6 +147,8 @@ class Source(Section):
     """A file, such as `_SUCCESS` in the day's folder, without which a day is not built."""
     min_files: int | None = Field(default=None, ge=1)
     """How many files a day must have before it is built."""
+    wait_from: Day | None = None
+    """The first day that must meet `marker` and `min_files`. Earlier days are taken as they are."""
     first_day: Day | None = None
     """Nothing is expected of the source before this day, nor a file of an earlier day read."""
     last_day: Day | None = None
@@ -242,6 +244,8 @@ class Source(Section):
     def _can_arrive(self) -> Self:
         if self.first_day and self.last_day and self.last_day < self.first_day:
             raise ValueError(f"last_day: {self.last_day} is before first_day, {self.first_day}")
+        if self.wait_from and not (self.marker or self.min_files):
+            raise ValueError("wait_from: there is no marker or min_files to wait for")
         if self.marker and re.search(r"[*?]", self.marker):
             raise ValueError("marker: name the one file that is written last, with no wildcard")
         is_named = self.is_in_catalog or any(p.startswith(ICEBERG_CATALOG) for p in self.path)

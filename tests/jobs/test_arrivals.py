@@ -7,7 +7,7 @@ import pytest
 from ctxunits.jobs import schedule
 from ctxunits.jobs.status import status
 from ctxunits.pipelines.planning import fingerprints
-from ctxunits.pipelines.sources import Arrivals, missing_sources
+from ctxunits.pipelines.sources import Arrivals, arrivals, missing_sources
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.jobs.shop import USERS, Shop, at, days, march
 from tests.pipelines.sources.reading import config_of
@@ -65,12 +65,42 @@ def test_a_day_waits_for_its_number_of_files(tmp_path):
     assert {file.day for file in Arrivals(config, "log").files} == {march(2)}
 
 
+def test_a_writer_that_finishes_during_the_listing_loses_no_file(tmp_path, monkeypatch):
+    touch(tmp_path, "2026-03-02/1.csv")
+    list_markers = arrivals.list_files
+
+    def finishing(*arguments, **options):
+        touch(tmp_path, "2026-03-02/2.csv", "2026-03-02/_SUCCESS")
+        return list_markers(*arguments, **options)
+
+    monkeypatch.setattr(arrivals, "list_files", finishing)
+    assert len(Arrivals(config_of(tmp_path / "{day}", marker="_SUCCESS"), "log").files) == 2
+
+
+@pytest.mark.parametrize("keys", [{"min_files": 2}, {"marker": "_SUCCESS"}])
+def test_days_before_wait_from_are_taken_as_they_are(tmp_path, keys):
+    touch(tmp_path, "2026-03-02/1.csv", "2026-03-03/1.csv")
+    config = config_of(tmp_path / "{day}", wait_from=march(3), **keys)
+    assert [len(missing_sources(config, day)) for day in days(2, 3)] == [0, 1]
+    assert [file.day for file in Arrivals(config, "log").files] == [march(2)]
+    plain = config_of(tmp_path / "{day}")
+    assert fingerprints.settings(config) == fingerprints.settings(plain)
+    assert fingerprints.meaning(config) == fingerprints.meaning(plain)
+
+
+def test_a_marker_that_all_days_share_holds_before_wait_from_too(tmp_path):
+    touch(tmp_path, "a.csv")
+    config = config_of(tmp_path, marker="_SUCCESS", wait_from=march(3))
+    assert missing_sources(config, march(2)) == [str(tmp_path / "_SUCCESS")]
+
+
 @pytest.mark.parametrize(
     ("keys", "problem"),
     [
         ({"marker": "_SUCCESS"}, "marker: every day would share"),
         ({"marker": "*/_SUCCESS"}, "marker: name the one file"),
         ({"first_day": 20260302, "last_day": "2026-03-01"}, "last_day: .* is before first_day"),
+        ({"wait_from": "2026-03-01"}, "wait_from: there is no marker"),
         ({"last_day": "03/01/2026"}, "last_day: .* is no day"),
     ],
 )
@@ -120,16 +150,19 @@ def test_build_waits_and_masks_the_labels_that_reach_into_an_unfinished_day(tmp_
 
 @pytest.mark.slow
 def test_days_stay_as_published_while_their_logs_are_written_again(tmp_path):
-    shop = Shop(tmp_path).trade(1, 2, 3, 4)
-    shop.settings["sources"]["clicks"]["marker"] = "_{day}"
+    shop = late_shop(tmp_path, 1, 2, 3, 4)
+    late = {"req": "late1", "uid": "ann", "sku": "tea", "ts": at(2, 0, 5)}
+    shop.write("clicks", 2, [late], append=True)
+    shop.settings["sources"]["clicks"] |= {"path": "clicks/{day}*.csv", "marker": "_{day}"}
     touch(tmp_path, *(f"clicks/_{day}" for day in days(1, 4)))
     shop.build()
     before = shop.sets()
     (tmp_path / "clicks/_2026-03-02").unlink()
     shop.click_jam(2)
-    result = shop.build()
-    assert march(2) in result.waiting
-    assert (shop.sets(), states(shop)[2]) == (before, "stale")
+    for name in ("2026-03-02.csv", "2026-03-02-anew.csv"):
+        (tmp_path / "clicks/2026-03-02.csv").rename(tmp_path / "clicks" / name)
+        assert march(2) in shop.build().waiting
+        assert (shop.sets(), states(shop)[2]) == (before, "stale")
     touch(tmp_path, "clicks/_2026-03-02")
     assert march(2) in shop.build().published
 
