@@ -98,10 +98,12 @@ def late(bench: Bench) -> None:
             path = logs.folder / f"logs/clicks/{logs.days[-back]}.parquet"
             kept = path.rename(logs.folder / "kept.parquet")
             try:
-                pl.read_parquet(kept).slice(10).write_parquet(path)
+                pl.read_parquet(kept).filter(pl.row_index() % 100 > 0).write_parquet(path)
                 for kind, standalone in _KINDS.items():
                     workload = logs.variant("late", features, grown, standalone=standalone)
                     usage, written = _night(workload, logs.days[-1])
+                    if not written:
+                        raise SystemExit("the changed file made no new shards")
                     print_row(features, back, kind, *usage.cells(), _tenths(written))
             finally:
                 kept.replace(path)
