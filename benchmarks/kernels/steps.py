@@ -29,9 +29,11 @@ BATCHES = 3
 def build(name: str, size: str, device: str) -> Ranker:
     """`name` is `ctxunits`, `A`, or B with its two operators, as in `B: flex 64, varlen`."""
     torch.manual_seed(0)
+    # As in the paper, which has neither field. The stock operators cannot weigh keys.
+    embeddings = replace(SIZES[size].embeddings, matches=False, crosses=False)
+    config = replace(SIZES[size], embeddings=embeddings, weigh_candidates=False)
     with torch.device(device):
-        # As in the paper, since the stock operators cannot weigh keys.
-        network = UniCon(replace(SIZES[size], weigh_candidates=False), SCHEMA)
+        network = UniCon(config, SCHEMA)
     backend.choose("auto" if name == "ctxunits" else "torch")
     if name == "ctxunits":
         return network
