@@ -286,8 +286,6 @@ class FieldEmbeddings(nn.Module):
 
 
 def column_of(batch: Batch[Tensor], feature: Feature) -> Any:
-    if feature == MATCHES:
-        return batch
     return (batch.items if feature.scope == "item" else batch.units).features[feature.name]
 
 

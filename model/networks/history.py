@@ -29,6 +29,12 @@ def kinds_of_item(actions: int) -> int:
     return 1 + 2 * actions
 
 
+def running_counts(marks: Tensor) -> Tensor:
+    """How many rows before each, and before the end, have each mark: [·, N, K] to [·, N + 1, K]."""
+    # Along any axis but the last, CUDA has one thread walk all the rows of a column.
+    return F.pad(marks.mT.cumsum(-1, dtype=torch.int32), (1, 0)).mT.contiguous()
+
+
 def past_items(batch: Batch[Tensor], actions: int) -> Past:
     """Whether each item is in history, got each action, and was in the last unit to get it."""
     offsets, past = batch.units.item_offsets, past_units(batch)
@@ -36,7 +42,7 @@ def past_items(batch: Batch[Tensor], actions: int) -> Past:
     examples, in_history = past.examples[units], past.kinds[units]
     bits = batch.items.feedback[:, None] >> torch.arange(actions, device=units.device)
     acted = in_history & (bits & 1).bool()
-    so_far = F.pad(acted.cumsum(0), (0, 0, 1, 0))
+    so_far = running_counts(acted)
     target_starts = offsets[target_units(batch.example_offsets)[examples]]
     is_latest = acted & (so_far[offsets[units + 1]] == so_far[target_starts])
     return Past(examples, torch.cat([in_history, acted, is_latest], dim=1))

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ctxunits.model.kernels.segments import lengths_of, segment_ids, segment_sum
-from ctxunits.model.networks.history import Past, kinds_of_item, past_items, past_units_among
+from ctxunits.model.networks.history import (
+    Past,
+    kinds_of_item,
+    past_items,
+    past_units_among,
+    running_counts,
+)
 from ctxunits.model.networks.layout import candidate_examples, candidate_items, ids_at, target_units
 from ctxunits.schemas.batch import Batch, Lists
 from ctxunits.schemas.derived import CLOCK
@@ -133,7 +139,7 @@ def _tally(ids: Tensor, past: Past, asked: Tensor, examples: Tensor) -> Tensor:
     """Counts the ids [F, N] of each kind that equal those asked [F, M] in their examples."""
     # Once sorted, an example's rows with one value lie together, and a running count tallies them.
     ordered, order = (ids ^ past.examples).sort(dim=1)
-    so_far = F.pad(past.kinds[order].cumsum(1, dtype=torch.int32), (0, 0, 1, 0))
+    so_far = running_counts(past.kinds[order])
     features = torch.arange(ids.shape[0], device=ids.device)[:, None]
     first, end = _equal_range(ordered, asked ^ examples)
     return (so_far[features, end] - so_far[features, first]) * (asked != MISSING_ID)[:, :, None]
@@ -150,8 +156,8 @@ def _in_request(
     found = torch.stack([_holds(column, units, ids) for column in asked], dim=1)
     counts = segment_sum(found & (ids != MISSING_ID)[:, None], candidates, targets.shape[0])
     shares = [
-        (counts[:, [index]] / lengths_of(column.offsets)[targets, None].clamp(min=1)).clamp(max=1)
-        for index, column in enumerate(asked)
+        (count / lengths_of(column.offsets)[targets, None].clamp(min=1)).clamp(max=1)
+        for count, column in zip(counts.split(1, dim=1), asked, strict=True)
         if isinstance(column, Lists)
     ]
     return torch.cat([counts.log1p(), *shares], dim=1)

@@ -1,7 +1,7 @@
 """A timeline as networks without units read it: fields of the target, and sequences of events.
 
 An event is a history item. Each request's events are found and embedded once, however many
-candidates, examples and sequences read them.
+candidates, examples and sequences read them. Only the crosses embed each example's whole history.
 
 Shapes: S sequences, V events, N members of sequences, F fields, e embedding size; the rest as in
 `schemas.batch`. The axis of fields, like any axis of tokens, comes first: a map over it is then

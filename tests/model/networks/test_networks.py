@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.batches import standard_batch
@@ -14,6 +15,7 @@ from ctxunits.model.export.inputs import flatten_inputs
 from ctxunits.model.export.samples import random_batch
 from ctxunits.model.networks.catalog import FAMILIES, build_network, network_config
 from ctxunits.model.networks.layout import candidate_items
+from ctxunits.schemas.batch import Lists
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, FeatureSchema
 from tests.model.networks.samples import RICH, SCHEMA, SHAPE, make_network, rich_batch, take
@@ -70,13 +72,41 @@ def test_every_weight_trains_under_autocast(network, shape):
     assert all(weight.grad.to_dense().isfinite().all() for weight in weights.values())
 
 
+@pytest.mark.parametrize("model", FAMILIES)
+def test_running_sums_go_along_the_last_axis(model):
+    """Along any other, CUDA adds the batch's rows one after another."""
+    are_last = []
+
+    class Scans(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.cumsum:
+                are_last.append(args[1] in (-1, args[0].dim() - 1))
+            return func(*args, **kwargs or {})
+
+    network, batch = variant(model), rich_batch()
+    with Scans():
+        network(batch)
+    assert set(are_last) == {True}
+
+
+def least_batch():
+    """One candidate, with no history and with every list empty."""
+    batch = rich_batch([[1]])
+    for columns in batch.items.features, batch.units.features:
+        for name, column in columns.items():
+            if isinstance(column, Lists):
+                weights = None if column.weights is None else column.weights[:0]
+                columns[name] = Lists(column.values[:0], 0 * column.offsets, weights)
+    return batch
+
+
 @pytest.mark.parametrize("name", ["unidot-whole", "two-paths", "rankmixer", "onetrans"])
 @pytest.mark.slow
 def test_the_traced_program_scores_other_shapes(name):
     network = variant(name)
     program = trace(network, RICH, torch.device("cpu"))[0].module(check_guards=False)
     with torch.no_grad():
-        for batch in take(rich_batch(), [0, 0, 1, 2, 3]), rich_batch([[6], [3]]):
+        for batch in take(rich_batch(), [0, 0, 1, 2, 3]), rich_batch([[6], [3]]), least_batch():
             found = program(list(flatten_inputs(batch, RICH).values()))
             torch.testing.assert_close(list(found), list(network(batch)))
 

@@ -121,7 +121,9 @@ def test_the_benchmarks_baselines_compute_the_same_function(keep_ratio):
     torch.testing.assert_close(baseline(batch), network(batch))
 
 
-@pytest.mark.parametrize("structure", ["units", "no_intra", "no_organization", "flat"])
+@pytest.mark.parametrize(
+    "structure", ["units", "no_intra", "no_organization", "no_target_unit", "flat"]
+)
 def test_more_candidates_of_the_same_kinds_change_no_score(structure):
     network, batch = make(structure=structure).eval(), rich_batch()
     network.fit_scalers([batch])
