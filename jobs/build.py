@@ -27,6 +27,7 @@ from ctxunits.pipelines.planning.observe import with_lake
 from ctxunits.pipelines.planning.planner import BuildRequest, Plan, plan_build, plan_packing
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.shards.manifest import Pointer
+from ctxunits.pipelines.sources.listing import find_exposures
 from ctxunits.pipelines.stages.days import day_of, describe_days, milliseconds
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.schemas.config import Config
@@ -147,6 +148,8 @@ def _plan(
     plan = plan_build(states, request, config)
     if plan.refusal:
         raise ConfigError(plan.refusal)
+    if not plan.asked and request.days is None:
+        find_exposures(config)  # A path that matches nothing is the likeliest cause.
     if not plan.asked and request.days is None and not quickly:
         if not states and (awaited := logs.index.awaited(day_of(request.as_of, config.timezone))):
             raise InputError(f"no day is complete yet; waiting for {', '.join(awaited)}")

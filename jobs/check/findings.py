@@ -17,7 +17,7 @@ from ctxunits.jobs.check.sample import (
     newest_days,
     read_source,
 )
-from ctxunits.pipelines.sources import verify_columns
+from ctxunits.pipelines.sources import Arrivals, verify_columns
 from ctxunits.pipelines.sources.values import is_blank
 from ctxunits.pipelines.stages.nesting import conform, table_schema
 from ctxunits.schemas.config import Config
@@ -61,7 +61,7 @@ class Findings:
     empty_features: tuple[str, ...]
     domains: frozenset[str]
     mistakes: tuple[str, ...]
-    """The signs that a key or a feature is mapped to the wrong column."""
+    """The signs of a wrong marker, or of a key or a feature that is mapped to the wrong column."""
 
     @property
     def warnings(self) -> list[str]:
@@ -103,8 +103,17 @@ def check(config: Config, sample_rows: int = 300_000, most_read: int = MOST_READ
         _aucs(shown, candidates, config),
         tuple(name for name in config.features.declared if _is_empty(FEATURE + name, frames)),
         frozenset(units["domain"].unique()),
-        tuple(find_mistakes(config, sources, ledger, units, shown)),
+        (*_never_complete(config), *find_mistakes(config, sources, ledger, units, shown)),
     )
+
+
+def _never_complete(config: Config) -> Iterator[str]:
+    for name, source in config.sources.items():
+        if (source.marker or source.min_files) and (lacking := Arrivals(config, name).never_met):
+            yield (
+                f"no day of {name} is complete, so `build` would wait for {', '.join(lacking)}. "
+                "Compare its marker or min_files with what its writer leaves."
+            )
 
 
 def _flat(units: pl.DataFrame, lists: str) -> pl.DataFrame:

@@ -14,7 +14,8 @@ from ctxunits.pipelines.planning.daily_files import dump_time
 from ctxunits.pipelines.planning.exports import export_time, read_kept_tables
 from ctxunits.pipelines.planning.file_facts import FileFacts
 from ctxunits.pipelines.planning.source_index import logs_of
-from ctxunits.pipelines.sources import SourceFile, SourceReader, find_files
+from ctxunits.pipelines.sources import Arrivals, SourceFile, SourceReader, find_files
+from ctxunits.pipelines.sources.listing import find_exposures
 from ctxunits.pipelines.stages.context_units import ContextUnits, make_context_units
 from ctxunits.pipelines.stages.coverage import Coverage, find_coverage
 from ctxunits.pipelines.stages.days import day_start, days_of
@@ -24,7 +25,6 @@ from ctxunits.pipelines.stages.rows import Rows, stack
 from ctxunits.pipelines.stages.users import settle_users
 from ctxunits.pipelines.stages.versions import count_from_export, holds_history, timing_of
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import REJECTED, Reason
 
 _DAYS = 3
@@ -47,18 +47,14 @@ class SourceSample:
 
 def newest_days(config: Config) -> list[date] | None:
     """Returns the last few days of the exposures, or None if that would leave nothing out."""
-    files = [file for name in config.sources_of("exposures") for file in find_files(config, name)]
-    if not files:
-        name = next(iter(config.sources_of("exposures")))
-        path = config.sources[name].path[0]
-        raise InputError(f"{config.file}: sources.{name}.path: no file matches {path}")
-    days = sorted({file.day for file in files if file.day})
+    held = (_unfinished(config, name) for name in config.sources_of("exposures"))
+    days = sorted({file.day for file in set(find_exposures(config)).difference(*held) if file.day})
     return days[-_DAYS:] if len(days) > _DAYS else None
 
 
 def read_source(config: Config, name: str, days: list[date] | None, most: int) -> SourceSample:
     reader, sample, frames = SourceReader(config, name), SourceSample(), [pl.DataFrame()]
-    files = find_files(config, name, days)
+    files = sorted(set(find_files(config, name, days)) - _unfinished(config, name))
     for file in reversed(files):
         sample.files += 1
         for mapped in reader.read(file):
@@ -76,6 +72,15 @@ def read_source(config: Config, name: str, days: list[date] | None, most: int) -
             break
     sample.rows = stack(frames)
     return sample
+
+
+def _unfinished(config: Config, name: str) -> set[SourceFile]:
+    """Returns the files that may be half written, unless the source has no other to show."""
+    source = config.sources[name]
+    if not (source.marker or source.min_files):
+        return set()
+    arrivals = Arrivals(config, name)
+    return set(arrivals.unfinished if arrivals.files else ())
 
 
 def _dated(config: Config, name: str, file: SourceFile, rows: pl.DataFrame) -> pl.DataFrame:

@@ -64,6 +64,14 @@ class Arrivals:
         return list(dict.fromkeys(self._lacking(day))) if self._source.runs_on(day) else []
 
     @property
+    def never_met(self) -> list[str]:
+        """What the newest files wait for, if there are files and none of them may be read."""
+        if self.files or not self.unfinished:
+            return []
+        newest = max((file.day for file in self.unfinished if file.day), default=None)
+        return list(dict.fromkeys(self._lacking(newest)))
+
+    @property
     def first_day(self) -> date | None:
         """The first day that has a file or a marker. Earlier ones may have expired."""
         marked = (day for marker in self._markers for day in marker.days)

@@ -1,5 +1,6 @@
 """Opens a source's files, and says what their paths tell: day, partitions and suffix."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.urls import without_secrets
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_NEXT_CAUSE = re.compile(r"\s*\n\s*\S*↳\S* ")
+"""delta-rs gives each deeper cause a line of its own, after a coloured arrow."""
 
 
 @dataclass(frozen=True, order=True)
@@ -80,7 +83,7 @@ def modified_time(path: str) -> int:
 
 
 def cannot_read(path: str, error: BaseException) -> InputError:
-    cause = without_secrets(str(error)).strip().partition("\n")[0]
+    cause = without_secrets(_NEXT_CAUSE.sub(": ", str(error))).strip().partition("\n")[0]
     return InputError(f"{path}: cannot be read: {cause or type(error).__name__}")
 
 

@@ -45,6 +45,15 @@ def find_files(config: Config, name: str, days: Collection[date] | None = None) 
     return sorted(file for file in found if file.day is None or file.day in days)
 
 
+def find_exposures(config: Config) -> list[SourceFile]:
+    """Returns the files of all the sources of exposures. It is an error if there is none."""
+    sources = config.sources_of("exposures")
+    if files := [file for name in sources for file in find_files(config, name)]:
+        return files
+    name, source = next(iter(sources.items()))
+    raise InputError(f"{config.file}: sources.{name}.path: no file matches {source.path[0]}")
+
+
 def match_files(
     config: Config, name: str, pattern: str, only: date | None = None
 ) -> list[SourceFile]:

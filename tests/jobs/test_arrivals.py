@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from ctxunits.jobs import schedule
+from ctxunits.jobs.check import check
 from ctxunits.jobs.status import status
 from ctxunits.pipelines.planning import fingerprints
 from ctxunits.pipelines.sources import Arrivals, arrivals, missing_sources
@@ -108,6 +109,36 @@ def test_keys_that_cannot_work_are_refused(tmp_path, keys, problem):
     touch(tmp_path, "2026-03-02.csv")
     with pytest.raises(ConfigError, match=rf"sources\.log\.{problem}"):
         missing_sources(config_of(tmp_path / "{day}.csv", **keys), march(2))
+
+
+def test_check_warns_of_a_marker_that_no_day_has(tmp_path):
+    shop = Shop(tmp_path).trade(1, 2)
+    usual = check(shop.config).warnings
+    shop.settings["sources"]["clicks"]["marker"] = "_{day}"
+    warning, *others = check(shop.config).warnings
+    assert f"would wait for {tmp_path}/clicks/_2026-03-02." in warning
+    assert others == usual
+    touch(tmp_path, "clicks/_2026-03-01")
+    assert not any("would wait" in warning for warning in check(shop.config).warnings)
+
+
+def test_check_passes_over_a_day_that_is_being_written(tmp_path):
+    shop = Shop(tmp_path).trade(1, 2, 3, 4, 5)
+    shop.settings["sources"]["shown"]["marker"] = "_{day}"
+    touch(tmp_path, *(f"shown/_{day}" for day in days(1, 4)))
+    (tmp_path / "shown/2026-03-05.csv").write_text('req,uid,sku,ts\n"half')
+    assert check(shop.config).days == days(2, 4)
+    (tmp_path / "shown/_2026-03-03").unlink()
+    assert check(shop.config).sources["shown"].files == 3
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize("keys", [{}, {"marker": "_{day}"}])
+def test_a_path_that_matches_nothing_is_not_taken_for_late_logs(tmp_path, keys, dry_run):
+    shop = Shop(tmp_path)
+    shop.settings["sources"]["shown"] |= {"path": "shwon/{day}.csv", **keys}
+    with pytest.raises(InputError, match=r"sources\.shown\.path: no file matches \S+/shwon/"):
+        shop.build(dry_run=dry_run)
 
 
 def masked(shop, day):

@@ -141,3 +141,11 @@ def test_a_delta_table_is_read_with_the_same_variables(store):
     deltalake.write_deltalake(url := f"{store.url}/table", rows)
     deltalake.DeltaTable(url).delete("sku = 'gone'")
     assert read(url)["item_id"] == [ROW["sku"]]
+
+
+@on("s3")
+def test_a_delta_tables_error_gives_its_deepest_cause(store, monkeypatch):
+    deltalake.write_deltalake(url := f"{store.url}/table", pa.Table.from_pylist([ROW]))
+    monkeypatch.delenv("AWS_ALLOW_HTTP")
+    with pytest.raises(InputError, match=r"\A[^\n\x1b]+: URL scheme is not allowed\Z"):
+        read(url)
