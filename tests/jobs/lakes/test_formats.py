@@ -9,14 +9,17 @@ from pathlib import Path
 import pytest
 
 from ctxunits.jobs.compact import compact
+from ctxunits.jobs.forget import forget
 from ctxunits.jobs.monitoring import figures
 from ctxunits.jobs.report import report
 from ctxunits.jobs.status import status
+from ctxunits.jobs.verify import verify
 from ctxunits.model.loader import ShardLoader
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.schemas.errors import InputError
 from tests.jobs.lakes.make import deliver, shop_of
-from tests.jobs.shop import days, march
+from tests.jobs.market import Market
+from tests.jobs.shop import at, days, march
 
 
 @pytest.fixture(params=sorted(path.name for path in Path(__file__).parent.glob("v*")))
@@ -54,6 +57,26 @@ def test_one_epoch_reads_old_sets_beside_new_layers(shop):
     assert Counter(len(example["history"]) for example in shop.examples()) == dict.fromkeys(
         range(4), 4
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(p.name for p in Path(__file__).parent.glob("links_v*")))
+def test_an_old_lakes_links_still_say_whose_a_device_is(name, tmp_path):
+    shutil.copytree(Path(__file__).with_name(name), tmp_path / "lake")
+    market = shop_of(tmp_path, Market)
+    lines = (tmp_path / "lake" / "examples.jsonl").read_text().splitlines()
+    assert market.examples() == list(map(json.loads, lines))
+    assert verify(market.config) == []
+    deliver(market.show(at(20, 9), "ann's", "laptop").show(at(20, 10), "bo's", "tablet"))
+    assert market.build().published == [march(20)]
+    assert market.seen() == {
+        "before": ("laptop", ["click", "order"], []),
+        "after": ("ann", [], ["before"]),
+        "cy's": ("cy", [], []),
+        "ann's": ("ann", [], ["before", "after"]),
+    }
+    forget(market.config, "ann")
+    assert list(market.seen()) == ["cy's"]
 
 
 @pytest.mark.parametrize("path", ["records/2026-03-01.json", "units/_delta_log/*0.json"])
