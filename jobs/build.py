@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ctxunits.jobs.engines import Engine
 from ctxunits.jobs.report import write_missing_pages
-from ctxunits.jobs.steps.erase import can_erase, erase_pending
+from ctxunits.jobs.steps.erase import can_erase, erase_pending, note_late_logins
 from ctxunits.jobs.steps.judge import judge_days
 from ctxunits.jobs.steps.mend import mended_contents
 from ctxunits.jobs.steps.pack import pack_days
@@ -103,6 +103,10 @@ def _build(work: Workspace, request: BuildRequest, until: Step) -> BuildResult:
     _report("building the units of", plan.make)
     tables = choose_tables(work, logs.index, contents.records, plan, request)
     made = make_units(work, logs, contents.records, tables, list(plan.make), states)
+    # Days of an old meaning cannot be packed, so while they last the erasure waits for the end.
+    if note_late_logins(work, contents.records, made) and not plan.must_rebuild:
+        work.in_memory.clear()
+        return _build(work, request, until)
     judged = judge_days(work, contents.records, made, states, plan, request)
     records = judged.records
 

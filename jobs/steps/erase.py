@@ -1,6 +1,8 @@
 """Erases the users whose erasure is pending. Any step of it can be done twice."""
 
+import logging
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from functools import partial
@@ -12,17 +14,21 @@ from ctxunits.jobs.steps.mend import measured_again, mended_contents
 from ctxunits.jobs.steps.pack import pack_days
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.lake import erasure, names
-from ctxunits.pipelines.lake.contents import read_contents
+from ctxunits.pipelines.lake.contents import Contents, read_contents
 from ctxunits.pipelines.lake.erasure import Users
 from ctxunits.pipelines.lake.links import StoredLinks, erase_from_links
-from ctxunits.pipelines.lake.records import ForgottenUsers, Records
+from ctxunits.pipelines.lake.records import DayRecord, ForgottenUsers, Records
+from ctxunits.pipelines.lake.units_table import UnitsFile
 from ctxunits.pipelines.planning.cleaning import unnamed_files
 from ctxunits.pipelines.planning.observe import observe_lake
 from ctxunits.pipelines.planning.planner import days_reached, plan_forgetting, refuse_other_shape
-from ctxunits.pipelines.stages.links import first_links, with_stand_in
+from ctxunits.pipelines.shards.hashing import hash_id
+from ctxunits.pipelines.stages.links import FORGOTTEN_USER, first_links
 from ctxunits.pipelines.stages.nesting import table_schema
 from ctxunits.pipelines.stages.rows import hashes_of
 from ctxunits.schemas.errors import ConfigError, InputError, QualityError
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,31 @@ class Erased:
 
 
 def can_erase(work: Workspace) -> bool:
-    """Whether an erasure is pending, and the units that it has to go through are sound."""
-    contents = work.contents
-    return bool(contents.forgotten.pending) and not any(
-        file.path in contents.damage
-        for record in contents.records.committed.values()
-        for file in record.units
-    )
+    """Whether an erasure is pending, and the units and links that it goes through are sound."""
+    return bool(work.contents.forgotten.pending) and not _damaged(work, work.contents)
+
+
+def note_late_logins(work: Workspace, records: Records, made: Mapping[date, DayRecord]) -> bool:
+    """Marks for erasure the devices whose login, in these new days, is a forgotten user's.
+
+    `forget` could not know of them. Returns whether there are any that the lake holds rows of.
+    """
+    forgotten = work.contents.forgotten
+    new = [file for record in made.values() for file in record.link_files]
+    if not (new and forgotten.user_hashes):
+        return False
+    used = StoredLinks(work.lake, new).of_users([hash_id(FORGOTTEN_USER)])["device"]
+    stored = StoredLinks(work.lake, [*records.links(max(made), without=made), *new])
+    logins = first_links(stored.of_devices(used.filter(~used.is_in(list(forgotten.user_hashes)))))
+    if not (devices := frozenset(logins.filter(user_id=FORGOTTEN_USER)["device"])):
+        return False
+    near, others = _may_hold(work.contents, records, devices)
+    paths = {*(file.path for file in near), *others} - work.contents.damage.keys()
+    traces = work.engine.map(partial(erasure.find_traces, work.lake, devices), sorted(paths))
+    if held := devices & {user for found in traces for user in found.users}:
+        _log.warning("erasing further devices on which forgotten users logged in: %d", len(held))
+        work.publisher.write_forgotten(forgotten.adding(held))
+    return bool(held)
 
 
 def erase_pending(work: Workspace) -> Erased:
@@ -49,13 +73,12 @@ def erase_pending(work: Workspace) -> Erased:
     if not (users := forgotten.pending):
         return Erased()
     contents = mended_contents(work)
-    states = observe_lake(work.config, contents)
-    if refusal := refuse_other_shape(states, work.config):
+    if refusal := refuse_other_shape(observe_lake(work.config, contents), work.config):
         raise ConfigError(refusal)
-    for state in (state for state in states.values() if state.damaged_units):
+    if damaged := _damaged(work, contents):
         raise InputError(
-            f"{work.lake.url(state.damaged_units)}; run `ctxunits build`, which mends that and "
-            "then finishes the erasure"
+            f"{work.lake.url(damaged)}: {contents.damage[damaged]}; run `ctxunits build`, which "
+            "mends that and then finishes the erasure"
         )
 
     records = contents.records
@@ -64,10 +87,7 @@ def erase_pending(work: Workspace) -> Erased:
         publisher.write_forgotten(forgotten := forgotten.adding(devices))
     users |= devices
     files = [file for record in records.committed.values() for file in record.units]
-    near = [file for file in files if any(file.overlaps((user, user)) for user in users | heirs)]
-    others = [
-        p for p in contents.files if p.startswith(("rejected", "snap")) and names.DATA.fullmatch(p)
-    ]
+    near, others = _may_hold(contents, records, users | heirs)
     publisher.remove([path for path in others if path in contents.damage])
     others = [path for path in others if path not in contents.damage]
     paths = [*(file.path for file in near), *others]
@@ -108,6 +128,26 @@ def erase_pending(work: Workspace) -> Erased:
     )
 
 
+def _damaged(work: Workspace, contents: Contents) -> str:
+    """Returns a lost or damaged file without which an erasure could miss some units, if any."""
+    records = contents.records
+    units = (file.path for record in records.committed.values() for file in record.units)
+    links = (file.path for file in records.links() if work.config.has_links)
+    return next((path for path in (*units, *links) if path in contents.damage), "")
+
+
+def _may_hold(
+    contents: Contents, records: Records, users: Users
+) -> tuple[list[UnitsFile], list[str]]:
+    """Returns the files of units that may hold the users, and those of rejected rows and tables."""
+    files = (file for record in records.committed.values() for file in record.units)
+    others = (path for path in contents.files if path.startswith(("rejected", "snap")))
+    return (
+        [file for file in files if any(file.overlaps((user, user)) for user in users)],
+        list(filter(names.DATA.fullmatch, others)),
+    )
+
+
 def _linked(work: Workspace, records: Records, users: Users) -> tuple[Users, Users, Users]:
     """Returns the devices that the users were the first to log in on, and two sets of users.
 
@@ -115,13 +155,11 @@ def _linked(work: Workspace, records: Records, users: Users) -> tuple[Users, Use
     """
     files = [file for file in records.links() if file.path not in work.contents.damage]
     stored = StoredLinks(work.lake, files)
-    # A login that the lake met only after its user was forgotten names nobody.
-    gone, erased = with_stand_in(users, work.config), work.contents.forgotten.user_hashes - users
-    links = stored.of_users(gone)
+    links = stored.of_users(users)
     logins = first_links(pl.concat([links, stored.of_devices(pl.Series(list(users)))]))
     pairs = list(zip(logins["device"], hashes_of(logins["user_id"]).tolist(), strict=True))
     return (
-        frozenset(device for device, user in pairs if user in gone) - erased,
+        frozenset(device for device, user in pairs if user in users),
         frozenset(user for device, user in pairs if device in users),
         users.intersection(hashes_of(links["user_id"]).tolist()),
     )

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from ctxunits.jobs.steps.workspace import Workspace
 from ctxunits.pipelines.features import count_items
+from ctxunits.pipelines.lake import names
 from ctxunits.pipelines.lake.contents import Contents
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.item_counts import ByItem, paths_of, write_by_item
@@ -24,6 +25,7 @@ from ctxunits.pipelines.quality.metrics import METRICS, measure
 from ctxunits.pipelines.quality.verdict import EMPTY, Verdict
 from ctxunits.pipelines.stages.nesting import memory_schema
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.tables import ADOPTED
 
 _OF_LOGS = ("logged", "uncovered", "table_age")
 """The metrics that do not come from a day's units."""
@@ -50,7 +52,10 @@ def mended_contents(work: Workspace) -> Contents:
 
 def measured_again(work: Workspace, record: DayRecord, files: Sequence[UnitsFile]) -> DayRecord:
     """Returns the record with these files of units, and with their metrics and item counts."""
-    results = work.engine.map(partial(_measure, work.lake, work.config), files)
+    schema = memory_schema(work.config)
+    if record.links and not work.config.has_links:  # Its adopted units must still not count.
+        schema = schema.append(pa.field(ADOPTED, pa.string()))
+    results = work.engine.map(partial(_measure, work.lake, work.config, schema), files)
     metrics = pa.concat_tables([METRICS.empty_table(), *(found for found, _, _ in results)])
     measured = summarize(record.day, record.as_of, metrics, read_ledger([record]))
     measured.metrics.update({k: v for k, v in record.metrics.metrics.items() if k in _OF_LOGS})
@@ -64,8 +69,10 @@ def measured_again(work: Workspace, record: DayRecord, files: Sequence[UnitsFile
     return record.model_copy(update=changes)
 
 
-def _measure(lake: Lake, config: Config, file: UnitsFile) -> tuple[pa.Table, ByItem, int]:
-    units = read_units(lake, [file], memory_schema(config))
+def _measure(
+    lake: Lake, config: Config, schema: pa.Schema, file: UnitsFile
+) -> tuple[pa.Table, ByItem, int]:
+    units = read_units(lake, [file], schema)
     counts = write_by_item(lake, file.day, count_items(units, config))
     return measure(units, config), counts, units.nbytes
 
@@ -74,7 +81,8 @@ def _blank(day: date, contents: Contents) -> DayRecord:
     """A record that was built from nothing known, so the logs replace it unless it is frozen."""
     pointer = contents.pointers.get(day)
     as_of = pointer.build["as_of"] if pointer else 0
-    links = tuple(LinksFile(path) for path in contents.files if path.startswith(f"links/{day}/"))
+    paths = (path for path in contents.files if path.startswith(f"links/{day}/"))
+    links = tuple(map(LinksFile, filter(names.DATA.fullmatch, paths)))
     return DayRecord(
         day=day,
         as_of=as_of,

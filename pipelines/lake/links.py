@@ -76,8 +76,13 @@ class StoredLinks:
         return self._where(self.files, pl.lit(True))
 
     def _where(self, files: Iterable[LinksFile], is_wanted: pl.Expr) -> pl.DataFrame:
-        found = (_read(self.lake, file.path).filter(is_wanted) for file in files)
-        return runs_of(pl.concat([NO_LINKS, *found]))
+        """Reads the days in order and drops repeats as it goes: each day repeats its devices."""
+        folded, newer, rows = NO_LINKS, [], 0
+        for file in sorted(files):
+            newer.append(_read(self.lake, file.path).filter(is_wanted))
+            if (rows := rows + len(newer[-1])) > len(folded):
+                folded, newer, rows = runs_of(pl.concat([folded, *newer])), [], 0
+        return runs_of(pl.concat([folded, *newer]))
 
 
 def _read(lake: Lake, path: str) -> pl.DataFrame:

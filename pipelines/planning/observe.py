@@ -152,6 +152,7 @@ def _stored_state(
         damaged_units=damaged(file.path for file in record.units),
         damaged_record=damaged(record.counts),
         damaged_extras=state.damaged_extras or damaged(record.extras),
+        damaged_links=damaged(file.path for file in record.link_files),
     )
 
 

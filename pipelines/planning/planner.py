@@ -110,6 +110,8 @@ def plan_build(states: States, request: BuildRequest, config: Config) -> Plan:
     refusal = "" if set(old) <= set(forced) else _refuse_meaning(states, old, config)
     if request.rebuild and not request.allow_loss:
         refusal = refusal or _refuse_losing_days(states[day] for day in plan.asked)
+    if config.has_links:
+        refusal = refusal or _refuse_lost_links(states, plan)
     return replace(plan, refusal=refusal, must_rebuild=old)
 
 
@@ -282,6 +284,23 @@ def _refuse_meaning(states: States, days: list[date], config: Config) -> str:
         advice += "; if only the layout of the logs changed, say so with --same-meaning"
     change = f"{', '.join(keys)}: this changes the meaning of {describe_days(days)}"
     return f"{config.file}: {change}; {advice}"
+
+
+def _refuse_lost_links(states: States, plan: Plan) -> str:
+    """Returns why later days cannot be built: a device's rows could go to the wrong user."""
+    last = max(plan.make, default=date.min)
+    for day, state in states.items():
+        if (
+            state.damaged_links
+            and day < last
+            and not (state.can_be_built_again or day in plan.make)
+        ):
+            remedy = "--rebuild --allow-loss" if state.old_meaning else "--allow-loss"
+            return (
+                f"{state.damaged_links}; later days need those links, and the logs cannot give "
+                f"them again; restore that file, or give the day up with --day {day} {remedy}"
+            )
+    return ""
 
 
 def _why_forced(state: DayState, request: BuildRequest) -> str:

@@ -61,7 +61,9 @@ class DayState:
     damaged_record: str = ""
     """Its record or its item counts, which can be made again from its units."""
     damaged_extras: str = ""
-    """Its rejected rows or its copies of tables, which only the logs can give again."""
+    """Its rejected rows, links or copies of tables, which only the logs can give again."""
+    damaged_links: str = ""
+    """Its links, without which no later day can be built."""
     lost_copy: str = ""
     """A copy of a table that nothing can give again. Its units have the only values left."""
 

@@ -41,11 +41,11 @@ _SHOWN = Rows().listed.columns
 """All that decides a showing: neither features nor labels do."""
 
 
-def settle_users(rows: Rows, config: Config, owners: AssignOwners | None = None) -> Rows:
+def settle_users(rows: Rows, config: Config) -> Rows:
     """Returns what a build's shuffles make of rows that are all in memory, but lends no row."""
     if not config.has_links:
         return Rows.concat(resolve_pieces(rate_pieces([rows], config), config))
-    owned = Rows.concat((owners or AssignOwners(config))([rows]))
+    owned = Rows.concat(AssignOwners(config)([rows]))
     resolved = resolve_pieces(rate_pieces([owned], config), config)
     return split_lent(Rows.concat(follow_pieces(lend_pieces(resolved, config), config)))[0]
 

@@ -10,10 +10,15 @@ import polars as pl
 import pytest
 
 from ctxunits.jobs.build import StoppedDays
+from ctxunits.jobs.clean import clean
+from ctxunits.jobs.compact import compact
 from ctxunits.jobs.forget import forget
 from ctxunits.jobs.status import status
+from ctxunits.jobs.verify import verify
+from ctxunits.pipelines.lake.files import Lake
+from ctxunits.pipelines.lake.links import StoredLinks, write_links
 from ctxunits.pipelines.shards.snapshot import Snapshot
-from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.errors import ConfigError, InputError
 from tests.jobs.market import Market
 from tests.jobs.shop import Shop, at, derived_inputs, march
 
@@ -151,13 +156,83 @@ def test_forget_covers_the_linked_ids_and_spares_whoever_shares_the_device(
 
 
 @slow
-def test_forgetting_again_covers_a_login_that_came_to_light_since(tmp_path):
-    market = Market(tmp_path).show(at(1, 8), "r", "phone").show(at(1, 9), "bo's", None, "bo")
+@pytest.mark.parametrize("day", [2, 20])
+def test_a_build_erases_a_device_whose_login_it_meets_after_forget(tmp_path, day):
+    market = Market(tmp_path).show(at(1, 8), "r", "phone").show(at(1, 9), "bo's", "pc")
+    market.log_in(at(1, 10), "pc", "bo").build()
+    forget(market.config, "ann")
+    market.log_in(at(day, 7), "phone", "ann").log_in(at(day, 8), "pc", "ann")
+    market.show(at(day, 10), "next", None, "bo").build()
+    assert not {"ann", "phone"} & texts_in(market.config.output)
+    assert market.seen() == {"bo's": ("pc", [], []), "next": ("bo", [], ["bo's"])}
+
+
+@slow
+def test_a_device_of_which_the_lake_holds_nothing_starts_no_erasure(tmp_path):
+    market = Market(tmp_path).show(at(1, 9), "bo's", None, "bo")
     market.build()
     forget(market.config, "ann")
-    market.log_in(at(20, 9), "phone", "ann").show(at(20, 10), "next", None, "bo").build()
-    assert forget(market.config, "ann").units == 1
+    before = (tmp_path / "lake/forgotten.json").read_text()
+    market.show(at(20, 8), "r", "phone").log_in(at(20, 9), "phone", "ann")
+    market.show(at(20, 10), "next", None, "bo").build()
     assert not {"ann", "phone"} & texts_in(market.config.output)
+    assert (tmp_path / "lake/forgotten.json").read_text() == before
+
+
+@slow
+def test_forget_does_not_report_success_without_a_file_of_links(market):
+    market.show(at(1, 9), "cy's", None, "cy").show(at(2, 9), "di's", None, "di").build()
+    shutil.rmtree(market.folder / "lake/links/2026-03-02")
+    with pytest.raises(InputError, match=r"links/2026-03-02/.*missing; run `ctxunits build`"):
+        forget(market.config, "ann")
+    market.build()
+    assert not {"ann", "laptop"} & texts_in(market.config.output)
+    assert market.seen().keys() == {"cy's", "di's", "bo's", "last"}
+
+
+@slow
+def test_links_that_are_lost_for_good_stop_later_days_until_theirs_is_given_up(market):
+    market.build()
+    (market.folder / "shown/2026-03-03.csv").unlink()
+    shutil.rmtree(market.folder / "lake/links/2026-03-03")
+    assert ["links/2026-03-03" in line for line in verify(market.config)] == [True]
+    market.show(at(20, 10), "later", None, "cy").show(at(20, 11), "whose", "laptop")
+    with pytest.raises(ConfigError, match=r"links/2026-03-03/.* --day 2026-03-03 --allow-loss"):
+        market.build()
+    market.build([march(3)], allow_loss=True)
+    assert march(20) in market.build().published
+
+
+@slow
+def test_upkeep_keeps_the_links_that_are_in_use(market):
+    market.build()
+    market.log_in(at(3, 12), "laptop", "cy").build()
+    compact(market.config)
+    clean(market.config, retention=0)
+    assert len(list(market.folder.glob("lake/links/*/*"))) == 2
+    assert verify(market.config) == []
+
+
+@slow
+def test_copies_count_nowhere_once_the_config_maps_no_device(market):
+    market.build()
+    del market.settings["sources"]["logins"]
+    for source in market.settings["sources"].values():
+        source["columns"] = {k: v for k, v in source["columns"].items() if k != "anonymous_id"}
+    shutil.rmtree(market.folder / "lake/counts/2026-03-02")
+    forget(market.config, "nobody")
+    counts = pl.read_parquet(f"{market.config.output}/counts/*/*.parquet")
+    assert counts["shown"].sum() == 14
+
+
+def test_stored_links_keep_each_change_of_user_in_any_order_of_files(tmp_path):
+    lake, users = Lake(str(tmp_path)), ["ann", "ann", "bo", "ann", "ann", "ann", "bo"]
+    files = [
+        write_links(lake, march(day), pl.DataFrame({"device": 1, "time": day, "user_id": user}))
+        for day, user in enumerate(users, 1)
+    ]
+    found = StoredLinks(lake, files[::2] + files[1::2]).all()
+    assert found.drop("device").rows() == [(1, "ann"), (3, "bo"), (4, "ann"), (7, "bo")]
 
 
 @slow
