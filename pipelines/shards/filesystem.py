@@ -126,6 +126,15 @@ class Filesystem:
             }
         return {}
 
+    def require_bucket(self) -> None:
+        """Raises if the bucket is not there. A caller with rights to only a folder cannot tell."""
+        if self.is_object_store:
+            try:
+                with suppress(AccessDenied):
+                    self.entry(self._start_name)
+            except FileNotFoundError:
+                raise FileNotFoundError(f"the bucket {self._start} does not exist") from None
+
     def files_in(self, folder: str) -> dict[str, Entry]:
         """Lists the files directly in a folder, which need not exist."""
         return {name: entry for name, entry in self._list(folder).items() if not entry.is_folder}

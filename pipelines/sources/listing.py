@@ -106,7 +106,8 @@ def list_files(pattern: str, *, as_stored: bool = False) -> dict[str, Listed]:
         elif filesystem.is_local:
             files = _local(base, wild)
         else:
-            below = filesystem.find(base)
+            if not (below := filesystem.find(base)):
+                filesystem.require_bucket()
             files = _remote(below, base, wild)
         if as_stored:
             return {filesystem.url_of(name): listed for name, listed in files.items()}

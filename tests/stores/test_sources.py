@@ -44,6 +44,14 @@ def test_an_empty_object_that_marks_a_folder_is_no_log(store):
     assert read(f"{store.url}/logs")["item_id"] == ["a"]
 
 
+@on(*OBJECT_STORES)
+def test_a_bucket_that_is_not_there_is_not_taken_for_late_logs(store):
+    assert find_files(config_of(f"{store.url}/logs/dt={{day}}"), "log") == []
+    mistyped = store.url.replace("://b", "://x")
+    with pytest.raises(InputError, match=r"the bucket .*://x.* does not exist"):
+        find_files(config_of(f"{mistyped}/logs/dt={{day}}"), "log")
+
+
 def test_a_file_of_the_same_size_is_read_anew_once_it_has_changed(store):
     config, versions = config_of(f"{store.url}/a.csv"), set()
     for item in "ab":
