@@ -83,7 +83,9 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
         host_group = None
         if dist.is_initialized():
             if dist.get_world_size() > 1:
-                host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+                host_group = cast(
+                    "dist.ProcessGroup", dist.new_group(backend="gloo", timeout=TIMEOUT)
+                )
                 stack.callback(dist.destroy_process_group, host_group)
         elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
             # Gloo carries what is on the host, such as lengths, without stalling the GPU.
