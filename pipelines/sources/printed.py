@@ -3,13 +3,19 @@
 import ast
 import json
 import re
+from functools import partial
 
 _WORDS = {"True": "true", "False": "false", "inf": '"inf"', "-inf": '"-inf"'}
+_WORDS |= {"np.True_": "true", "np.False_": "false"}
 _WORDS |= dict.fromkeys(("None", "nan", "NaT", "<NA>"), "null")
 _TOKEN = re.compile(
     r"""(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
-    r"|(?P<word>\b(?:True|False|None|nan|NaT)\b|<NA>|-?\binf\b)"
-    r"|(?P<wrapper>\b(?:array|Decimal|Timestamp|np\.\w+)\(|(?:,\s*(?:dtype|tz)=[^(),]+)?\))"
+    r"|(?P<word>\b(?:True|False|np\.True_|np\.False_|None|nan|NaT)\b|<NA>|-?\binf\b)"
+    r"|\bdatetime\.date(?:time)?\((?P<moment>\d{1,4}(?:, \d{1,6}){2,6})"
+    r"(?P<utc>, tzinfo=(?:datetime\.timezone\.utc|<UTC>|zoneinfo\.ZoneInfo\(key='UTC'\)))?\)"
+    r"|(?P<opening>\b(?:array|Decimal|Timestamp|np\.\w+)\(|\()"
+    r"|(?P<closing>(?:,\s*(?:dtype|tz)=[^(),]+|,)?\))"
+    r"|(?P<key>(?:(?<=\{)|(?<=, ))-?\d+(?=:))"
     r"|(?P<gap>(?<=\})\s+(?=\{))"
     r"|(?P<dot>(?<=\d)\.(?!\d))"
 )
@@ -17,16 +23,33 @@ _TOKEN = re.compile(
 
 def as_json(printed: str) -> str:
     """Returns text such as `[{'id': 7, 'ad': None}]` as JSON. Other text stays no JSON."""
-    return _TOKEN.sub(_translate, printed)
+    return _TOKEN.sub(partial(_translate, []), printed)
 
 
-def _translate(token: re.Match[str]) -> str:
-    if token["text"] is None:
-        # NumPy parts the entries of an array by spaces alone, and writes 1.0 as `1.`.
-        return "," if token["gap"] else _WORDS.get(token[0], "")
-    if "\\" not in token[0]:
-        return '"{}"'.format(token[0][1:-1].replace('"', '\\"'))
+def _translate(closers: list[str], token: re.Match[str]) -> str:
+    """Returns one token as JSON. `closers` has what ends each bracket that is still open."""
+    if token["text"]:
+        return _as_string(token[0])
+    if token["opening"]:
+        # A tuple becomes a list, and a call such as `array(...)` its argument.
+        closers.append("]" if token[0] == "(" else "")
+        return "[" if token[0] == "(" else ""
+    if token["closing"]:
+        return closers.pop() if closers else token[0]
+    if token["moment"]:
+        parts = [*map(int, token["moment"].split(", "))]
+        clock = "T{:02}:{:02}:{:02}.{:06}".format(*parts[3:], 0, 0, 0) if parts[3:] else ""
+        return '"{:04}-{:02}-{:02}{}{}"'.format(*parts[:3], clock, "Z" if token["utc"] else "")
+    if token["key"]:
+        return f'"{token[0]}"'
+    # NumPy parts the entries of an array by spaces alone, and writes 1.0 as `1.`.
+    return "," if token["gap"] else _WORDS.get(token[0], "")
+
+
+def _as_string(quoted: str) -> str:
+    if "\\" not in quoted:
+        return '"{}"'.format(quoted[1:-1].replace('"', '\\"'))
     try:
-        return json.dumps(ast.literal_eval(token[0]))
+        return json.dumps(ast.literal_eval(quoted))
     except (SyntaxError, ValueError):
-        return token[0]
+        return quoted

@@ -1,5 +1,6 @@
 import json
 import pickle
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import numpy as np
@@ -143,6 +144,18 @@ def test_a_list_of_dicts_as_python_prints_it(write, name, printed):
     result = read(path, items(price="numeric"), **source)
     assert (result["item_id"], result["feature_price"]) == (ids, [2.5, None, None, 3])
     assert (result["label_click"], result.reasons) == ([True, False, False, False], ["unreadable"])
+
+
+def test_printed_dicts_may_hold_tuples_times_and_numbered_keys(write):
+    hit = {"id": "a", "at": datetime(2026, 3, 1, 10, tzinfo=UTC), "ad": np.True_}
+    hit |= {"sizes": (np.int64(38), 40), "one": (1,), "stock": {38: 2, 40: 0}, "since": date.min}
+    columns = {**COLUMNS, "item_id": "hits.id", "time": "hits.at", "sizes": "hits.sizes"}
+    source = {"json_text": "hits", "explode": "hits", "labels": {"click": "hits.ad"}}
+    path = write("log.csv", [{**ROW, "hits": repr([hit])}])
+    result = read(path, items(sizes="ids"), columns=columns, **source)
+    assert result.rows.select("time", "label_click", "feature_sizes").rows() == [
+        (ROW["ts"], True, ["38", "40"])
+    ]
 
 
 @pytest.mark.parametrize("name", FORMATS)
