@@ -9,11 +9,12 @@ from ctxunits.jobs.init import hints
 from ctxunits.jobs.init.features import DraftFeature, features_in, withhold_outcomes
 from ctxunits.jobs.init.keys import NAMED
 from ctxunits.jobs.init.links import WINDOWS
-from ctxunits.jobs.init.outcomes import Label, find_labels
+from ctxunits.jobs.init.outcomes import Label, find_labels, label_told_by
 from ctxunits.jobs.init.roles import Part
 from ctxunits.jobs.init.sampling import Log
 from ctxunits.jobs.init.views import Column, Mask
 from ctxunits.pipelines.sources.files import partitions_of
+from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.config.root import MAX_ACTIONS
 from ctxunits.schemas.config.sources import ROLE_COLUMNS, ROLE_SCOPES, Role
 
@@ -38,6 +39,8 @@ class DraftSource:
     features: list[DraftFeature] = field(default_factory=list)
     open_keys: dict[str, Choice] = field(default_factory=dict)
     """Keys that the user must fill in, though a config loads without them."""
+    told_label: str | None = None
+    """For a table, the label that goes with which ids it has."""
 
     @property
     def log(self) -> Log:
@@ -68,6 +71,9 @@ class Draft:
                 self._add_features(source, [], {})
             if source.role == "requests":
                 withhold_outcomes(source.features, source.part.keys, *labelled[0])
+            if source.role in ("items", "users"):
+                told = (label_told_by(source.part.keys, *one) for one in labelled)
+                source.told_label = next(filter(None, told), None)
         self._require_a_label()
 
     @property
@@ -95,8 +101,11 @@ class Draft:
             if not one.is_outcome or source.role == "exposures"
         ]
 
-    def static_in(self, source: DraftSource) -> list[str]:
-        return [one.name for one in self.inputs_of(source) if hints.is_static(one.name)]
+    def static_in(self, source: DraftSource) -> Choice:
+        if source.told_label:
+            return Choice([], f"add none: which ids it has gives away {source.told_label}")
+        names = [one.name for one in self.inputs_of(source) if hints.is_static(one.name)]
+        return Choice(names, "by their names; add the others that qualify")
 
     def _add(self, part: Part) -> None:
         stream, keys = part.stream, part.keys
@@ -204,7 +213,8 @@ class Draft:
         if undecided:
             names = " or ".join(label.expression for label in undecided[:5])
             source.open_keys["labels"] = Choice({"click": UNKNOWN}, f"it may be {names}")
-        known = logged | {label.action: label.rows for label in labels}
+        # The user may choose any undecided label, so no input may give one away.
+        known = logged | {label.action: label.rows for label in (*labels, *undecided)}
         self._add_features(source, [label.column for label in (*labels, *undecided)], known)
         surfaces = (one for one in source.features if one.column.suggests("domain"))
         if surface := next((one for one in surfaces if one.column.distinct <= 30), None):
@@ -221,7 +231,14 @@ class Draft:
         source.labels[action] = Choice(label.expression, label.evidence)
         self._reach(source, label.column)
         window = Choice(_USUAL_WINDOWS.get(action, WINDOWS[0]), "taken as when the label is known")
-        self.windows.setdefault(action, window)
+        if label.delay > self.windows.setdefault(action, window).value:
+            # History shows a label once its window has closed, so none may come later than that.
+            longest = next(
+                one for one in (*WINDOWS, label.delay // DAY * DAY + DAY) if one >= label.delay
+            )
+            self.windows[action] = Choice(
+                longest, f"the latest came after {label.delay / 1000:,.0f} s"
+            )
 
     def _add_features(
         self, source: DraftSource, taken: list[Column], labels: dict[str, Mask]

@@ -6,7 +6,7 @@ from ctxunits.jobs.check.leaks import identifies
 from ctxunits.jobs.init import hints
 from ctxunits.jobs.init.clocks import times_in
 from ctxunits.jobs.init.keys import Keys
-from ctxunits.jobs.init.outcomes import may_be_an_action, why_an_outcome
+from ctxunits.jobs.init.outcomes import may_be_an_action, why_an_outcome, why_in_doubt
 from ctxunits.jobs.init.profiling import Field
 from ctxunits.jobs.init.views import Column, Mask
 from ctxunits.schemas.config.features import Features
@@ -72,7 +72,7 @@ def features_in(
             feature.withhold(f"it is unique to {whom}")
         elif why := why_an_outcome(column, keys, labels) if labels else None:
             feature.withhold(why, as_outcome=not column.is_borrowed)
-        elif doubt := hints.doubt_about(column.name):
+        elif doubt := hints.doubt_about(column.name) or why_in_doubt(column, keys, labels):
             feature.withhold(doubt)
         elif not scope and may_be_an_action(column, keys):
             feature.withhold("it is set in few rows, and may record what the user did")

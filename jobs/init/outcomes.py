@@ -14,12 +14,19 @@ from ctxunits.jobs.init.keys import NAMED, Keys, is_among
 from ctxunits.jobs.init.profiling import literal
 from ctxunits.jobs.init.views import Column, Mask, mean
 from ctxunits.pipelines.sources.numerals import to_flag
+from ctxunits.schemas.config.base import MINUTE
 
 _TOO_WELL = 0.8
 """Lower than the AUC at which `check` warns, since nobody may look at a draft's inputs."""
 _SURE = 1e-4
 """What is less likely than this is no accident."""
+_SURE_SCORE = 3.7
+"""The same, in standard errors."""
+_FAINT = 0.6
+"""The AUC from which a column that changes with each showing is in doubt."""
 _RARE = 0.02
+_LONGEST_PAUSE = 30 * MINUTE
+"""A longer time between two lists ends a visit."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,8 @@ class Label:
     evidence: str
     is_sure: bool = False
     """Whether its form or its name settles that it is a label."""
+    delay: int = 0
+    """The longest that one came after its exposure, if the column says when."""
 
 
 def find_labels(keys: Keys, logged: dict[str, Mask]) -> tuple[list[Label], list[Label]]:
@@ -64,7 +73,6 @@ def why_an_outcome(column: Column, keys: Keys, labels: dict[str, Mask]) -> str |
     if is_of_list:
         rows = np.unique(lists, return_index=True)[1]
     is_set = column.is_set[rows]
-    values = column.values if column.numbers is None else column.numbers.cast(pl.Float64)
     for name, label in labels.items():
         label = np.bincount(lists, label)[lists[rows]] > 0 if is_of_list else label
         place = f"in lists with {name}" if is_of_list else f"where {name} is"
@@ -72,11 +80,41 @@ def why_an_outcome(column: Column, keys: Keys, labels: dict[str, Mask]) -> str |
             return f"it is set almost only {place}"
         if is_set.sum() * mean(label) >= 10 and mean(label[is_set]) < mean(label) / 10:
             return f"it is hardly ever set {place}"
-        auc = lone_auc(values.gather(rows), pl.Series(label), pl.Series(lists[rows] % 2 == 0))
+        auc = lone_auc(
+            _typed(column).gather(rows), pl.Series(label), pl.Series(lists[rows] % 2 == 0)
+        )
         # What is the same whenever an item is shown has not come from one showing.
         is_fixed = column.follows_from(keys.columns.get("item_id"))
         if auc and auc >= _TOO_WELL + 0.1 * (is_fixed or is_of_list):
             return f"it alone predicts {name} with AUC {auc:.2f}"
+    if _foretells_the_pause(column, keys):
+        return "it goes with the time until the user's next list, and less with that since the last"
+    return None
+
+
+def why_in_doubt(column: Column, keys: Keys, labels: dict[str, Mask]) -> str | None:
+    """Returns how a column that changes with each showing goes with a label, if only faintly.
+
+    The rows cannot tell whether it was computed for that showing, or measured after it.
+    """
+    if not labels or not _is_free(column, keys) or not _changes_for_an_item(column, keys):
+        return None
+    for name, label in labels.items():
+        auc = lone_auc(_typed(column), pl.Series(label), pl.Series(keys.lists % 2 == 0))
+        rarer = min(label.sum(), (~label).sum())
+        if auc and auc >= max(_FAINT, 0.5 + _SURE_SCORE / (12 * rarer) ** 0.5):
+            return f"it changes with each showing, and predicts {name} with AUC {auc:.2f}"
+    return None
+
+
+def label_told_by(table: Keys, shown: Keys, labels: dict[str, Mask]) -> str | None:
+    """Returns the label that goes with being in this table, as an order does in one of buyers."""
+    ((key, ids),) = table.columns.items()
+    for name, label in labels.items():
+        rows = pl.DataFrame({"id": shown.rows[key], "label": label}).drop_nulls()
+        rates = rows.group_by("id").agg(pl.mean("label"))
+        if _is_sure(*_correlation(rates["id"].is_in(ids.values.implode()), rates["label"])):
+            return name
     return None
 
 
@@ -84,6 +122,51 @@ def may_be_an_action(column: Column, keys: Keys) -> bool:
     """Whether it is a number of single rows, too rarely set to show how it goes with a label."""
     is_rare = 0 < mean(column.is_set) < _RARE
     return is_rare and column.numbers is not None and _is_free(column, keys)
+
+
+def _typed(column: Column) -> pl.Series:
+    return column.values if column.numbers is None else column.numbers.cast(pl.Float64)
+
+
+def _correlation(one: pl.Series, other: pl.Series) -> tuple[float, int]:
+    """Returns the size of their rank correlation, and the count of rows that have both."""
+    both = pl.DataFrame({"one": one, "other": other}).cast(pl.Float64).drop_nulls()
+    found = both.select(pl.corr("one", "other", method="spearman").fill_nan(None)).item()
+    return abs(found or 0), len(both)
+
+
+def _is_sure(correlation: float, count: int) -> bool:
+    return correlation > 0.1 and correlation**2 * count > _SURE_SCORE**2
+
+
+def _foretells_the_pause(column: Column, keys: Keys) -> bool:
+    """Whether it is a number such as a reading time, which only the time after its list shows.
+
+    What describes a user or a visit goes as well with the pause before.
+    """
+    if column.numbers is None or column.follows_from(keys.columns.get("item_id")):
+        return False
+    user = pl.coalesce("user_id", "anonymous_id")
+    rows = keys.rows.select("time", user=user, list=pl.lit(keys.lists), value=_typed(column))
+    lists = rows.drop_nulls(["time", "user"]).group_by("user", "list")
+    before = pl.col("time").diff().over("user")
+    pauses = (
+        lists.agg(pl.min("time"), pl.mean("value"))
+        .sort("time", "list")
+        .with_columns(before=pl.when(before <= _LONGEST_PAUSE).then(before))
+        .with_columns(after=pl.col("before").shift(-1).over("user"))
+    )
+    after = _correlation(pauses["value"], pauses["after"])
+    return _is_sure(*after) and after[0] > 1.5 * _correlation(pauses["value"], pauses["before"])[0]
+
+
+def _changes_for_an_item(column: Column, keys: Keys) -> bool:
+    """Whether it is unlike from one showing of an item to the next. A price only drifts."""
+    early, late = pairs = keys.columns["item_id"].pairs
+    if len(early) < hints.FEW or column.sameness(pairs) > 0.5:
+        return False
+    numbers = column.numbers
+    return numbers is None or _correlation(numbers.gather(early), numbers.gather(late))[0] < 0.8
 
 
 def _is_inside(rows: Mask, label: Mask) -> bool:
@@ -129,9 +212,10 @@ def _flags(keys: Keys) -> Iterator[Label]:
                 yield label(column.field.spelt, rows, evidence, bool(named))
         elif column in stamps and keys.time and column.coverage < 0.8:
             rows = stamps[column] >= 0
-            if mean((stamps[column] >= keys.time.values)[rows]) > 0.95 and _is_free(column, keys):
+            delays = (stamps[column] - keys.time.values)[rows & (keys.time.values >= 0)]
+            if mean(delays >= 0) > 0.95 and _is_free(column, keys):
                 evidence = "it is a time after the exposure, which only some rows have"
-                yield label(f"{sql} IS NOT NULL", rows, evidence, True)
+                yield label(f"{sql} IS NOT NULL", rows, evidence, True, int(delays.max()))
         elif column.suggests("kind") or column.suggests("label"):
             yield from (word for word in _values_of(column) if word.is_sure)
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -27,6 +28,9 @@ _MOST_SKIPPED = 500_000
 _DAY = r"(?<!\d)20\d\d(%s)(?:0[1-9]|1[0-2])(%s)(?:0[1-9]|[12]\d|3[01])(?!\d)" % (
     (r"[-_/]?|/\w+=",) * 2
 )
+_HEX = r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|(?=[a-f]*\d)[\da-f]{8,}"
+_SERIAL = rf"(?<![^\W_])(?:{_HEX})(?![^\W_])|\d+(?<!\.bz2)(?<!\.lz4)"
+"""A number, a hash or a UUID, by which a writer tells its files apart."""
 
 
 @dataclass(eq=False)
@@ -68,8 +72,9 @@ class Log:
 def sample_logs(files: list[SourceFile]) -> list[Log]:
     """Reads the same days of every log with daily files, and the start of the others."""
     groups: dict[str, list[SourceFile]] = defaultdict(list)
+    shared = commonprefix([re.sub(_DAY, "\0", file.path) for file in files])  # noqa: RUF071
     for file in files:
-        groups[_pattern_of(file.path)].append(file)
+        groups[_pattern_of(file.path, shared.count("/"))].append(file)
     # A lone file such as export_20260301.csv may hold many days.
     logs = [
         Log(_name_of(path), path if group[1:] or "{day}" in path else group[0].path, group)
@@ -141,15 +146,20 @@ def _past_this_kind(
     return iter(())
 
 
-def _pattern_of(path: str) -> str:
-    """Returns a path with what varies among the files of one log left open."""
+def _pattern_of(path: str, shared: int) -> str:
+    """Returns a path with what varies among the files of one log left open.
+
+    Its first `shared` folders are those of every file, so a number there is no serial.
+    """
     forms = (f"{{day:%Y{month}%m{day}%d}}" for month, day in re.findall(_DAY, path))
-    folder, _, name = re.sub(_DAY, "\0", path).rpartition("/")
+    *folders, name = re.sub(_DAY, "\0", path).split("/")
+    folders[shared:] = (re.sub(f"^(?:{_SERIAL})$", "*", one) for one in folders[shared:])
+    folder = "/".join(folders)
     stem, dot, suffixes = name.partition(".")
     is_part = re.match(r"part[-_]|(?=.*\d)[\da-f_-]+$", stem)
-    stem = "*" if is_part else re.sub(r"\d+", "*", stem)
+    name = re.sub(_SERIAL, "*", f"{'*' if is_part else stem}{dot}{suffixes}")
     folder = re.sub(r"(?<=\0/)\d\d?(?![^/])", "*", re.sub(r"=(?!\0)[^/]*", "=*", folder))
-    pattern = re.sub("\0", lambda _: next(forms, "*"), f"{folder}/{stem}{dot}{suffixes}")
+    pattern = re.sub("\0", lambda _: next(forms, "*"), f"{folder}/{name}")
     return pattern.replace("{day:%Y-%m-%d}", "{day}")
 
 

@@ -1,11 +1,14 @@
 import json
 import time
+import uuid
+from pathlib import Path
 
 import jsonschema
 import polars as pl
 import pytest
 import yaml
 
+from ctxunits.jobs.cli import main
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.init import init
 from ctxunits.pipelines.sources import SourceReader, find_files, verify_columns
@@ -169,6 +172,27 @@ def test_what_cannot_be_guessed_is_marked(draft):
     config = draft({"shown.csv": "req,thing,ts\nr,a,1615629600\n"})
     with pytest.raises(InputError, match=r"columns\.item_id: .* no column FILL_IN"):
         verify_columns(config)
+
+
+def test_the_command_exits_with_2_only_if_something_is_missing(draft, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["ctxunits", "init", "logs", "--force"])
+    for item, code in (("sku", 0), ("thing", 2)):
+        Path("pipeline.yaml").unlink(missing_ok=True)
+        draft({"shown.csv": f"req,{item},ts,click\nr,a,1615629600,1\n"})
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        assert stopped.value.code == code
+        assert ("columns.item_id: no column" in capsys.readouterr().err) == bool(code)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["shown.{n}.csv", "shown-{uuid}.csv", "shown/part-0-{uuid}.c00{n}.csv", "{n}/shown.csv"],
+)
+def test_files_that_differ_by_a_serial_are_one_log(draft, name):
+    names = [name.format(n=n, uuid=uuid.uuid5(uuid.NAMESPACE_OID, str(n))) for n in range(3)]
+    config = draft(dict.fromkeys(names, "req,sku,ts,click\nr,a,1615629600,1\n"))
+    assert (list(config.sources), len(find_files(config, "shown"))) == (["shown"], 3)
 
 
 def test_it_overwrites_nothing_unasked(draft):

@@ -332,6 +332,7 @@ def test_two_flags_that_could_each_be_the_label_are_left_to_the_user(draft):
         }
         for v, _, item in ROWS
     ]
+    rows = [row | {"f": draw.gauss(10 + 20 * row["d"], 6)} for row in rows]
     drafted = draft({"a.csv": rows})
     assert (drafted.written.missing, drafted.inputs) == (
         ["sources.a.labels: it may be d or e"],
@@ -373,3 +374,46 @@ def test_lists_that_are_shown_again_are_no_kind_of_action(draft):
         for lag, clicked, depth in [(0, v.clicked, None), (60_000, [], 100)][: 1 + v.time % 2]
     ]
     assert draft({"a.jsonl": unnamed(rows)}).roles == ["exposures"]
+
+
+def test_a_faint_outcome_is_no_input_but_a_price_that_drifts_is(draft):
+    draw, rows = random.Random(2), []
+    for v, place, item in ROWS:
+        for twin in range(3):
+            click = draw.random() < (0.5 if item < 1075 else 0.2)
+            measures = {"seconds": draw.gauss(10 + 3 * click, 4), "noise": draw.random()}
+            measures["price"] = item / 10 + draw.random()
+            row = acted(v, item, twin * 300_000) | {"request": f"{v.request}{twin}", "place": place}
+            rows.append(unnamed(row | measures) | {"click": int(click)})
+    assert draft({"a.csv": rows}).inputs == names("price", "noise")
+
+
+def test_a_time_spent_on_a_list_is_no_input(draft):
+    draw, rows, clocks = random.Random(3), [], {}
+    for v in VISITS:
+        pace, time = 20 + v.user % 30 * 10, clocks.get(v.user, v.time)
+        spent = draw.uniform(5, 300)
+        clocks[v.user] = time + int(1000 * (spent + pace))
+        measures = {"spent": spent, "pace": pace + draw.random(), "noise": draw.random()}
+        rows.append({"user": v.user, "time": time, "shown": v.items, "hit": v.clicked} | measures)
+    assert draft({"a.jsonl": unnamed(rows)}).inputs == names("pace", "noise")
+
+
+def test_a_label_is_not_known_before_the_time_that_its_row_gives(draft):
+    rows = [
+        acted(v, item, 0) | {"done": iso(v.time + 7_200_000) if item in v.clicked else None}
+        for v, _, item in ROWS
+    ]
+    (action,) = draft({"a.csv": unnamed(rows)}).config.actions.values()
+    assert action.window == 86_400_000
+
+
+@pytest.mark.parametrize(("is_sold_out", "static"), [(True, ()), (False, ("brand",))])
+def test_a_table_that_lost_what_was_sold_has_nothing_static(draft, is_sold_out, static):
+    gone = {item for _, item in ORDERS} if is_sold_out else set(range(1000, 1150, 5))
+    rows = [
+        acted(v, item, 0) | {"click": int(item in v.clicked), "order": int(item in v.bought)}
+        for v, _, item in ROWS
+    ]
+    items = [{"item": n, "brand": f"b{n % 7}"} for n in range(1000, 1150) if n not in gone]
+    assert draft({"a.csv": rows, "b.csv": items}).config.sources["b"].static == static
