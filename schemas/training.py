@@ -24,8 +24,8 @@ class Training:
     """Changes to the model's own settings at that size."""
     seed: int = 0
 
-    epochs: int = 4
-    """The most passes over the training part."""
+    epochs: int | None = None
+    """The most passes over the training part. By default 4, or up to 16 if they are short."""
     max_steps: int | None = None
     """The most optimiser steps."""
     patience: int = 2

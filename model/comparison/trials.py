@@ -24,6 +24,7 @@ from ctxunits.model.training import SplitRule, Training, load_network, train
 from ctxunits.model.training.checkpoints import Checkpoint, checkpoint_folders, write_json
 from ctxunits.model.training.reports import HEADINGS
 from ctxunits.model.training.splits import DayRange, split_lake
+from ctxunits.model.training.trainer import USUAL_EPOCHS
 from ctxunits.schemas.errors import ConfigError
 
 LIMITS = ("epochs", "max_steps", "patience")
@@ -164,7 +165,10 @@ def _refuse_changed_schedule(stopped: Checkpoint, training: Training) -> None:
     """Refuses changed settings that the trainer would resume with, giving a result of neither."""
     for name in (*LIMITS, "accumulate", "validate_every"):
         old, new = getattr(stopped.run.training, name), getattr(training, name)
-        is_raised = name in LIMITS and (new or math.inf) > (old or math.inf)
+        if name == "epochs":  # If none is given, a run makes at least the usual number.
+            is_raised = (new or USUAL_EPOCHS) >= (old or stopped.run.progress.epoch)
+        else:
+            is_raised = name in LIMITS and (new or math.inf) > (old or math.inf)
         if new != old and not is_raised:
             raise ConfigError(
                 f"{stopped.path}: its {name} is {old}, not {new}; rename the entry to change it"

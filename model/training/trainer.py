@@ -37,6 +37,10 @@ from ctxunits.schemas.training import Training
 SCALER_TOKENS = 262_144
 """The size of the sample of training examples that finds common ids and fits numbers' bins."""
 
+USUAL_EPOCHS, _MOST_EPOCHS = 4, 16
+_ENOUGH_STEPS = 200
+"""New weights get more epochs until then. Four over 4,000 lists ended within the warm-up."""
+
 
 def train(
     lake: str | os.PathLike[str],
@@ -235,10 +239,17 @@ class _Trainer:
         """Whether to stop. A run stops only at a validation, so it always has a best checkpoint."""
         training, progress = self.training, self.progress
         return self._is_validated() and (
-            progress.epoch >= training.epochs
+            self._is_out_of_epochs()
             or progress.validations_since_best >= training.patience
             or self._is_out_of_steps()
         )
+
+    def _is_out_of_epochs(self) -> bool:
+        epochs, progress = self.training.epochs, self.progress
+        if epochs is None:
+            is_young = progress.step < _ENOUGH_STEPS and not self.run.asked["start_from"]
+            epochs = _MOST_EPOCHS if is_young else USUAL_EPOCHS
+        return progress.epoch >= epochs
 
     def _is_out_of_steps(self) -> bool:
         return self.training.max_steps is not None and self.progress.step >= self.training.max_steps

@@ -127,6 +127,17 @@ def test_training_stops_once_validation_stops_improving(lake, tmp_path):
     assert len(list((tmp_path / "checkpoints").iterdir())) == 2
 
 
+@pytest.mark.slow
+def test_short_epochs_go_on_by_default_unless_the_weights_are_trained_already(lake, tmp_path):
+    def epochs(name, **options):
+        settings = quick(epochs=None, patience=20, max_tokens=2**20)
+        train(lake, tmp_path / name, settings, **options)
+        return Checkpoint.latest(tmp_path / name).run.progress.epoch
+
+    assert epochs("new", days=(None, "2026-03-04")) == 16
+    assert epochs("continued", start_from=tmp_path / "new") == 4
+
+
 def test_a_loss_that_is_not_finite_names_its_batch_and_is_never_saved(lake, tmp_path, monkeypatch):
     seen, losses = [], UniCon.losses
 
