@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+import polars as pl
+
 from ctxunits.jobs.check.leaks import identifies
 from ctxunits.jobs.init import hints
 from ctxunits.jobs.init.clocks import times_in
@@ -60,8 +63,7 @@ def features_in(
         name = column.field.plain_name
         while name in features or not _is_free(name):
             name = f"logged_{name}"
-        is_text = column.is_prose and column.distinct > 100 and not column.is_list
-        kind = "text" if is_text else kind_of(column.field, column.is_list)
+        kind = _kind_in_rows(column)
         where, evidence = (
             (scope, f"it describes the {_OWNERS[scope]}") if scope else _scope_of(column, keys)
         )
@@ -93,6 +95,17 @@ def withhold_outcomes(
             feature.withhold(why)
 
 
+def _kind_in_rows(column: Column) -> str:
+    if column.is_prose and column.distinct > 100 and not column.is_list:
+        return "text"
+    if column.numbers is not None and column.is_whole and column.values.count() >= hints.FEW:
+        # Quantities spread widely, but serial ids are large and close together.
+        low, high = np.quantile(column.numbers.drop_nulls().cast(pl.Float64), (0.1, 0.9))
+        if 100_000 <= low < high < 1.1 * low:
+            return "categorical"
+    return kind_of(column.field, column.is_list)
+
+
 def _scope_of(column: Column, keys: Keys) -> tuple[str, str]:
     view, pairs = keys.view, keys.pairs
     if view.is_exploded(column):
@@ -114,7 +127,12 @@ def _whom_it_identifies(column: Column, kind: str, keys: Keys) -> str | None:
     if not column.may_be_key or kind == "text" or column.values.count() < hints.FEW:
         return None
     if column.numbers is not None and kind != "categorical" and column.id_likeness < 0.75:
-        return None
+        # A quantity may differ for each user, but only a session's number also has many for one.
+        user = keys.columns.get("user_id")
+        is_session = (
+            user and column.distinct > 2 * user.distinct and _is_part_of(column, user, keys)
+        )
+        return "a user" if is_session else None
     owners = {"a request": keys.columns.get("request_id"), "a user": keys.columns.get("user_id")}
     for whom, key in owners.items():
         if key and (identifies(column.values, key.values) or _is_part_of(column, key, keys)):

@@ -417,3 +417,14 @@ def test_a_table_that_lost_what_was_sold_has_nothing_static(draft, is_sold_out, 
     ]
     items = [{"item": n, "brand": f"b{n % 7}"} for n in range(1000, 1150) if n not in gone]
     assert draft({"a.csv": rows, "b.csv": items}).config.sources["b"].static == static
+
+
+def test_numbered_ids_are_no_quantities(draft):
+    def row(v, item):
+        numbers = {"session": (v.user % 100 * 3 + v.time // 90_000_000 % 3) ** 2}
+        numbers |= {"seller": 4_100_000 + item % 40 * 97, "cents": 100_000 + item % 40 * 9_700}
+        return acted(v, item, 0) | numbers | {"click": int(item in v.clicked)}
+
+    drafted = draft({"a.csv": unnamed([row(v, item) for v, _, item in ROWS])})
+    kinds = {name: one.kind for name, one in drafted.config.features.declared.items()}
+    assert kinds == {masked("seller"): "categorical", masked("cents"): "numeric"}
