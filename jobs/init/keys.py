@@ -112,7 +112,9 @@ class _Guesser:
         for request in self._requests():
             users: Sequence[tuple[Column | None, float]]
             users = _best({one: self._as_user(one, request) for one in self.ids})
-            for user, user_score in users or [(None, 0.0)]:
+            if not users:
+                users = [(None, 0.0)]
+            for user, user_score in users:
                 keys = Keys(self.view, self.time, score=user_score + 2 * (request is not None))
                 if request:
                     keys.choose("request_id", request, self._about_request(request))

@@ -37,9 +37,11 @@ def _translate(closers: list[str], token: re.Match[str]) -> str:
     if token["closing"]:
         return closers.pop() if closers else token[0]
     if token["moment"]:
-        parts = [*map(int, token["moment"].split(", "))]
-        clock = "T{:02}:{:02}:{:02}.{:06}".format(*parts[3:], 0, 0, 0) if parts[3:] else ""
-        return '"{:04}-{:02}-{:02}{}{}"'.format(*parts[:3], clock, "Z" if token["utc"] else "")
+        year, month, day, *time = map(int, token["moment"].split(", "))
+        hour, minute, second, micro = (*time, 0, 0, 0, 0)[:4]
+        clock = f"T{hour:02}:{minute:02}:{second:02}.{micro:06}" if time else ""
+        zone = "Z" if token["utc"] else ""
+        return f'"{year:04}-{month:02}-{day:02}{clock}{zone}"'
     if token["key"]:
         return f'"{token[0]}"'
     # NumPy parts the entries of an array by spaces alone, and writes 1.0 as `1.`.
