@@ -1,4 +1,4 @@
-"""How the embedded engine's cost follows the size and the shape of logs, with default features.
+"""How the embedded engine's cost follows the size and the shape of the logs.
 
 python -m benchmarks.pipeline.scale [size] [shapes] [commands]
 """
@@ -16,7 +16,7 @@ from benchmarks.pipeline.measure import (
     print_row,
     size_of,
 )
-from benchmarks.pipeline.workloads import FEATURES, Bench, Workload, run_cases
+from benchmarks.pipeline.workloads import Bench, Workload, run_cases
 
 _LONG_AGO = date(2025, 1, 1)
 
@@ -33,7 +33,10 @@ SHAPES: dict[str, Callable[[Bench], Workload]] = {
 
 
 def size(bench: Bench) -> None:
-    _backfills("Ten times the size", {"Ten times": bench.workload("tenfold", 10)})
+    _backfills(
+        "Ten times the size",
+        {"Standard": bench.workload(), "Ten times": bench.workload("tenfold", 10)},
+    )
 
 
 def shape(bench: Bench) -> None:
@@ -41,10 +44,7 @@ def shape(bench: Bench) -> None:
 
 
 def commands(bench: Bench) -> None:
-    standard, year = (
-        SHAPES[name](bench).variant("commands", FEATURES[-1])
-        for name in ("Standard", "A year of small days")
-    )
+    standard, year = bench.workload(), SHAPES["A year of small days"](bench)
     for workload in (standard, year):
         measure(workload.build())
     timed = {
@@ -62,8 +62,7 @@ def commands(bench: Bench) -> None:
 
 def _backfills(title: str, workloads: dict[str, Workload]) -> None:
     print_heading(title, "", "Requests", "Logs, MB", *HEADINGS, "Shards, MB", "Units, MB")
-    for name, logs in workloads.items():
-        workload = logs.variant("scale", FEATURES[-1])
+    for name, workload in workloads.items():
         requests = workload.simulation.days * workload.simulation.requests
         logs, usage = megabytes(size_of(workload.folder / "logs")), workload.backfill()
         sizes = (megabytes(size_of(workload.lake / folder)) for folder in ("shards", "units"))
