@@ -1,6 +1,6 @@
 """Finds the request, user, item and position in rows that may be exposures."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -110,11 +110,10 @@ class _Guesser:
 
     def mappings(self) -> Iterator[Keys]:
         for request in self._requests():
-            users: Sequence[tuple[Column | None, float]]
-            users = _best({one: self._as_user(one, request) for one in self.ids})
-            if not users:
-                users = [(None, 0.0)]
-            for user, user_score in users:
+            users: list[tuple[Column | None, float]] = [
+                *_best({one: self._as_user(one, request) for one in self.ids})
+            ]
+            for user, user_score in users or [(None, 0.0)]:
                 keys = Keys(self.view, self.time, score=user_score + 2 * (request is not None))
                 if request:
                     keys.choose("request_id", request, self._about_request(request))

@@ -106,9 +106,10 @@ def list_files(pattern: str, *, as_stored: bool = False) -> dict[str, Listed]:
         elif filesystem.is_local:
             files = _local(base, wild)
         else:
-            if not (below := filesystem.find(base)):
-                filesystem.require_bucket()
+            below = filesystem.find(base)
             files = _remote(below, base, wild)
+            if not below:
+                filesystem.require_bucket()
         if as_stored:
             return {filesystem.url_of(name): listed for name, listed in files.items()}
         tables = {k: v for one in READERS.values() for k, v in one.tables_among(files).items()}

@@ -38,7 +38,7 @@ def _translate(closers: list[str], token: re.Match[str]) -> str:
         return closers.pop() if closers else token[0]
     if token["moment"]:
         year, month, day, *time = map(int, token["moment"].split(", "))
-        hour, minute, second, micro = (*time, 0, 0, 0, 0)[:4]
+        hour, minute, second, micro = [*time, 0, 0, 0, 0][:4]
         clock = f"T{hour:02}:{minute:02}:{second:02}.{micro:06}" if time else ""
         zone = "Z" if token["utc"] else ""
         return f'"{year:04}-{month:02}-{day:02}{clock}{zone}"'
