@@ -373,5 +373,8 @@ def test_a_url_with_a_secret_is_refused_and_not_repeated(shop, url):
 
 
 def test_logs_with_no_day_are_an_error(shop):
-    with pytest.raises(InputError, match="no row"):
+    with pytest.raises(InputError, match="no file matches"):
         shop.build()
+    shop.trade(2)
+    with pytest.raises(InputError, match="no row"):
+        shop.build(as_of=at(1))
