@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ctxunits.jobs.check.leaks import lone_auc
+from ctxunits.jobs.check.joins import overlap
+from ctxunits.jobs.check.leaks import lone_auc, tallies
 from ctxunits.jobs.check.mistakes import find_mistakes
 from ctxunits.jobs.check.sample import (
     MOST_READ,
@@ -58,6 +59,8 @@ class Findings:
     heads: dict[str, Head]
     aucs: dict[tuple[str, str], float]
     """By feature and label: the AUC of that feature alone."""
+    tallies: dict[str, str]
+    """For each static feature that goes with a label like a count of it, that label."""
     empty_features: tuple[str, ...]
     domains: frozenset[str]
     mistakes: tuple[str, ...]
@@ -76,11 +79,9 @@ def check(config: Config, sample_rows: int = 300_000, most_read: int = MOST_READ
     verify_columns(config)
     days = newest_days(config)
     sources = {name: read_source(config, name, days, most_read) for name in config.sources}
-    sample, one_in = build_sample(config, sources, days, sample_rows)
+    sample, matched, one_in = build_sample(config, sources, days, sample_rows)
 
-    ledger: dict[str, dict[str, int]] = {name: {} for name in config.sources}
-    for name, entry, rows in sample.ledger.group_by("source", "entry").agg(pl.sum("rows")).rows():
-        ledger[name][entry] = rows
+    ledger = _by_source(sample.ledger, config)
     units = pl.DataFrame(conform(sample.units, table_schema(config))).with_row_index("unit")
     targets = units.filter("target")
     shown, candidates = _flat(targets, "items"), _flat(targets, "candidates")
@@ -96,15 +97,23 @@ def check(config: Config, sample_rows: int = 300_000, most_read: int = MOST_READ
         one_in,
         ledger,
         _telling_unit(targets, config),
-        _join_rates(config, ledger),
+        _join_rates(config, _by_source(matched, config)),
         _delays(shown, config),
         {action: shown[ACTION + action].count() for action in config.actions},
         _heads(shown, candidates, config),
         _aucs(shown, candidates, config),
+        _tallies(shown.join(units.select("unit", "user_id"), on="unit"), config),
         tuple(name for name in config.features.declared if _is_empty(FEATURE + name, frames)),
         frozenset(units["domain"].unique()),
         (*_never_complete(config), *find_mistakes(config, sources, ledger, units, shown)),
     )
+
+
+def _by_source(entries: pl.DataFrame, config: Config) -> dict[str, dict[str, int]]:
+    ledger: dict[str, dict[str, int]] = {name: {} for name in config.sources}
+    for name, entry, rows in entries.group_by("source", "entry").agg(pl.sum("rows")).rows():
+        ledger[name][entry] = rows
+    return ledger
 
 
 def _never_complete(config: Config) -> Iterator[str]:
@@ -135,10 +144,8 @@ def _telling_unit(targets: pl.DataFrame, config: Config) -> dict[str, Any] | Non
 
 def _join_rates(config: Config, ledger: dict[str, dict[str, int]]) -> dict[str, float]:
     rates = {}
-    for name, source in config.sources_of("actions").items():
-        entries = ledger[name]
-        # With `unmatched_domain`, matching nothing is expected, and such rows are kept too.
-        if entries.get(READ) and not source.unmatched_domain:
+    for name in config.sources_of("actions"):
+        if (entries := ledger[name]).get(READ):
             rates[name] = (entries.get(KEPT, 0) + entries.get(Reason.DUPLICATE, 0)) / entries[READ]
     return rates
 
@@ -193,6 +200,44 @@ def _aucs(
     }
 
 
+def _tallies(shown: pl.DataFrame, config: Config) -> dict[str, str]:
+    """Looks only at static features, since no other reaches the time before its export."""
+    return {
+        name: action
+        for source in config.sources_of("items", "users").values()
+        for name in source.static or ()
+        if config.features.declared[name].kind == "numeric"
+        for action in config.actions
+        if tallies(
+            shown[FEATURE + name], shown[ACTION + action].is_not_null(), shown[source.table_key]
+        )
+    }
+
+
+def _about_empty_features(found: Findings) -> Iterator[str]:
+    """Yields one warning for all those of a table, with the cause, and one for each other."""
+    config, empty = found.config, list(found.empty_features)
+    logs = [one.rows for name, one in found.sources.items() if not config.sources[name].is_table]
+    for name, source in config.sources_of("items", "users").items():
+        table, key = found.sources[name].rows, source.table_key
+        lost = [one for one in empty if not _is_empty(FEATURE + one, (table,))]
+        if not lost:
+            continue
+        if not any(overlap(rows[key], table[key]) for rows in logs if key in rows.columns):
+            cause = f"the logs have no {key} that was read from {name}. Compare the mapped rows."
+        elif lost := [one for one in lost if one not in (source.static or ())]:
+            cause = (
+                f"{name} is newer than those logs. List the features that never change under "
+                f"sources.{name}.static. The others count only from each export on."
+            )
+        else:
+            continue
+        yield f"no unit of the sample has a value for {', '.join(lost)}, since {cause}"
+        empty = [one for one in empty if one not in lost]
+    for name in empty:
+        yield f"the feature {name} has no value in any unit of the sample."
+
+
 def _warnings(found: Findings) -> Iterator[str]:
     yield from found.mistakes
     for (name, label), auc in found.aucs.items():
@@ -201,8 +246,14 @@ def _warnings(found: Findings) -> Iterator[str]:
                 f"{name} alone predicts {label} with AUC {auc:.3f}. If it is measured after the "
                 "item is shown, remove it or declare it with `outcome: true`."
             )
+    for name, label in found.tallies.items():
+        yield (
+            f"{name} goes with {label} like a count of it, and `static` lets it reach the days "
+            "that it counts. Take it out of `static`, unless it never changes."
+        )
     for name, rate in found.join_rates.items():
-        if rate < _POOR_JOIN_RATE:
+        # With `unmatched_domain`, matching nothing is expected.
+        if rate < _POOR_JOIN_RATE and not found.config.sources[name].unmatched_domain:
             yield (
                 f"only {rate:.0%} of {name} found an exposure. Compare the ids and times of the "
                 "mapped rows above, and the action's window."
@@ -233,8 +284,7 @@ def _warnings(found: Findings) -> Iterator[str]:
     named = {*found.config.targets.history_only, *found.config.history.domain_caps}
     for domain in sorted(named - found.domains):
         yield f"the config names the domain {domain}, which no unit of the sample has."
-    for name in found.empty_features:
-        yield f"the feature {name} has no value in any unit of the sample."
+    yield from _about_empty_features(found)
     main = found.config.action_names[0]
     if not found.heads[main].trainable:
         yield f"the main label, {main}, cannot be trained: {found.heads[main].basis}."

@@ -34,7 +34,7 @@ def find_mistakes(
                 f"{repeats / read:.0%} of the rows of {name} are duplicates. Its item_id, "
                 "request_id or time may be a coarser column, or `where` may be missing."
             )
-        if ledger[name].get(OTHER_USER, 0) > _MOST * read:
+        if ledger[name].get(OTHER_USER, 0) > _MOST * read and not joins_by_login(config, name):
             yield f"most rows of {name} name another user than their exposure. See its user_id."
     for name, source in config.sources.items():
         if not source.is_table and _are_dates(sources[name].rows, source.timezone, config):
@@ -47,6 +47,11 @@ def find_mistakes(
     exposures = stack([sources[name].rows for name in config.sources_of("exposures")])
     for name in config.sources_of("actions"):
         yield from _spoilt_joins(config, name, sources[name].rows, exposures)
+
+
+def joins_by_login(config: Config, name: str) -> bool:
+    """Whether a login is the only way in which this source's rows can match another user's list."""
+    return config.has_links and "request_id" not in config.sources[name].columns
 
 
 def _are_dates(rows: pl.DataFrame, zone: str | None, config: Config) -> bool:

@@ -94,8 +94,11 @@ def _dated(config: Config, name: str, file: SourceFile, rows: pl.DataFrame) -> p
 
 def build_sample(
     config: Config, samples: dict[str, SourceSample], days: list[date] | None, size: int
-) -> tuple[ContextUnits, int]:
-    """Returns the units of one user in every N, by the stages that `build` runs; and that N."""
+) -> tuple[ContextUnits, pl.DataFrame, int]:
+    """Builds the units of one user in every N, by the stages that `build` runs.
+
+    It returns them, a ledger in which an action is kept only if it matched, and that N.
+    """
     no_rejected = pl.DataFrame(schema=pl.Schema(REJECTED))
     start = day_start(days[0], config.timezone) if days else 0
     # An undated log of actions also holds those of the days that were not read.
@@ -112,14 +115,17 @@ def build_sample(
     shares = deal([ShuffleBlock.of(rows)], "user", one_in)
     buckets = sorted((unpack([share]) for _, share in shares), key=len) or [rows]
     buckets = [bucket for bucket in buckets if len(bucket.listed)] or buckets
-    origins = Origins(config, [""], [None])
-    units = make_context_units(
-        [buckets[len(buckets) // 2]],
-        origins,
-        _coverage(config, samples),
-        lookups=_lookups(config, samples, rows),
-    )
-    return units, one_in
+    bucket, origins = [buckets[len(buckets) // 2]], Origins(config, [""], [None])
+    coverage = _coverage(config, samples)
+    units = make_context_units(bucket, origins, coverage, lookups=_lookups(config, samples, rows))
+    if not any(source.unmatched_domain for source in config.sources.values()):
+        return units, units.ledger, one_in
+    strict = {
+        name: source.model_copy(update={"unmatched_domain": None})
+        for name, source in config.sources.items()
+    }
+    origins = replace(origins, config=config.model_copy(update={"sources": strict}))
+    return units, make_context_units(bucket, origins, coverage).ledger, one_in
 
 
 def _coverage(config: Config, samples: dict[str, SourceSample]) -> Coverage:

@@ -7,10 +7,11 @@ from typing import Any
 import polars as pl
 
 from ctxunits.jobs.check.findings import Findings
+from ctxunits.jobs.check.mistakes import joins_by_login
 from ctxunits.jobs.check.sample import SourceSample
 from ctxunits.pipelines.stages.days import describe_days
 from ctxunits.schemas.config.base import format_duration
-from ctxunits.schemas.tables import ACTION, FEATURE, KEPT, READ
+from ctxunits.schemas.tables import ACTION, FEATURE, KEPT, OTHER_USER, READ
 
 ROWS_SHOWN = 3
 _ITEMS_SHOWN = 8
@@ -67,9 +68,12 @@ def _outcomes(found: Findings) -> Iterator[str]:
     yield from ("", f"Rows of {users}", "")
     for name, entries in found.ledger.items():
         if entries:
-            others = (
-                f"{n:,} {key}" for key, n in sorted(entries.items()) if key not in (READ, KEPT)
-            )
+            words = {key: key for key in sorted(entries) if key not in (READ, KEPT)}
+            if OTHER_USER in words and joins_by_login(found.config, name):
+                words[OTHER_USER] = "matched across a login"
+            elif OTHER_USER in words and found.config.has_links:
+                words[OTHER_USER] = "matched a list of another id, as after a login"
+            others = (f"{entries[key]:,} {said}" for key, said in words.items())
             joined = f"; join rate {found.join_rates[name]:.1%}" if name in found.join_rates else ""
             counts = ", ".join([f"{entries.get(KEPT, 0):,} of {entries[READ]:,} kept", *others])
             yield f"  {name}: {counts}{joined}"

@@ -33,12 +33,13 @@ def init(
     written = write_config(logs, preset, out, force)
     if written.preset:
         print(f"Wrote {written.path} from the preset {written.preset}.")
-    else:
+    elif not written.missing:
         print(f"Wrote {written.path}. The evidence stands beside each choice: go over them.")
     for remark in written.remarks:
         print(f"  {remark}")
     if written.missing:
-        raise ConfigError(f"{written.path}: it is not ready; see {'; '.join(written.missing)}")
+        missing = "; ".join(written.missing)
+        raise ConfigError(f"{written.path}: it was written, but is not ready; see {missing}")
     print(f"Next: ctxunits check {shlex.quote(str(written.path))}")
 
 

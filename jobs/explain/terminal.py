@@ -8,8 +8,9 @@ from zoneinfo import ZoneInfo
 
 from ctxunits.jobs.explain.explanation import Explanation
 from ctxunits.jobs.explain.fates import Fate, Record
+from ctxunits.pipelines.stages.links import FORGOTTEN_USER
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.tables import ACTION, AGAIN, MASKED
+from ctxunits.schemas.tables import ACTION, AGAIN, MASKED, Reason
 
 
 def describe(found: Explanation) -> str:
@@ -19,7 +20,7 @@ def describe(found: Explanation) -> str:
     if found.rows:
         lines += ["", "They make", *(now or ["", "  No unit."])]
         lines += _fates("Rows set aside", found.set_aside, config)
-        lines += _fates("Nearby actions", found.actions, config) or ["", "No action is nearby."]
+        lines += _fates("Nearby actions", found.actions, config) or ["", _why_no_actions(found)]
     if not stored:
         lines += ["", "The lake has no unit of it."]
     elif stored == now:
@@ -29,6 +30,14 @@ def describe(found: Explanation) -> str:
         lines += ["", title, *stored]
     # A log's text must not reach the terminal as control codes.
     return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+
+
+def _why_no_actions(found: Explanation) -> str:
+    # A forgotten user's actions lose their ids as soon as it is settled whose they are.
+    is_acted = any(found.config.sources[row.source].role == "actions" for row in found.rows)
+    if is_acted and any(fate.outcome == Reason.FORGOTTEN for fate in found.set_aside):
+        return "Its actions are set aside too, since their user was forgotten."
+    return "No action is nearby."
 
 
 def _raw_rows(found: Explanation) -> Iterator[str]:
@@ -62,7 +71,8 @@ def _fates(title: str, fates: list[Fate], config: Config) -> list[str]:
     lines = ["", title] if fates else []
     for fate in fates:
         what = f"{fate.action or 'row'} on {fate.item_id}" if fate.item_id else "row"
-        who = f" by {fate.user_id}" if fate.user_id else ""
+        user = "a forgotten user" if fate.user_id == FORGOTTEN_USER else fate.user_id
+        who = f" by {user}" if user else ""
         when = "" if fate.time is None else f" at {_at(fate.time, config)}"
         lines += ["", f"  {what}{who}{when}, in {fate.source}: {fate.file}"]
         lines.append(f"    {': '.join(filter(None, (fate.outcome, fate.why)))}")

@@ -45,6 +45,13 @@ class Time:
         return sum(bool((self.values[self.values >= 0] % step).any()) for step in (DAY, HOUR))
 
     @property
+    def names_no_zone(self) -> bool:
+        """Whether the moments that it stands for depend on the config's `timezone`."""
+        text, form = self.columns[0].values.drop_nulls().head(5), next(iter(self.forms), None)
+        here, there = (Clock(zone, form).read(text, strict=False) for zone in ("UTC", "Asia/Tokyo"))
+        return not here.equals(there)
+
+    @property
     def series(self) -> pl.Series:
         return pl.Series(self.values).replace(-1, None)
 

@@ -4,17 +4,23 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from ctxunits.jobs.init import hints
-from ctxunits.jobs.init.features import DraftFeature, features_in, withhold_outcomes
-from ctxunits.jobs.init.keys import NAMED
+from ctxunits.jobs.init.features import (
+    DraftFeature,
+    features_in,
+    withhold_outcomes,
+    withhold_tallies,
+)
+from ctxunits.jobs.init.keys import NAMED, Keys
 from ctxunits.jobs.init.links import WINDOWS
-from ctxunits.jobs.init.outcomes import Label, find_labels, label_told_by
-from ctxunits.jobs.init.roles import Part
+from ctxunits.jobs.init.outcomes import Label, actions_told_by, find_labels, label_told_by
+from ctxunits.jobs.init.roles import Part, rows_of
 from ctxunits.jobs.init.sampling import Log
 from ctxunits.jobs.init.views import Column, Mask
 from ctxunits.pipelines.sources.files import partitions_of
-from ctxunits.schemas.config.base import DAY
+from ctxunits.schemas.config.base import DAY, format_duration
 from ctxunits.schemas.config.root import MAX_ACTIONS
 from ctxunits.schemas.config.sources import ROLE_COLUMNS, ROLE_SCOPES, Role
 
@@ -53,6 +59,8 @@ class Draft:
     def __init__(self, parts: list[Part], logs: list[Log]) -> None:
         self.sources: list[DraftSource] = []
         self.windows: dict[str, Choice] = {}
+        self.main = "click"
+        """The action that comes first, if there is one of this name."""
         self.missing: list[str] = []
         """What the user must supply before the config is sound."""
         self.remarks: list[str] = []
@@ -74,12 +82,23 @@ class Draft:
             if source.role in ("items", "users"):
                 told = (label_told_by(source.part.keys, *one) for one in labelled)
                 source.told_label = next(filter(None, told), None)
+                for shown, labels in labelled:
+                    results = labels | self._outcomes_in(shown)
+                    withhold_tallies(source.features, source.part.keys, shown, results)
         self._require_a_label()
+        self._suggest_after(*labelled[0])
 
     @property
     def actions(self) -> dict[str, Choice]:
         """The window of each action, the main one first."""
-        return dict(sorted(self.windows.items(), key=lambda one: one[0] != "click"))
+        return dict(sorted(self.windows.items(), key=lambda one: one[0] != self.main))
+
+    @property
+    def zoneless(self) -> list[str]:
+        """The logs whose times name no zone."""
+        logs = (one for one in self.sources if one.role not in ("items", "users"))
+        timed = ((one.name, one.part.keys.time) for one in logs if "time" in one.columns)
+        return [name for name, time in timed if time and time.names_no_zone]
 
     @property
     def features(self) -> dict[str, DraftFeature]:
@@ -106,6 +125,11 @@ class Draft:
             return Choice([], f"add none: which ids it has gives away {source.told_label}")
         names = [one.name for one in self.inputs_of(source) if hints.is_static(one.name)]
         return Choice(names, "by their names; add the others that qualify")
+
+    def _outcomes_in(self, shown: Keys) -> dict[str, Mask]:
+        """Returns the rows in which each outcome of these exposures is set."""
+        features = next(one.features for one in self.sources if one.part.keys is shown)
+        return {one.name: one.column.is_set for one in features if one.is_outcome}
 
     def _add(self, part: Part) -> None:
         stream, keys = part.stream, part.keys
@@ -181,20 +205,48 @@ class Draft:
             self.missing.append(f"sources.{source.name}.time_format: {cause}")
 
     def _add_action(self, source: DraftSource, action: str) -> None:
-        link, window = (
-            source.part.link,
-            Choice(_USUAL_WINDOWS.get(action, WINDOWS[0]), "a usual one"),
-        )
-        if link:
-            late = float(np.quantile(link.delays.to_numpy(), 0.9))
-            fitting = max(window.value, next(one for one in WINDOWS if one >= late))
-            window = Choice(fitting, f"nine in ten come within {max(late, 0) / 1000:,.0f} s")
+        link, window = source.part.link, self._window_of(source, action)
         source.keys["action"] = Choice(action)
         is_loose = action == "order" or bool(self.windows and link and link.share < 0.5)
         if is_loose and source.columns.keys() & {"user_id", "anonymous_id"}:
             source.keys["unmatched_domain"] = Choice(source.name, "those that follow no exposure")
         if action not in self.windows or self.windows[action].value < window.value:
             self.windows[action] = window
+
+    def _window_of(self, source: DraftSource, action: str) -> Choice:
+        """Returns a window that fits the delays. The name counts only if they show too little."""
+        link, usual = source.part.link, _USUAL_WINDOWS.get(action, WINDOWS[0])
+        if link is None:
+            return Choice(usual, "a usual one")
+        late = max(float(np.quantile(link.delays.to_numpy(), 0.9)), 0)
+        fitting = next((one for one in WINDOWS if one >= 2 * late), WINDOWS[-1])
+        is_partial = source.log.cut_short or self.sources[0].log.cut_short
+        if usual > fitting and (is_partial or len(link.delays) < hints.FEW):
+            return Choice(usual, "a usual one, since the sample is too small to show late ones")
+        return Choice(fitting, f"nine in ten come within {late / 1000:,.0f} s")
+
+    def _suggest_after(self, shown: Keys, labels: dict[str, Mask]) -> None:
+        """Notes beside each logged action whether it nearly always follows the main one's log."""
+        logs = {one.keys["action"].value: one for one in self.sources if one.role == "actions"}
+        main, lists = next(iter(self.actions)), self._with_logins(shown.rows)
+        for action, source in logs.items() if main in logs.keys() & labels.keys() else ():
+            window, link = self.windows[action], source.part.link
+            if action == main or link is None:
+                continue
+            joined, following = (
+                len(link.answered(rows, window.value))
+                for rows in (lists, lists.filter(labels[main]))
+            )
+            if following >= max(0.95 * joined, 10):
+                advice = f"nearly all follow a {main}, so consider `after: {main}`"
+                self.windows[action] = Choice(window.value, f"{window.evidence}; {advice}")
+
+    def _with_logins(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Gives each row that has no user the first one that any log names with its device."""
+        named = rows_of([source.part for source in self.sources]).sort("time")
+        links = named.drop_nulls(["user_id", "anonymous_id"]).unique("anonymous_id", keep="first")
+        owners = rows.join(links, on="anonymous_id", how="left", maintain_order="left")
+        return rows.with_columns(owners["user_id"].fill_null(owners["user_id_right"]))
 
     def _add_labels(self, source: DraftSource) -> dict[str, Mask]:
         """Adds the exposures' labels and features, and returns the rows that got each action."""
@@ -207,7 +259,8 @@ class Draft:
             rows = logged.setdefault(action, np.zeros(len(keys.view), bool))
             if other.part.link:
                 rows[other.part.link.answered(keys.rows, self.windows[action].value)] = True
-        labels, undecided = find_labels(keys, logged)
+        has_clicks = any(one.part.link and one.part.link.is_prompt for one in self.sources)
+        labels, undecided = find_labels(keys, logged, has_clicks)
         for label in labels:
             self._add_label(source, label)
         if undecided:
@@ -216,6 +269,7 @@ class Draft:
         # The user may choose any undecided label, so no input may give one away.
         known = logged | {label.action: label.rows for label in (*labels, *undecided)}
         self._add_features(source, [label.column for label in (*labels, *undecided)], known)
+        self._delay_outcomes(source, logged)
         surfaces = (one for one in source.features if one.column.suggests("domain"))
         if surface := next((one for one in surfaces if one.column.distinct <= 30), None):
             source.features.remove(surface)
@@ -224,11 +278,24 @@ class Draft:
             source.keys["domain"] = Choice(source.name)
         return known
 
+    def _delay_outcomes(self, source: DraftSource, logged: dict[str, Mask]) -> None:
+        """Keeps an outcome of a late action, such as the sum paid, from being known before it."""
+        told = actions_told_by(self._outcomes_in(source.part.keys), logged)
+        windows = {action: window.value for action, window in self.actions.items()}
+        latest = max(told, key=windows.__getitem__, default=None)
+        # With no `label_delay`, an outcome is known once the main action's window has closed.
+        if latest and windows[latest] > next(iter(windows.values())):
+            delay = format_duration(max(windows[action] for action in (latest, *source.labels)))
+            evidence = f"{told[latest]} tells of {latest}, which may come this late"
+            source.keys["label_delay"] = Choice(delay, evidence)
+
     def _add_label(self, source: DraftSource, label: Label) -> None:
         action = label.column.field.plain_name if label.action in source.labels else label.action
         if action in source.labels or len({*self.windows, action}) > MAX_ACTIONS:
             return
         source.labels[action] = Choice(label.expression, label.evidence)
+        if label.leads and self.main not in self.windows:
+            self.main = action
         self._reach(source, label.column)
         window = Choice(_USUAL_WINDOWS.get(action, WINDOWS[0]), "taken as when the label is known")
         if label.delay > self.windows.setdefault(action, window).value:

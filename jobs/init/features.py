@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from ctxunits.jobs.check.leaks import identifies
+from ctxunits.jobs.check.leaks import identifies, tallies
 from ctxunits.jobs.init import hints
 from ctxunits.jobs.init.clocks import times_in
 from ctxunits.jobs.init.keys import Keys
@@ -93,6 +93,24 @@ def withhold_outcomes(
         lent = replace(feature.column, values=feature.column.values.gather(rows), is_borrowed=True)
         if why := why_an_outcome(lent, shown, labels):
             feature.withhold(why)
+
+
+def withhold_tallies(
+    features: list[DraftFeature], table: Keys, shown: Keys, labels: dict[str, Mask]
+) -> None:
+    """Leaves out those features of a table that count a label, such as the units ever sold."""
+    ((key, ids),) = table.columns.items()
+    if not ids.is_unique:
+        return  # A table with versions says what each count was at the time.
+    places = table.rows.select(key).with_row_index().drop_nulls().unique(key)
+    rows = shown.rows[key].replace_strict(places[key], places["index"], default=None)
+    for feature in features:
+        if (numbers := feature.column.numbers) is None:
+            continue
+        for name, label in labels.items():
+            if tallies(numbers.gather(rows), pl.Series(label), shown.rows[key]):
+                feature.withhold(f"it goes with {name} like a count of it")
+                break
 
 
 def _kind_in_rows(column: Column) -> str:

@@ -25,9 +25,14 @@ _KEYS = {
 _ACTIONS = {
     "click": "click|tap|select",
     "cart": "cart|basket",
-    "order": "order|purchase|buy|bought|conver|transaction",
+    "order": "order|purchase|buy|bought|conver(t|sion)|transaction",
     "like": "like|favou?rite",
 }
+# What may be run together with an action's word, as in `isclick`, `addtocart` and `clickstream`.
+_BEFORE = r"(is|has|was|did|n|num|add(ed)?(to)?|item|product|user|\w+(?=click|purchase))?"
+_AFTER = "(p?e?d|s)?(log|stream|event|through|thru|item|line|time|date|at|count|cnt|flag|data)?s?"
+_NO_ACTION = {"pre", "back", "sort", "can", "eligible", "no", "not", "un", "dis"}
+"""Beside one of these words, as in `pre_order`, an action's word does not record that action."""
 _OUTCOMES = re.compile(
     r"dwell|watch|(play|read|stay)time|scroll|viewed|revenue|label|^next|score|relevan|rating|"
     r"page(no|num|number)?$|offset|position|rank$|shown|impress|^c[tv]r|c[tv]r$|views|sold|"
@@ -48,9 +53,18 @@ def suggests(name: str, key: str) -> bool:
 
 def action_named(name: str) -> str | None:
     """Returns the usual word for the action that a column, a file or a kind of event names."""
-    if re.match("un|dis|remove|cancel|view", word := _last(name)):
+    words = [word.strip("0123456789") for word in words_of(name.rsplit(".", 1)[-1])]
+    if re.match("un|dis|remove|cancel|view|.*buybox", _last(name)) or _NO_ACTION & {*words}:
         return None
-    return next((action for action, words in _ACTIONS.items() if re.search(words, word)), None)
+    for action, stems in _ACTIONS.items():
+        if any(re.fullmatch(f"{_BEFORE}({stems}){_AFTER}", fold(word)) for word in words):
+            return action
+    return None
+
+
+def words_of(name: str) -> list[str]:
+    """Returns a name's words in lower case. `addToCart` and `Add to cart` have the same."""
+    return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def names_showing(name: str) -> bool:

@@ -31,6 +31,11 @@ class Link:
     """The same, less what would follow one by chance."""
     delays: pl.Series
 
+    @property
+    def is_prompt(self) -> bool:
+        """Whether its rows usually come as soon after their exposures as clicks do."""
+        return share_of(self.delays <= 2 * MINUTE) > 0.5
+
     def answered(self, shown: pl.DataFrame, window: int) -> Ints:
         """Returns the exposures that some row follows within the window."""
         found = nearest_before(self.keys.rows, shown, [self.by, "item_id"])

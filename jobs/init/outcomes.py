@@ -25,6 +25,8 @@ _SURE_SCORE = 3.7
 _FAINT = 0.6
 """The AUC from which a column that changes with each showing is in doubt."""
 _RARE = 0.02
+_MOST_ACTED = 0.4
+"""What is set in a larger share of the rows is seldom an action."""
 _LONGEST_PAUSE = 30 * MINUTE
 """A longer time between two lists ends a visit."""
 
@@ -40,18 +42,24 @@ class Label:
     """Whether its form or its name settles that it is a label."""
     delay: int = 0
     """The longest that one came after its exposure, if the column says when."""
+    leads: bool = False
+    """Whether another action only comes after it, which makes it the main label."""
 
 
-def find_labels(keys: Keys, logged: dict[str, Mask]) -> tuple[list[Label], list[Label]]:
+def find_labels(
+    keys: Keys, logged: dict[str, Mask], has_clicks: bool
+) -> tuple[list[Label], list[Label]]:
     """Returns the labels in these exposures, and those among which the rows cannot choose.
 
-    `logged` has the rows that each action in another log answers.
+    `logged` has the rows that each action in another log answers, and `has_clicks` says whether one
+    of those logs seems to hold the clicks.
     """
     flags = list(_flags(keys))
+    words = [word for word in _words(keys) if all(word.column is not one.column for one in flags)]
     labels = [flag for flag in flags if flag.is_sure]
     free = [flag for flag in flags if not flag.is_sure]
     if not labels and not logged:
-        free = free or list(_words(keys))
+        free = free or words
         support = [_support(flag, keys) for flag in free]
         if not free or (len(free) > 1 and not any(support)):
             return [], free
@@ -59,11 +67,25 @@ def find_labels(keys: Keys, logged: dict[str, Mask]) -> tuple[list[Label], list[
         evidence = next(iter(support[best]), "it is the only flag that differs within a list")
         labels = [replace(free[best], evidence=evidence)]
     known = logged | {label.action: label.rows for label in labels}
+    free += [word for word in words if word.column.distinct <= 2 and free is not words]
+    if not has_clicks and "click" not in known and (first := _first_step(free, known, keys)):
+        labels, known = [first, *labels], known | {first.action: first.rows}
     for flag in (flag for flag in free if all(flag.column is not one.column for one in labels)):
         inside = (name for name, rows in known.items() if _is_inside(flag.rows, rows))
         if name := next(inside, None):
             labels.append(replace(flag, evidence=f"it is set almost only where {name} is"))
     return labels, []
+
+
+def _first_step(flags: list[Label], known: dict[str, Mask], keys: Keys) -> Label | None:
+    """Returns the flag without which a rarer action hardly comes, as a click is to an order."""
+    for flag in sorted(flags, key=lambda flag: -flag.rows.sum()):
+        if mean(flag.rows) >= _MOST_ACTED or flag.column.follows_from(keys.columns.get("position")):
+            continue
+        for name, rows in known.items():
+            if _is_inside(rows, flag.rows) and not _is_inside(flag.rows, rows):
+                return replace(flag, evidence=f"{name} comes almost only where it is", leads=True)
+    return None
 
 
 def why_an_outcome(column: Column, keys: Keys, labels: dict[str, Mask]) -> str | None:
@@ -105,6 +127,16 @@ def why_in_doubt(column: Column, keys: Keys, labels: dict[str, Mask]) -> str | N
         if auc and auc >= max(_FAINT, 0.5 + _SURE_SCORE / (12 * rarer) ** 0.5):
             return f"it changes with each showing, and predicts {name} with AUC {auc:.2f}"
     return None
+
+
+def actions_told_by(outcomes: dict[str, Mask], logged: dict[str, Mask]) -> dict[str, str]:
+    """Returns, for each of these actions that has one, an outcome that is set only with it."""
+    return {
+        action: name
+        for action, label in logged.items()
+        for name, rows in outcomes.items()
+        if _is_inside(rows, label)
+    }
 
 
 def label_told_by(table: Keys, shown: Keys, labels: dict[str, Mask]) -> str | None:
@@ -240,7 +272,7 @@ def _words(keys: Keys) -> Iterator[Label]:
     """Yields the rarer values of the columns that hold a few words, such as `ja` and `nein`."""
     for column in keys.view.columns if len(keys.view) >= hints.FEW else ():
         is_few = column.numbers is None and not column.is_list and column.distinct <= 4
-        if is_few and 0 < mean(column.is_set) < 0.4 and _is_free(column, keys):
+        if is_few and 0 < mean(column.is_set) < _MOST_ACTED and _is_free(column, keys):
             yield from _values_of(column)
 
 

@@ -87,7 +87,7 @@ class Stream:
             kind, wanted = column.values[int(rows[0])], np.zeros_like(self.wanted)
             wanted[self.views[0].records[rows]] = True
             test = "IS NULL" if kind is None else f"= {literal(kind)}"
-            name = "_".join(re.findall(r"[^\W_]+", kind or "")).lower()
+            name = "_".join(hints.words_of(kind or ""))
             name = name if re.match(r"\D", name) else f"{self.name}_{name}".strip("_")
             where = (*self.where, f"{column.field.sql} {test}")
             parts.append(Stream(name, self.log, wanted, where, (*self.kind_names, column.name)))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ctxunits.jobs.check import Findings, check
 from ctxunits.jobs.check.findings import SUSPICIOUS_AUC
-from ctxunits.jobs.init.draft import UNKNOWN, Choice, Draft
+from ctxunits.jobs.init.draft import UNKNOWN, Choice, Draft, DraftSource
 from ctxunits.jobs.init.hints import FEW
 from ctxunits.jobs.init.roles import assign_roles, likely_starts
 from ctxunits.jobs.init.sampling import Log
@@ -72,9 +72,9 @@ def _try(draft: Draft, config_of: Callable[[Draft], Config]) -> Merit:
     _learn(draft, found)
     first = found.ledger[draft.sources[0].name]
     main = found.config.action_names[0]
-    rates = [
-        rate for name, rate in found.join_rates.items() if found.config.sources[name].action == main
-    ]
+    joining = (one for one in found.config.sources.items() if not one[1].unmatched_domain)
+    names = {name for name, source in joining if source.action == main}
+    rates = [rate for name, rate in found.join_rates.items() if name in names]
     return Merit(
         not draft.missing,
         -len(found.mistakes),
@@ -92,6 +92,14 @@ def _of_sampled_files(config: Config, draft: Draft) -> Config:
     return config.model_copy(update={"sources": sources})
 
 
+def _count_logins(source: DraftSource, found: Findings) -> None:
+    """Restates how well actions join by user. Only a build's own rules follow a device's login."""
+    link, rate = source.part.link, found.join_rates.get(source.name)
+    if link and link.by == "user_id" and rate is not None:
+        evidence = f"{rate:.0%} follow an exposure of their item and user, or the user's device"
+        source.columns[link.by] = source.columns[link.by]._replace(evidence=evidence)
+
+
 def _learn(draft: Draft, found: Findings) -> None:
     for (name, label), auc in found.aucs.items():
         if auc >= SUSPICIOUS_AUC:
@@ -104,6 +112,8 @@ def _learn(draft: Draft, found: Findings) -> None:
         draft.remarks += [
             f"{name}: {rate:.0%} found an exposure." for name, rate in found.join_rates.items()
         ]
+        for source in draft.sources if found.config.has_links else ():
+            _count_logins(source, found)
     draft.remarks += [f"Warning: {mistake}" for mistake in found.mistakes]
     if not has_labels(found):
         main, first = found.config.action_names[0], draft.sources[0]

@@ -39,7 +39,7 @@ class Written:
     preset: str | None
     """The preset that was named or recognised."""
     remarks: Sequence[str] = ()
-    """What a draft's trial on a sample showed."""
+    """What a draft's trial on a sample showed, and what the draft had to assume."""
     missing: Sequence[str] = ()
     """What must be filled in before the config is sound."""
 
@@ -72,9 +72,13 @@ def write_config(
     if preset == NO_PRESET:
         draft = best_draft(given.sampled, lambda one: _load(render("draft", draft=one), out))
         render = partial(render, "draft", draft=draft)
-        written = Written(
-            out, None, [*map(_one_line, draft.remarks)], [*map(_one_line, draft.missing)]
-        )
+        remarks = list(draft.remarks)
+        if zoneless := ", ".join(draft.zoneless):
+            remarks.append(
+                f"The times of {zoneless} name no zone, and are read as UTC. If they are local, "
+                "set timezone."
+            )
+        written = Written(out, None, [*map(_one_line, remarks)], [*map(_one_line, draft.missing)])
     else:
         render, written = partial(render, preset), Written(out, preset)
     text = render()

@@ -188,3 +188,34 @@ def test_a_label_in_the_row_has_no_delay_to_print(logs):
     for columns, delays in (({}, {}), ({"label_time": "ts + 5000"}, {"click": (5, 5, 5)})):
         sources = {"shown": shown | {"columns": COLUMNS | columns}}
         assert check(parse_config({"sources": sources}, logs / "pipeline.yaml")).delays == delays
+
+
+def test_orders_that_may_follow_no_exposure_have_a_join_rate(logs):
+    written = config_of(logs, item_id="IF(req % 4 = 0, sku, sku + 50)").model_dump(mode="json")
+    strict = check(parse_config(written, logs / "pipeline.yaml"))
+    written["sources"]["clicks"]["unmatched_domain"] = "orders"
+    loose = check(parse_config(written, logs / "pipeline.yaml"))
+    assert 0 < loose.join_rates["clicks"] == strict.join_rates["clicks"] < 0.5
+    assert not any("found an exposure" in warning for warning in loose.warnings)
+
+
+@pytest.mark.parametrize(
+    ("static", "sku", "said"),
+    [
+        (["total", "cents"], "sku", "total goes with click like a count of it"),
+        ([], "sku", "for total, cents, since items is newer than those logs. List the features"),
+        (["cents"], "sku + 50", "for total, cents, since the logs have no item_id that was read"),
+    ],
+)
+def test_a_table_that_leaks_or_gives_nothing_is_flagged_once(logs, static, sku, said):
+    counts = pl.read_parquet(logs / "clicks.parquet").group_by("sku").len()
+    earlier, cents = pl.col("sku") * 7 % 5, pl.col("sku") * 37 % 50 * 100
+    counts.select("sku", total=pl.col("len") + earlier, cents=cents).write_parquet(
+        logs / "i.parquet"
+    )
+    written = config_of(logs).model_dump(mode="json")
+    written["features"]["item"] = {"total": "numeric", "cents": "numeric"}
+    table = {"role": "items", "path": "i.parquet", "columns": {"item_id": sku}, "static": static}
+    written["sources"]["items"] = table
+    (warning,) = check(parse_config(written, logs / "pipeline.yaml")).warnings
+    assert said in warning

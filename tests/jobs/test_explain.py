@@ -82,6 +82,9 @@ def test_a_forgotten_users_request_makes_no_unit(market):
     found = explain(market.config, "r")
     assert not found.units
     assert not found.stored
+    text = describe(found)
+    assert "row on tea by a forgotten user at" in text
+    assert "No action is nearby" not in text
 
 
 def test_a_row_is_shown_as_its_file_has_it_and_a_filtered_one_is_named(tmp_path):

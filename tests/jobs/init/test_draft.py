@@ -10,7 +10,7 @@ import yaml
 
 from ctxunits.jobs.cli import main
 from ctxunits.jobs.config import load_config
-from ctxunits.jobs.init import init
+from ctxunits.jobs.init import hints, init, write_config
 from ctxunits.pipelines.sources import SourceReader, find_files, verify_columns
 from ctxunits.schemas.errors import ConfigError, InputError
 
@@ -182,7 +182,27 @@ def test_the_command_exits_with_2_only_if_something_is_missing(draft, monkeypatc
         with pytest.raises(SystemExit) as stopped:
             main()
         assert stopped.value.code == code
-        assert ("columns.item_id: no column" in capsys.readouterr().err) == bool(code)
+        said = capsys.readouterr()
+        assert ("columns.item_id: no column" in said.err) == bool(code)
+        assert ("go over them" in said.out) != bool(code)
+
+
+@pytest.mark.parametrize("ts", ["2021-03-13 10:00:00", "2021-03-13T10:00:00Z", "1615629600"])
+def test_times_that_name_no_zone_are_remarked_on(tmp_path, ts):
+    (tmp_path / "shown.csv").write_text(f"req,sku,ts,click\nr,a,{ts},1\n")
+    written = write_config([tmp_path / "shown.csv"], None, tmp_path / "p.yaml", False)
+    assert any("name no zone" in remark for remark in written.remarks) == (" " in ts)
+
+
+def test_actions_are_named_by_whole_words():
+    named = {
+        "click": ["is_click", "isClicked", "clickstream", "Product Clicked", "tapped", "clicks2"],
+        "cart": ["addToCart", "addtocart", "ADD_TO_BASKET"],
+        "order": ["orders", "OrderCompleted", "e.purchased", "conversion", "is_converted"],
+        None: ["is_cartoon", "preorder", "is_pre_order", "border", "clickable", "tape", "likely"],
+    }
+    for action, names in named.items():
+        assert {name: hints.action_named(name) for name in names} == dict.fromkeys(names, action)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ctxunits.jobs.check import check
+from ctxunits.jobs.check import check, describe
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.init import sampling, write_config
 from tests.jobs.init.shop import CLICKS, ORDERS, ROWS, VISITS, iso, masked, unnamed, write
@@ -428,3 +428,54 @@ def test_numbered_ids_are_no_quantities(draft):
     drafted = draft({"a.csv": unnamed([row(v, item) for v, _, item in ROWS])})
     kinds = {name: one.kind for name, one in drafted.config.features.declared.items()}
     assert kinds == {masked("seller"): "categorical", masked("cents"): "numeric"}
+
+
+def test_a_flag_that_orders_follow_is_the_main_label_and_their_total_is_no_input(draft):
+    rows = [
+        acted(v, item, 0)
+        | {"hit": "ja" if item in v.clicked else "nein"}
+        | {"paid": 9.5 * (item in v.bought)}
+        for v, _, item in ROWS
+    ]
+    orders = [{"user": v.user, "item": item, "time": v.time + 1_500_000} for v, item in ORDERS]
+    items = [
+        {"id": n, "sold": sum(item == n for _, item in ORDERS), "cents": n * 37 % 900}
+        for n in range(1000, 1150)
+    ]
+    drafted = draft({"a.csv": unnamed(rows), "b.csv": unnamed(orders), "c.csv": unnamed(items)})
+    drafted.assert_right(len(ORDERS), positions=False)
+    assert drafted.inputs == names("cents")
+    assert drafted.config.sources["a"].label_delay == 86_400_000
+
+
+@pytest.mark.parametrize("name", ["orders", "compras"])
+def test_orders_after_a_login_join_and_their_window_fits_their_delays(draft, name):
+    def row(v, item, lag):
+        user = None if v.time % 3 else v.user
+        return acted(v, item, lag) | {"user": user, "device_id": f"d{v.user}-{v.time % 7}"}
+
+    def later(v, lag):
+        return {"user": v.user, "time": v.time + lag}
+
+    logins = [later(v, 200_000) | {"device_id": row(v, 0, 0)["device_id"]} for v in VISITS]
+    drafted = draft(
+        {
+            "shown.csv": [row(v, item, 0) for v, _, item in ROWS],
+            "clicks.csv": [row(*click, 9000) for click in CLICKS],
+            f"{name}.csv": [later(v, 1_000_000) | {"item": item} for v, item in CLICKS],
+            "logins.csv": logins,
+        }
+    )
+    assert [action.window for action in drafted.config.actions.values()] == [1_800_000, 86_400_000]
+    assert "100% follow an exposure of their item and user" in drafted.text
+    assert "consider `after: click`" in drafted.text
+    assert "matched across a login; join rate 100.0%" in describe(check(drafted.config))
+
+
+def test_a_total_of_an_outcome_is_no_input(draft):
+    rows = [
+        acted(v, item, 0) | {"click": int(item in v.clicked), "paid": 9.5 * (item in v.bought)}
+        for v, _, item in ROWS
+    ]
+    items = [{"item": n, "n": sum(item == n for _, item in ORDERS)} for n in range(1000, 1150)]
+    assert "# n: numeric  # it goes with" in draft({"a.csv": rows, "b.csv": items}).text
