@@ -269,7 +269,7 @@ class Draft:
         # The user may choose any undecided label, so no input may give one away.
         known = logged | {label.action: label.rows for label in (*labels, *undecided)}
         self._add_features(source, [label.column for label in (*labels, *undecided)], known)
-        self._delay_outcomes(source, logged)
+        self._delay_outcomes(source, known)
         surfaces = (one for one in source.features if one.column.suggests("domain"))
         if surface := next((one for one in surfaces if one.column.distinct <= 30), None):
             source.features.remove(surface)
@@ -278,11 +278,11 @@ class Draft:
             source.keys["domain"] = Choice(source.name)
         return known
 
-    def _delay_outcomes(self, source: DraftSource, logged: dict[str, Mask]) -> None:
+    def _delay_outcomes(self, source: DraftSource, acted: dict[str, Mask]) -> None:
         """Keeps an outcome of a late action, such as the sum paid, from being known before it."""
-        told = actions_told_by(self._outcomes_in(source.part.keys), logged)
+        told = actions_told_by(self._outcomes_in(source.part.keys), acted)
         windows = {action: window.value for action, window in self.actions.items()}
-        latest = max(told, key=windows.__getitem__, default=None)
+        latest = max((one for one in told if one in windows), key=windows.__getitem__, default=None)
         # With no `label_delay`, an outcome is known once the main action's window has closed.
         if latest and windows[latest] > next(iter(windows.values())):
             delay = format_duration(max(windows[action] for action in (latest, *source.labels)))

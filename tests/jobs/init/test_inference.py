@@ -448,6 +448,18 @@ def test_a_flag_that_orders_follow_is_the_main_label_and_their_total_is_no_input
     assert drafted.config.sources["a"].label_delay == 86_400_000
 
 
+def test_the_sum_paid_is_known_no_sooner_than_an_order_in_the_same_row(draft):
+    rows = [
+        acted(v, item, 0)
+        | {"click": int(item in v.clicked), "order": int(item in v.bought)}
+        | {"revenue": item / 7 * (item in v.bought)}
+        for v, _, item in ROWS
+    ]
+    config = draft({"a.csv": rows}).config
+    assert config.features.item["revenue"].outcome
+    assert config.sources["a"].label_delay == config.actions["order"].window
+
+
 @pytest.mark.parametrize("name", ["orders", "compras"])
 def test_orders_after_a_login_join_and_their_window_fits_their_delays(draft, name):
     def row(v, item, lag):
