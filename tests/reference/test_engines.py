@@ -50,16 +50,20 @@ def test_a_range_build(seed, tmp_path):
     assert_all_agrees(config, expected)
 
 
-def test_the_paths_that_only_large_logs_take(tmp_path, monkeypatch):
+def shuffle_in_small_pieces(monkeypatch):
     for constant, value in {
         "pipelines.stages.rows.WORTH_RUNS": 2,
         "jobs.engines.shuffle_blocks.WORTH_RUNS": 2,
         "jobs.engines.shuffle_blocks._SHARE_BYTES": 1,
         "jobs.engines.shuffle_blocks._PIECE_ROWS": 20,
         "pipelines.stages.spool._FRAME_ROWS": 16,
-        "pipelines.lake.units_table._ROW_GROUP_UNITS": 8,
     }.items():
         monkeypatch.setattr(f"ctxunits.{constant}", value)
+
+
+def test_the_paths_that_only_large_logs_take(tmp_path, monkeypatch):
+    shuffle_in_small_pieces(monkeypatch)
+    monkeypatch.setattr("ctxunits.pipelines.lake.units_table._ROW_GROUP_UNITS", 8)
     case = awkward_case(3)
     config, expected = prepare(case, tmp_path, order=3)
     build(config, engine=EmbeddedEngine(memory=0), as_of=case.as_of_time, buckets=3)

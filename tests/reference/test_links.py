@@ -11,7 +11,12 @@ from tests.reference.awkward import DAYS, MINUTE
 from tests.reference.devices import linked_case
 from tests.reference.examples import World, expect
 from tests.reference.rows import midnight
-from tests.reference.test_engines import assert_all_agrees, assert_examples_agree, prepare
+from tests.reference.test_engines import (
+    assert_all_agrees,
+    assert_examples_agree,
+    prepare,
+    shuffle_in_small_pieces,
+)
 from tests.reference.test_invariance import (
     assert_days_and_buckets_change_nothing,
     assert_the_future_changes_no_input,
@@ -33,14 +38,7 @@ def test_a_range_build(seed, tmp_path):
 
 
 def test_a_flood_goes_through_in_pieces(tmp_path, monkeypatch):
-    for constant, value in {
-        "pipelines.stages.rows.WORTH_RUNS": 2,
-        "jobs.engines.shuffle_blocks.WORTH_RUNS": 2,
-        "jobs.engines.shuffle_blocks._SHARE_BYTES": 1,
-        "jobs.engines.shuffle_blocks._PIECE_ROWS": 20,
-        "pipelines.stages.spool._FRAME_ROWS": 16,
-    }.items():
-        monkeypatch.setattr(f"ctxunits.{constant}", value)
+    shuffle_in_small_pieces(monkeypatch)
     case = linked_case(4, visits=20)
     config, expected = prepare(case, tmp_path, order=4)
     build(config, engine=EmbeddedEngine(memory=0), as_of=case.as_of_time, buckets=2)
