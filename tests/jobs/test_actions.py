@@ -1,14 +1,18 @@
-"""A model of one's own that predicts clicks and slower orders, from the split to a bundle."""
+"""Models that predict clicks and slower orders, from the split to a bundle."""
 
 import numpy as np
 import polars as pl
 import pytest
+import torch
+from torch._inductor import config as inductor_config
 
 from ctxunits.jobs.serving.batches import score_shards
 from ctxunits.jobs.serving.export import export
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.jobs.train import train
 from ctxunits.model import training
+from ctxunits.model.export.compiler import trace
+from ctxunits.model.export.inputs import flatten_inputs
 from ctxunits.model.networks.heads import HeadConfig
 from ctxunits.model.networks.tasks import RowWeights
 from ctxunits.model.training import Training, evaluate, evaluation
@@ -115,15 +119,40 @@ def test_scores_from_shards_carry_each_action_and_its_label(shop, metrics, tmp_p
     assert last["score_order"].arg_max() == 1
 
 
+def request_of(user, *items):
+    fields = {"req": "new", "uid": user, "ts": at(6, 9).isoformat()}
+    return {"fields": fields, "candidates": [{"sku": item, "price": 3} for item in items]}
+
+
+def test_a_request_is_scored_for_each_action_by_the_model_and_by_its_graph(shop, metrics):
+    run, request = shop.folder / "run", request_of("ann", "jam", "tea")
+    scorer = Scorer(run, shop.config.output)
+    scores = scorer.score(request)
+    assert (scores.click[:, 0].argmax(), scores.actions["order"][:, 0].argmax()) == (1, 0)
+
+    trained = training.load_network(run)
+    program, _ = trace(trained.network, trained.schema, torch.device("cpu"))
+    batch = scorer.encoder.encode(request).batch.map(torch.as_tensor)
+    inputs = list(flatten_inputs(batch, trained.schema).values())
+    with torch.no_grad():
+        found = program.module(check_guards=False)(inputs)
+        torch.testing.assert_close(list(found), list(trained.network(batch)))
+
+
 @pytest.mark.serving
-def test_the_bundle_carries_each_action_by_name(shop, metrics):
-    run = shop.folder / "run"
-    request = {
-        "fields": {"req": "new", "uid": "ann", "ts": at(6, 9).isoformat()},
-        "candidates": [{"sku": "jam", "price": 3}, {"sku": "tea", "price": 3}],
-    }
-    eager, compiled = (Scorer(m, shop.config.output).score(request) for m in (run, export(run)))
-    assert list(compiled.actions) == ["click", "order"]
-    for action, expected in eager.actions.items():
-        np.testing.assert_allclose(compiled.actions[action], expected, atol=1e-4)
-    assert (compiled.click[:, 0].argmax(), compiled.actions["order"][:, 0].argmax()) == (1, 0)
+def test_a_bundle_of_one_path_of_unidot_carries_each_action_by_name(shop, tmp_path):
+    options = TRAINING["options"] | {"layers": 1, "paths": {"count": 2}}
+    train(shop.config, tmp_path, model="unidot", options=options, max_steps=3)
+    # Optimising takes most of the compiler's time. The bundle in `serving` is made as users do.
+    unoptimised = {"aot_inductor.debug_compile": True, "aot_inductor.precompile_headers": False}
+    with inductor_config.patch(unoptimised):
+        compiled = Scorer(export(tmp_path, path="second"), shop.config.output)
+    eager, small = Scorer(tmp_path, shop.config.output), request_of("ann", "jam", "tea")
+    assert np.abs(compiled.score(small).click - eager.score(small).click).max() > 1e-4
+
+    eager.model.predict.serve = "second"
+    for request in (small, request_of("new", "tea"), request_of("ann", *range(100))):
+        found, expected = compiled.score(request).actions, eager.score(request).actions
+        assert list(found) == ["click", "order"]
+        for action, scores in found.items():
+            np.testing.assert_allclose(scores, expected[action], atol=1e-4)

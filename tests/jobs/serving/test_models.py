@@ -15,7 +15,6 @@ from ctxunits.jobs.cli import app
 from ctxunits.jobs.serving.export import export
 from ctxunits.jobs.serving.models import load_model, load_run
 from ctxunits.jobs.serving.scorer import Scorer
-from ctxunits.jobs.train import train
 from ctxunits.model.export import load_bundle
 from ctxunits.model.export.bundle import read_description
 from ctxunits.model.kernels import backend
@@ -129,19 +128,7 @@ def test_a_file_that_is_no_bundle_is_named(tmp_path, content, message):
         load_model(tmp_path / "model.pt2")
 
 
-@pytest.mark.serving
-def test_one_path_of_unidot_is_exported_alone(shop, small_request, tmp_path):
-    options = {"layers": 1, "paths": {"count": 2}}
-    train(shop.config, tmp_path, model="unidot", options=options, max_steps=3, device="cpu")
-    compiled = Scorer(export(tmp_path, path="second"), shop.morning_lake)
-    eager = Scorer(tmp_path, shop.morning_lake)
-    of_both = eager.score(small_request).click
-    eager.model.predict.serve = "second"
-    for user, count in [(1, 2), ("new", 1), (1, 100)]:
-        fields, rows = small_request["fields"] | {"uid": user}, [{"sku": n} for n in range(count)]
-        scores = [s.score({"fields": fields, "candidates": rows}).click for s in (compiled, eager)]
-        np.testing.assert_allclose(*scores, atol=1e-4)
-    assert np.abs(compiled.score(small_request).click - of_both).max() > 1e-4
+def test_a_model_with_one_path_has_no_second_to_export(shop):
     with pytest.raises(ConfigError, match="has only one"):
         export(shop.run, path="second")
 
