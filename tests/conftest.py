@@ -1,5 +1,6 @@
 """Fixtures that several parts share: public data, the worked example, Spark and an S3 server."""
 
+import gc
 import os
 import shutil
 import socket
@@ -7,19 +8,31 @@ import subprocess
 import sys
 import time
 import uuid
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
 
+from ctxunits.pipelines.quality.validator import Validator
 from tests.stores import servers
 
 MARKERS_OF_FIXTURES = {"java": "spark", "s3_server": "s3"}
+SLOWEST_FIRST = ("serving", "airflow", "spark", "real_data", "kernels", "slow")
 
 
 def pytest_itemcollected(item):
     """Marks a test by what its fixtures need, so that `make quick` never starts a server."""
     for fixture in MARKERS_OF_FIXTURES.keys() & item.fixturenames:
         item.add_marker(MARKERS_OF_FIXTURES[fixture])
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the files with the longest tests first, so that parallel workers end together."""
+    markers = {item.path: set() for item in items}
+    for item in items:
+        markers[item.path].update(marker.name for marker in item.iter_markers())
+    items.sort(key=lambda item: [name not in markers[item.path] for name in SLOWEST_FIRST])
+    gc.freeze()  # Or every full collection goes through all the libraries that were imported.
 
 
 def unavailable(reason):
@@ -34,6 +47,23 @@ def seeded():
     """What a test draws from torch does not depend on which tests ran before it."""
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def equal_checks_are_validated_once():
+    """Great Expectations takes half of a small build's time, and many tests build equal days."""
+    validate, results = Validator.validate, {}
+
+    def remembering(validator, name, table, expectations, list_rows=False):
+        if not (list_rows and isinstance(table, dict)):
+            return validate(validator, name, table, expectations, list_rows)
+        if (key := repr((name, table, expectations))) not in results:
+            results[key] = validate(validator, name, table, expectations, list_rows)
+        return deepcopy(results[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Validator, "validate", remembering)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -53,9 +83,12 @@ def worked(tmp_path):
 
 @pytest.fixture(scope="session")
 def java():
+    from ctxunits.jobs.engines.spark_session import LIGHT_JVM
+
     if not shutil.which("java") and not os.environ.get("JAVA_HOME"):
         unavailable("Spark needs Java")
-    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+    # No JVM of a test, be it a launcher or an executor, lives long enough to repay optimising.
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", JAVA_TOOL_OPTIONS=LIGHT_JVM)
 
 
 @pytest.fixture(scope="session")
@@ -79,14 +112,11 @@ def connect_server(java, tmp_path_factory):
     """The address of a Spark Connect server on loopback."""
     import pyspark
 
-    from ctxunits.jobs.engines.spark_session import LIGHT_JVM
-
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     home, log = Path(pyspark.__file__).parent, tmp_path_factory.mktemp("connect") / "log"
     command = [home / "bin/spark-submit", "--master=local[2,2]", "--conf=spark.ui.enabled=false"]
     command += ["--class=org.apache.spark.sql.connect.service.SparkConnectServer"]
-    command += [f"--driver-java-options={LIGHT_JVM}"]
     for name, value in {"address": "127.0.0.1", "port": port}.items():
         command += [f"--conf=spark.connect.grpc.binding.{name}={value}"]
     if pyspark.__version__.startswith("3."):

@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import cache_from_source
 from pathlib import Path
 
 DAG_FILE = """
@@ -66,6 +67,8 @@ def load(config, **options):
     file = Path(os.environ["AIRFLOW_HOME"], "dags", "pipeline.py")
     paths = {"config": str(config), "failures": str(failures)}
     file.write_text(DAG_FILE.format(name=name, options=options, **paths))
+    # Python would take a file of the same size, written in the same second, for the last one.
+    Path(cache_from_source(file)).unlink(missing_ok=True)
     bag = DagBag(file)
     assert not bag.import_errors, bag.import_errors
     DagBundlesManager().sync_bundles_to_db()

@@ -11,11 +11,10 @@ from tests.jobs.shop import Shop
 
 SESSION = """
 import sys
-from ctxunits.jobs.engines.spark_session import LIGHT_JVM, session_builder
+from ctxunits.jobs.engines.spark_session import session_builder
 from pyspark.errors import PySparkRuntimeError
 
 builder = session_builder("local[2]", delta=True).config("spark.sql.shuffle.partitions", 1)
-builder.config("spark.driver.extraJavaOptions", LIGHT_JVM)
 try:
     spark = builder.config("spark.databricks.delta.snapshotPartitions", 1).getOrCreate()
 except PySparkRuntimeError:
