@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow.compute as pc
 
 from ctxunits.pipelines.shards.archive import END_OF_ARCHIVE, checksum, pack_members
-from ctxunits.pipelines.shards.blocks import BLOCK_BYTES, NewBlock, standalone_blocks
+from ctxunits.pipelines.shards.blocks import NewBlock
 from ctxunits.pipelines.shards.codec import HISTORY_PREFIX, as_history, encode_block
 from ctxunits.pipelines.shards.derived import stored_schema
 from ctxunits.pipelines.shards.index import INDEX, REQUESTS, request_filter
@@ -15,25 +15,10 @@ from ctxunits.pipelines.shards.manifest import BlockEntry, DayCounts, ShardEntry
 from ctxunits.pipelines.shards.outline import encode_outlines
 from ctxunits.pipelines.shards.shared_vectors import unshared_size
 from ctxunits.pipelines.shards.store import ShardStore
-from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
+from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.features import FeatureSchema
 
 SHARD_BYTES = 128 << 20
-
-
-def write_shards(
-    store: ShardStore,
-    shard_set: str,
-    timelines: Timelines,
-    schema: FeatureSchema,
-    rules: ExampleRules,
-    *,
-    block_bytes: int = BLOCK_BYTES,
-    shard_bytes: int = SHARD_BYTES,
-) -> list[ShardEntry]:
-    """Writes the targets of those timelines, and the units that their histories need."""
-    blocks = standalone_blocks(timelines, schema.actions, rules, block_bytes)
-    return write_blocks(store, shard_set, blocks, schema, shard_bytes)
 
 
 def write_blocks(

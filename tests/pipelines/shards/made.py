@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh64_intdigest
 
+from ctxunits.pipelines.shards.blocks import BLOCK_BYTES, standalone_blocks
 from ctxunits.pipelines.shards.manifest import Manifest, Pointer
 from ctxunits.pipelines.shards.store import ShardStore, new_set_name
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
-from ctxunits.pipelines.shards.writer import write_shards
+from ctxunits.pipelines.shards.writer import SHARD_BYTES, write_blocks
 from ctxunits.schemas.batch import Lists
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, Feature, FeatureSchema
 
@@ -127,9 +128,19 @@ def to_timelines(units):
     )
 
 
-def publish(lake, timelines, schema=SCHEMA, rules=RULES, days=None, storage_options=None, **sizes):
+def publish(
+    lake,
+    timelines,
+    schema=SCHEMA,
+    rules=RULES,
+    days=None,
+    storage_options=None,
+    block_bytes=BLOCK_BYTES,
+    shard_bytes=SHARD_BYTES,
+):
     store, name = ShardStore(lake, storage_options), new_set_name()
-    shards = write_shards(store, name, timelines, schema, rules, **sizes)
+    blocks = standalone_blocks(timelines, schema.actions, rules, block_bytes)
+    shards = write_blocks(store, name, blocks, schema, shard_bytes)
     manifest = Manifest(name, schema, rules, "fingerprint", tuple(shards))
     store.write_manifest(manifest)
     for day in days or {day for shard in shards for day in shard.days}:
