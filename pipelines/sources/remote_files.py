@@ -9,10 +9,11 @@ import os
 import tempfile
 import threading
 import weakref
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from operator import itemgetter
 
 from ctxunits.pipelines.shards.filesystem import Filesystem
 from ctxunits.schemas.errors import InputError, StoreError
@@ -29,15 +30,25 @@ _SPARE = 0.2
 """The most that such gaps may add to the bytes that are wanted."""
 
 
-@dataclass
 class _Fetched:
     """The ranges that are kept of one version of a file, each with its place in the cache."""
 
-    places: dict[Range, int] = field(default_factory=dict)
-    fetching: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(self) -> None:
+        self.places: dict[Range, int] = {}
+        self.fetching = threading.Lock()
+        self._sorted: list[Range] = []
+        """No two overlap, so their stops are in order as well."""
+        self._sorting = threading.Lock()
+
+    def add(self, kept: Range, place: int) -> None:
+        with self._sorting:
+            self.places[kept] = place
+            insort(self._sorted, kept)
 
     def overlapping(self, start: int, stop: int) -> list[Range]:
-        return sorted(kept for kept in self.places.copy() if kept[0] < stop and start < kept[1])
+        with self._sorting:
+            first = bisect_right(self._sorted, start, key=itemgetter(1))
+            return self._sorted[first : bisect_left(self._sorted, stop, key=itemgetter(0))]
 
     def lacking(self, start: int, stop: int) -> list[Range]:
         ends = [start, *(end for kept in self.overlapping(start, stop) for end in kept), stop]
@@ -137,7 +148,7 @@ class RemoteFile(io.RawIOBase):
         data = self._filesystem.read(self._name, *wanted)
         if len(data) != wanted[1] - wanted[0]:
             raise self._changed()
-        self._fetched.places[wanted] = self._cache.keep(data)
+        self._fetched.add(wanted, self._cache.keep(data))
 
     def require_unchanged(self) -> None:
         """Raises if the file was replaced since it was opened, so that it was read as a blend."""

@@ -162,3 +162,24 @@ def test_any_reads_give_the_files_bytes_as_caches_come_and_go(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(read_about, range(4)))
     files.remove(files.root)
+
+
+def test_a_read_looks_at_few_of_the_ranges_that_are_kept():
+    compared = []
+
+    class Watched(int):
+        def __lt__(self, other):
+            compared.append(other)
+            return int(self) < other
+
+        def __gt__(self, other):
+            compared.append(other)
+            return int(self) > other
+
+    files = Filesystem("memory://many-ranges/a")
+    files.write(files.root, data := np.random.default_rng(0).bytes(10_000))
+    file = remote_files.RemoteFile(files, files.root)
+    file.fetch((start, start + 1) for start in range(0, len(data), 10))
+    assert file.read_range(Watched(5_000), Watched(5_001)) == data[5_000:5_001]
+    assert 0 < len(compared) < 100
+    files.remove(files.root)
