@@ -154,6 +154,9 @@ def _plan(
         raise ConfigError(plan.refusal)
     if not plan.asked and request.days is None:
         find_exposures(config)  # A path that matches nothing is the likeliest cause.
+    is_stuck = all(states[day].waiting or states[day].expired for day in plan.asked)
+    if is_stuck and request.days is None and (why := logs.index.why_never_complete()):
+        raise InputError(f"{config.file}: {why}")
     if not plan.asked and request.days is None and not quickly:
         if not states and (awaited := logs.index.awaited(day_of(request.as_of, config.timezone))):
             raise InputError(f"no day is complete yet; waiting for {', '.join(awaited)}")

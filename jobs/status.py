@@ -1,5 +1,6 @@
 """`status`: the state of each day, and why."""
 
+import logging
 from dataclasses import dataclass
 from datetime import date, datetime
 from itertools import pairwise
@@ -10,10 +11,13 @@ from ctxunits.jobs.steps.workspace import open_workspace
 from ctxunits.pipelines.lake.records import DayRecord, Records
 from ctxunits.pipelines.planning.planner import BuildRequest, Plan, plan_build
 from ctxunits.pipelines.planning.states import DayState
+from ctxunits.pipelines.sources.listing import find_exposures
 from ctxunits.pipelines.stages.days import days_between, milliseconds
 from ctxunits.schemas.config import Config
 
 State = Literal["missing", "stopped", "immature", "stale", "published", "frozen"]
+
+_log = logging.getLogger(__name__)
 
 _WAITING = "wait for their windows to close"
 _LONGEST_GAP = 31
@@ -37,7 +41,12 @@ def status(config: Config, as_of: datetime | None = None) -> list[DayStatus]:
 def status_and_records(config: Config, as_of: datetime | None) -> tuple[list[DayStatus], Records]:
     request = BuildRequest(milliseconds(as_of, config))
     with open_workspace(config, writing=False) as work:
-        states = Logs.open(work, request.as_of).observe(work.contents, request, quickly=True)
+        logs = Logs.open(work, request.as_of)
+        states = logs.observe(work.contents, request, quickly=True)
+    if not states:
+        find_exposures(config)  # A path that matches nothing is the likeliest cause.
+    if why := logs.index.why_never_complete():
+        _log.warning("%s", why)
     plan, records = plan_build(states, request, config), work.contents.records.committed
     for earlier, later in pairwise(list(states)):
         between = days_between(earlier, later) if (later - earlier).days <= _LONGEST_GAP else ()

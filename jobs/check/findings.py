@@ -118,11 +118,10 @@ def _by_source(entries: pl.DataFrame, config: Config) -> dict[str, dict[str, int
 
 def _never_complete(config: Config) -> Iterator[str]:
     for name, source in config.sources.items():
-        if (source.marker or source.min_files) and (lacking := Arrivals(config, name).never_met):
-            yield (
-                f"no day of {name} is complete, so `build` would wait for {', '.join(lacking)}. "
-                "Compare its marker or min_files with what its writer leaves."
-            )
+        if (source.marker or source.min_files) and (
+            why := Arrivals(config, name).why_never_complete()
+        ):
+            yield why
 
 
 def _flat(units: pl.DataFrame, lists: str) -> pl.DataFrame:

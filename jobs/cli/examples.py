@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ctxunits.jobs.cli.lake import AsOf
+from ctxunits.jobs.cli.lake import AsOf, day_option
 from ctxunits.jobs.process import starting_up
 
 commands = typer.Typer()
@@ -40,9 +40,7 @@ def dump(
 def explain(
     config: Annotated[Path, Argument(help="The pipeline.yaml.")],
     request: Annotated[str, Option(metavar="ID", help="The request, by the id in the logs.")],
-    day: Annotated[
-        date | None, Option(parser=date.fromisoformat, metavar="YYYY-MM-DD", help="Only this day.")
-    ] = None,
+    day: Annotated[date | None, day_option("--day", "Only this day.")] = None,
     as_of: AsOf = None,
 ) -> None:
     """Show a request's raw rows, the unit that they made, and why each action matched or not."""

@@ -24,9 +24,25 @@ class EngineName(StrEnum):
     SPARK = "spark"
 
 
-def _day_option(name: str, meaning: str) -> typer.models.OptionInfo:
+def _to_day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a day; write it as in 2026-03-01") from None
+
+
+def _to_time(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter(
+            f"{text!r} is not a time; write it as in 2026-03-01T08:00 or 2026-03-01T08:00+09:00"
+        ) from None
+
+
+def day_option(name: str, meaning: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(
-        name, parser=date.fromisoformat, metavar="YYYY-MM-DD", help=meaning
+        name, parser=_to_day, metavar="YYYY-MM-DD", help=meaning
     )
     return option
 
@@ -39,9 +55,7 @@ Master = Annotated[
 AsOf = Annotated[
     datetime | None,
     typer.Option(
-        parser=datetime.fromisoformat,
-        metavar="TIME",
-        help="Ignore rows after this ISO time. By default, now.",
+        parser=_to_time, metavar="TIME", help="Ignore rows after this ISO time. By default, now."
     ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would be done, and do nothing.")]
@@ -50,11 +64,11 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would be done
 @commands.command(cls=JsonCommand)
 def build(
     config: ConfigFile,
-    day: Annotated[date | None, _day_option("--day", "This day.")] = None,
+    day: Annotated[date | None, day_option("--day", "This day.")] = None,
     first: Annotated[
-        date | None, _day_option("--from", "The first day. With no --to, all from it on.")
+        date | None, day_option("--from", "The first day. With no --to, all from it on.")
     ] = None,
-    last: Annotated[date | None, _day_option("--to", "The last day of a range.")] = None,
+    last: Annotated[date | None, day_option("--to", "The last day of a range.")] = None,
     engine: Engine = EngineName.LOCAL,
     master: Master = None,
     as_of: AsOf = None,
@@ -164,6 +178,8 @@ def status(
         from ctxunits.jobs.prometheus import prometheus_text
 
         typer.echo(prometheus_text(pipeline.output, days), nl=False)
+    elif not as_json and not days:
+        print("There is no day yet: no log that can be read has a row up to the as-of time.")
     elif not as_json:
         print(f"{'day':10}  {'state':9}  {'requests':>13}  why")
         for day in days:

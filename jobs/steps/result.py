@@ -9,7 +9,13 @@ from ctxunits.jobs.steps.judge import Judged
 from ctxunits.jobs.steps.pack import Packed
 from ctxunits.pipelines.lake.records import count_rejected
 from ctxunits.pipelines.planning.file_facts import FileFacts
-from ctxunits.pipelines.planning.planner import BuildRequest, Plan, stopped_days, waiting_days
+from ctxunits.pipelines.planning.planner import (
+    NOT_BUILT,
+    BuildRequest,
+    Plan,
+    stopped_days,
+    waiting_days,
+)
 from ctxunits.pipelines.planning.states import States
 from ctxunits.pipelines.stages.days import describe_days
 from ctxunits.schemas.errors import InputError, QualityError
@@ -106,7 +112,9 @@ def result_of(
     }
     of_columns = {facts.error for facts in unreadable if facts.lacks_column}
     return BuildResult(
-        built=plan.make,
+        built={
+            day: "its first build" if why == NOT_BUILT else why for day, why in plan.make.items()
+        },
         published=[],
         unchanged=[day for day in plan.asked if day not in done and states[day].targets],
         stopped=stopped,

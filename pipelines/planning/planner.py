@@ -16,6 +16,7 @@ from ctxunits.schemas.config import Config
 Reasons = dict[date, str]
 """Some days in order, each with why."""
 
+NOT_BUILT = "not built yet"
 NEW_BASELINE = "the days that the gate compares it with have changed"
 _LOST = "the logs cannot give its units again; restore that file, or give the day up with"
 
@@ -122,7 +123,7 @@ def why_units_are_stale(state: DayState, follows_change: bool = False) -> str:
     `follows_change`, an earlier day that is about to be judged.
     """
     if not state.is_built:
-        return "not built yet"
+        return state.damaged_record or ("its record is lost" if state.is_published else NOT_BUILT)
     if (damage := state.damaged_units or state.damaged_extras) and state.can_be_built_again:
         return damage
     if state.is_frozen:

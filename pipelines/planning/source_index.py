@@ -211,6 +211,10 @@ class SourceIndex:
         """Returns the markers and files that the sources still owe a day."""
         return [one for arrivals in self._arrivals.values() for one in arrivals.awaited(day)]
 
+    def why_never_complete(self) -> str:
+        """Says which sources have files but no complete day, as under a misspelt marker."""
+        return " ".join(filter(None, (one.why_never_complete() for one in self._arrivals.values())))
+
     def rewritten(self, record: DayRecord) -> list[str]:
         """Returns what is awaited of the logs that a day was built from and that are unfinished.
 

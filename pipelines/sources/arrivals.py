@@ -4,16 +4,20 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date
+from difflib import SequenceMatcher
 
+from ctxunits.pipelines.shards.filesystem import Filesystem
 from ctxunits.pipelines.sources.files import SourceFile
 from ctxunits.pipelines.sources.formats import READERS, format_of
-from ctxunits.pipelines.sources.listing import find_files, list_files, match_files
+from ctxunits.pipelines.sources.listing import find_files, list_days, match_files
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.config.day_paths import day_folder, day_in, is_daily, with_any_day, with_day
-from ctxunits.schemas.errors import ConfigError
+from ctxunits.schemas.config.day_paths import day_folder, day_in, is_daily, with_day
+from ctxunits.schemas.errors import ConfigError, StoreError
 
 _WHOLE_PATH = re.compile(r"/|.*://")
+_NAMES_SHOWN = 3
 
 
 def missing_sources(config: Config, day: date) -> list[str]:
@@ -36,7 +40,8 @@ class Arrivals:
 
     def __init__(self, config: Config, name: str, only: date | None = None) -> None:
         """With `only`, no other day is listed."""
-        self._source = source = config.sources[name]
+        source = config.sources[name]
+        self._name, self._source = name, source
         # An archive beside the daily paths has no days to mark.
         patterns = [path for path in source.path if is_daily(path) == source.is_daily]
 
@@ -46,6 +51,12 @@ class Arrivals:
             return [file for path in patterns for file in match_files(config, name, path, only)]
 
         files, marked = listed(), patterns if source.marker else ()
+        tables = (file for file in files if READERS[file.format].log_folder)
+        if (source.min_files or 0) > 1 and (table := next(tables, None)):
+            raise ConfigError(
+                f"{config.file}: sources.{name}.min_files: {table.path} is a "
+                f"{READERS[table.format].title} table and counts as one file; name a marker instead"
+            )
         self._markers = [_Marker(config, name, path, files, only) for path in marked]
         if self._markers:  # A marker vouches only for what is listed after it was seen.
             files = listed()
@@ -63,13 +74,20 @@ class Arrivals:
         """Returns what the day still waits for."""
         return list(dict.fromkeys(self._lacking(day))) if self._source.runs_on(day) else []
 
-    @property
-    def never_met(self) -> list[str]:
-        """What the newest files wait for, if there are files and none of them may be read."""
+    def why_never_complete(self) -> str:
+        """Says what is awaited and what is there, if there are files and none may be read."""
         if self.files or not self.unfinished:
-            return []
-        newest = max((file.day for file in self.unfinished if file.day), default=None)
-        return list(dict.fromkeys(self._lacking(newest)))
+            return ""
+        # The newest day may still be under way, so the one before shows what its writer leaves.
+        day = min(sorted(filter(None, self._by_day))[-2:], default=None)
+        files = self._by_day.get(day, set())
+        found = filter(None, (marker.found_instead(day, files) for marker in self._markers))
+        awaited = ", ".join(dict.fromkeys(self._lacking(day)))
+        keys = " and ".join(key for key in ("marker", "min_files") if getattr(self._source, key))
+        return (
+            f"no day of {self._name} is complete: {'; '.join([f'waiting for {awaited}', *found])}. "
+            f"If its writer has finished, compare its {keys} with what that leaves."
+        )
 
     @property
     def first_day(self) -> date | None:
@@ -110,8 +128,7 @@ class _Marker:
                 f"{config.file}: sources.{name}.marker: every day would share {self._pattern}; "
                 "put the day in its name, as in _SUCCESS_{day}"
             )
-        glob = with_day(self._pattern, only) if only else with_any_day(self._pattern)
-        self._found = set(list_files(glob, as_stored=True))
+        self._found = set(list_days(self._pattern, only, as_stored=True))
         self.days = {day_in([self._pattern], found) for found in self._found}
         """The days that are marked, or None for a marker of the whole path."""
 
@@ -123,9 +140,29 @@ class _Marker:
             return []
         if day not in self.days:
             return [with_day(self._pattern, day)]
-        if not self._has_many_folders:
+        return self._lacking_in_folders(day, files)
+
+    def found_instead(self, day: date | None, files: set[SourceFile]) -> str:
+        """Says what lies where a marker is lacking, with the likeliest markers first."""
+        if not (lacking := self._lacking_in_folders(day, files) or self.lacking(day, files)):
+            return ""
+        folder, _, wanted = lacking[0].rpartition("/")
+
+        def likeness(name: str) -> float:
+            return SequenceMatcher(None, name, wanted).ratio() + (format_of(name) is None)
+
+        with suppress(StoreError):  # One may have the right to read a marker, and not to list.
+            filesystem = Filesystem(f"{folder}/")
+            names = sorted(map(posixpath.basename, filesystem.files_in(filesystem.root)))
+            shown = ", ".join(sorted(names, key=likeness, reverse=True)[:_NAMES_SHOWN])
+            more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+            return f"{folder} holds {shown or 'no file'}{more}"
+        return ""
+
+    def _lacking_in_folders(self, day: date | None, files: set[SourceFile]) -> list[str]:
+        """Returns those of a path like `region=*/{day}`, where each writer marks its own folder."""
+        if not (day and self._has_many_folders):
             return []
-        # As in `region=*/{day}`, where each region's writer marks its own folder.
         folders = filter(None, (_day_part(self._path, file.path) for file in files))
         return sorted({_joined(f, with_day(self._name, day)) for f in folders} - self._found)
 

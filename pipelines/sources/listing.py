@@ -16,8 +16,8 @@ from ctxunits.pipelines.sources.commits import uncommitted
 from ctxunits.pipelines.sources.files import Listed, SourceFile, day_of, suffix_of
 from ctxunits.pipelines.sources.formats import READERS, format_of
 from ctxunits.schemas.config import Config
-from ctxunits.schemas.config.day_paths import is_daily, with_any_day, with_day
-from ctxunits.schemas.errors import AccessDenied, ConfigError, InputError
+from ctxunits.schemas.config.day_paths import as_written, is_daily, with_any_day, with_day
+from ctxunits.schemas.errors import AccessDenied, ConfigError, CtxunitsError, InputError
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NO_SUFFIX = "has no known suffix, so set this key"
@@ -62,7 +62,7 @@ def match_files(
     if source.format and source.is_in_catalog:
         # Only reading such a table shows whether it has changed, so its version is always new.
         return [SourceFile(pattern, source.format, version=uuid.uuid4().hex)]
-    files, found = [], list_files(with_day(pattern, only) if only else with_any_day(pattern))
+    files, found = [], list_days(pattern, only)
     for path, listed in _without_markers(found, source.marker).items():
         day, identity = day_of(source, path), listed.identity or str(listed.size)
         if not source.runs_on(day) if day else is_daily(pattern):
@@ -84,6 +84,17 @@ def _without_markers(files: dict[str, Listed], marker: str | None) -> dict[str, 
     markers = set(fnmatch.filter(files, f"*/{with_any_day(marker).rpartition('/')[2]}"))
     suffixes = {suffix_of(path) for path in files.keys() - markers} - {""}
     return {p: one for p, one in files.items() if p not in markers or suffix_of(p) in suffixes}
+
+
+def list_days(pattern: str, only: date | None, *, as_stored: bool = False) -> dict[str, Listed]:
+    """Returns what `list_files` finds under a path with `{day}`, on `only` this day or on any."""
+    try:
+        return list_files(
+            with_day(pattern, only) if only else with_any_day(pattern), as_stored=as_stored
+        )
+    except CtxunitsError as error:
+        error.args = (as_written(str(error), pattern),)
+        raise
 
 
 def list_files(pattern: str, *, as_stored: bool = False) -> dict[str, Listed]:

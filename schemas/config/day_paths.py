@@ -63,6 +63,15 @@ def with_any_day(pattern: str) -> str:
     return _fill(pattern, {directive: glob for directive, (glob, _) in _FIELDS.items()})
 
 
+def as_written(text: str, pattern: str) -> str:
+    """Returns a text with the path's own `{day}` wherever it has the glob of `with_any_day`."""
+    placeholders = {found[0] for found in _PLACEHOLDER.finditer(pattern)}
+    globs = {with_any_day(placeholder): placeholder for placeholder in sorted(placeholders)}
+    for glob in sorted(globs, key=len, reverse=True):
+        text = text.replace(glob, globs[glob])
+    return text
+
+
 def day_folder(pattern: str) -> str:
     """Returns a daily path up to the last of its parts that tells the day."""
     end = max(found.end() for found in _PLACEHOLDER.finditer(pattern))

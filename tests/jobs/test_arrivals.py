@@ -1,10 +1,14 @@
 """Markers, numbers of files, and a source's first and last day."""
 
+import re
 import shutil
+from functools import partial
 
+import polars as pl
 import pytest
 
 from ctxunits.jobs import schedule
+from ctxunits.jobs.build import build
 from ctxunits.jobs.check import check
 from ctxunits.jobs.status import status
 from ctxunits.pipelines.planning import fingerprints
@@ -68,13 +72,13 @@ def test_a_day_waits_for_its_number_of_files(tmp_path):
 
 def test_a_writer_that_finishes_during_the_listing_loses_no_file(tmp_path, monkeypatch):
     touch(tmp_path, "2026-03-02/1.csv")
-    list_markers = arrivals.list_files
+    list_markers = arrivals.list_days
 
     def finishing(*arguments, **options):
         touch(tmp_path, "2026-03-02/2.csv", "2026-03-02/_SUCCESS")
         return list_markers(*arguments, **options)
 
-    monkeypatch.setattr(arrivals, "list_files", finishing)
+    monkeypatch.setattr(arrivals, "list_days", finishing)
     assert len(Arrivals(config_of(tmp_path / "{day}", marker="_SUCCESS"), "log").files) == 2
 
 
@@ -116,10 +120,43 @@ def test_check_warns_of_a_marker_that_no_day_has(tmp_path):
     usual = check(shop.config).warnings
     shop.settings["sources"]["clicks"]["marker"] = "_{day}"
     warning, *others = check(shop.config).warnings
-    assert f"would wait for {tmp_path}/clicks/_2026-03-02." in warning
+    assert f"no day of clicks is complete: waiting for {tmp_path}/clicks/_2026-03-01;" in warning
     assert others == usual
     touch(tmp_path, "clicks/_2026-03-01")
-    assert not any("would wait" in warning for warning in check(shop.config).warnings)
+    assert check(shop.config).warnings == usual
+
+
+@pytest.mark.parametrize(
+    ("path", "folder"), [("{day}", "2026-03-01"), ("*/{day}", "eu/2026-03-01"), ("l", "l")]
+)
+def test_a_misspelt_marker_is_shown_beside_what_is_there(tmp_path, path, folder):
+    touch(tmp_path / folder, "_SUCCESS", *(f"{part}.csv" for part in "abcd"))
+    touch(tmp_path / folder.replace("03-01", "03-02"), "a.csv")
+    why = Arrivals(config_of(tmp_path / path, marker="DONE"), "log").why_never_complete()
+    assert f"/DONE; {tmp_path / folder} holds _SUCCESS, a.csv, b.csv and 2 more." in why
+
+
+@pytest.mark.parametrize("source", ["shown", "clicks"])
+@pytest.mark.parametrize("is_new", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_misspelt_marker_fails_a_build_and_status_warns(tmp_path, caplog, source, is_new):
+    shop = Shop(tmp_path).trade(1, 2)
+    if not is_new:
+        shop.build()
+    touch(tmp_path, *(f"{source}/_{day}.done" for day in days(1, 2)))
+    shop.settings["sources"][source]["marker"] = "_{day}.dnoe"
+    cause = r"waiting for \S+/_2026-03-01\.dnoe; \S+ holds _2026-03-01\.done"
+    for dry_run in (False, True):
+        with pytest.raises(InputError, match=cause):
+            shop.build(dry_run=dry_run)
+    assert len(status(shop.config)) == 2
+    assert re.search(cause, caplog.text)
+
+
+def test_a_number_of_files_is_refused_for_a_table(tmp_path):
+    pl.DataFrame({"sku": ["a"]}).write_delta(tmp_path / "table")
+    assert missing_sources(config_of(tmp_path / "table", min_files=1), march(2)) == []
+    with pytest.raises(ConfigError, match=r"sources\.log\.min_files: \S+/table is a Delta table"):
+        missing_sources(config_of(tmp_path / "table", min_files=2), march(2))
 
 
 def test_check_passes_over_a_day_that_is_being_written(tmp_path):
@@ -132,13 +169,13 @@ def test_check_passes_over_a_day_that_is_being_written(tmp_path):
     assert check(shop.config).sources["shown"].files == 3
 
 
-@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize("job", [build, partial(build, dry_run=True), status])
 @pytest.mark.parametrize("keys", [{}, {"marker": "_{day}"}])
-def test_a_path_that_matches_nothing_is_not_taken_for_late_logs(tmp_path, keys, dry_run):
+def test_a_path_that_matches_nothing_is_not_taken_for_late_logs(tmp_path, keys, job):
     shop = Shop(tmp_path)
     shop.settings["sources"]["shown"] |= {"path": "shwon/{day}.csv", **keys}
     with pytest.raises(InputError, match=r"sources\.shown\.path: no file matches \S+/shwon/"):
-        shop.build(dry_run=dry_run)
+        job(shop.config)
 
 
 def masked(shop, day):

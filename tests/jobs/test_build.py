@@ -30,7 +30,8 @@ def overprice(shop, day):
 
 @pytest.mark.slow
 def test_with_nothing_changed_nothing_is_written(shop):
-    shop.trade(1, 2).build()
+    assert set(shop.trade(1, 2).build(dry_run=True).built.values()) == {"not built yet"}
+    assert set(shop.build().built.values()) == {"its first build"}
     before = shop.lake_files()
     result = shop.build()
     assert (result.built, result.published, result.unchanged) == ({}, [], days(1, 2))

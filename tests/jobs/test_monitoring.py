@@ -99,6 +99,11 @@ def test_prometheus_reads_the_gauges_and_a_log_s_text_stays_text(shop):
     assert values("check_result", 2, check="expectations.0", subject="price") == [1]
 
 
+def test_status_says_so_if_there_is_no_day_yet(tmp_path):
+    printed = invoke("status", Shop(tmp_path).trade(2).save(), "--as-of", "2026-02-01").stdout
+    assert printed.startswith("There is no day yet")
+
+
 def test_check_gives_its_findings(tmp_path):
     shop = Shop(tmp_path).trade(1)
     file = tmp_path / "shown/2026-03-01.csv"
@@ -118,7 +123,8 @@ def test_check_gives_its_findings(tmp_path):
         (["status", "none.yaml", "--prometheus"], "either it or --json"),
         (["status"], "CONFIG"),
         (["build", "none.yaml", "--to", "2026-03-01"], "give --from"),
-        (["build", "none.yaml", "--day", "March"], "--day"),
+        (["build", "none.yaml", "--day", "yesterday"], "'yesterday' is not a day; write it as in"),
+        (["status", "none.yaml", "--as-of", "now"], "'now' is not a time; write it as in"),
         (["build", "none.yaml", "--dya"], "--dya"),
     ],
 )

@@ -97,7 +97,7 @@ def test_a_refusal_is_not_taken_for_an_empty_folder(store, impatient):
     with pytest.raises(AccessDenied, match="logs: cannot be listed"):
         find_files(config, "log")
     store.front.fault = lambda _: "hang up"
-    with pytest.raises(StoreError, match="cannot be"):
+    with pytest.raises(StoreError, match=r"/logs/\{day\}\.csv: cannot be"):
         find_files(config, "log")
 
 

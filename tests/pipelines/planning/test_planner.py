@@ -13,6 +13,7 @@ from ctxunits.pipelines.planning.planner import (
     plan_forgetting,
     plan_mending,
     stopped_days,
+    why_units_are_stale,
 )
 from ctxunits.pipelines.planning.states import DayState
 from tests.jobs.shop import COLUMNS, at, days, march
@@ -149,3 +150,8 @@ def test_upkeep():
     )
     states[march(2)] = replace(states[march(2)], damaged_units="x: missing")
     assert plan_compaction(states, CONFIG) == []
+
+
+def test_a_published_day_with_no_record_is_not_called_new():
+    assert why_units_are_stale(DayState(march(1))) == "not built yet"
+    assert why_units_are_stale(DayState(march(1), is_published=True)) == "its record is lost"
