@@ -93,6 +93,7 @@ def context_units(
             for share in file_shares(made.units):
                 yield from conform(share, table_schema(config)).to_batches()
 
-    rows = shuffle_to_users(Shuffled(union_of(blocks.values())), config, facts, buckets, forgotten)
+    scanned = Shuffled.of(union_of(blocks.values()))
+    rows = shuffle_to_users(scanned, config, facts, buckets, forgotten)
     assert isinstance(rows, Shuffled)
     return rows.by_bucket("user", buckets).mapInArrow(work, from_arrow_schema(table_schema(config)))

@@ -44,6 +44,7 @@ from ctxunits.schemas.errors import CtxunitsError
 Batches = Iterable[pa.RecordBatch]
 Blocks = Iterator[tuple[int, bytes]]
 """Rows with their bucket, or a pickled result for the driver with `_RESULT`."""
+Read = Callable[[Batches], Iterator[ShuffleBlock]]
 
 _BLOCKS = "bucket int, payload binary"
 _RESULT = -1
@@ -113,9 +114,9 @@ class SparkEngine:
             self._cached.append(frame.persist(StorageLevel.DISK_ONLY))
         sized: list[tuple[int, FileFacts]] = results_of(frame)
         self._expect_blocks()
-        rows = Shuffled(frame.filter(f"bucket != {_RESULT}"), sum(size for size, _ in sized))
+        rows = Shuffled.of(frame.filter(f"bucket != {_RESULT}"), sum(size for size, _ in sized))
         if more is not None:
-            rows = Shuffled(rows.blocks.union(more.blocks), rows.size + more.size)
+            rows = Shuffled([*rows.parts, *more.parts], rows.size + more.size)
         # A table with no rows gives Spark no batch to map.
         return rows, [facts for _, facts in sized] + [scan.facts(rows={}) for scan in tables]
 
@@ -177,8 +178,17 @@ class SparkEngine:
 
 @dataclass(frozen=True)
 class Shuffled:
-    blocks: DataFrame
+    parts: Sequence[tuple[DataFrame, Read]]
+    """Each frame with the work that is still to be done on it.
+
+    That work joins the next step's, since Spark would start a Python worker for each of the two,
+    and pass every block between them through the JVM.
+    """
     size: int = 0
+
+    @classmethod
+    def of(cls, blocks: DataFrame, size: int = 0) -> "Shuffled":
+        return cls([(blocks, _decoded)], size)
 
     def heads(self) -> "Shuffled":
         return self._each(ShuffleBlock.heads)
@@ -186,15 +196,15 @@ class Shuffled:
     def regroup(
         self, key: Key, buckets: int, stage: Stage, requests: Ints | None = None
     ) -> "Shuffled":
-        def work(batches: Batches) -> Blocks:
-            for bucket, pieces in buckets_in(batches):
-                yield from ((bucket, ShuffleBlock.of(rows).encode()) for rows in stage(pieces))
+        def staged(batches: Batches) -> Iterator[ShuffleBlock]:
+            for _, pieces in buckets_in(batches):
+                yield from map(ShuffleBlock.of, stage(pieces))
 
         if requests is None:
-            return replace(self, blocks=_map(self.by_bucket(key, buckets), work))
+            return replace(self, parts=[(self.by_bucket(key, buckets), staged)])
         chosen = self._each(lambda block: block.divide(requests)[0]).regroup(key, buckets, stage)
         rest = self._each(lambda block: block.divide(requests)[1])
-        return replace(self, blocks=chosen.blocks.union(rest.blocks))
+        return replace(self, parts=[*chosen.parts, *rest.parts])
 
     def reduce(self, buckets: int, task: Task[Result]) -> list[Result]:
         def work(batches: Batches) -> Blocks:
@@ -205,24 +215,23 @@ class Shuffled:
     def by_bucket(self, key: Key, buckets: int) -> DataFrame:
         """A partition for each bucket."""
         is_wide = buckets >= 4 * _FAN_OUT
-        blocks = _shuffle(self.blocks, key, _FAN_OUT) if is_wide else self.blocks
-        return _shuffle(blocks, key, buckets)
+        rows = Shuffled.of(self._shuffle(key, _FAN_OUT)) if is_wide else self
+        return rows._shuffle(key, buckets)
 
     def _each(self, change: Callable[[ShuffleBlock], ShuffleBlock]) -> "Shuffled":
-        def work(batches: Batches) -> Blocks:
-            for bucket, payload in _unpacked(batches):
-                yield bucket, change(ShuffleBlock.decode(payload)).encode()
+        def changed(read: Read, batches: Batches) -> Iterator[ShuffleBlock]:
+            return map(change, read(batches))
 
-        return replace(self, blocks=_map(self.blocks, work, to_driver=False))
+        return replace(self, parts=[(frame, partial(changed, read)) for frame, read in self.parts])
 
+    def _shuffle(self, key: Key, buckets: int) -> DataFrame:
+        def split(read: Read, batches: Batches) -> Blocks:
+            for bucket, share in deal(read(batches), key, buckets):
+                yield unhash(bucket), share.encode()
 
-def _shuffle(blocks: DataFrame, key: Key, buckets: int) -> DataFrame:
-    def split(batches: Batches) -> Blocks:
-        decoded = (ShuffleBlock.decode(payload) for _, payload in _unpacked(batches))
-        return ((unhash(bucket), share.encode()) for bucket, share in deal(decoded, key, buckets))
-
-    shares = _map(blocks, split, to_driver=False).repartition(buckets, "bucket")
-    return shares.selectExpr("hash(bucket) AS bucket", "payload")
+        dealt = (_map(frame, partial(split, read), to_driver=False) for frame, read in self.parts)
+        shares = union_of(dealt).repartition(buckets, "bucket")
+        return shares.selectExpr("hash(bucket) AS bucket", "payload")
 
 
 def unhash(value: int) -> int:
@@ -309,6 +318,10 @@ def _scanned(batches: Iterable[tuple[Rows, FileFacts]]) -> Blocks:
         if len(rows):
             yield 0, ShuffleBlock.of(rows).encode()
         yield _RESULT, pickle.dumps((rows.load, facts))
+
+
+def _decoded(batches: Batches) -> Iterator[ShuffleBlock]:
+    return (ShuffleBlock.decode(payload) for _, payload in _unpacked(batches))
 
 
 def _unpacked(batches: Batches) -> Blocks:
