@@ -1,19 +1,17 @@
 """`ctxunits build` beside the same job in Polars, DuckDB and Spark SQL, from raw logs.
 
-    python -m benchmarks.pipeline.compare [backfill] [spark] [connect] [daily]
+    python -m benchmarks.pipeline.compare [backfill] [spark] [daily]
 
 Each is timed as a whole process, and must give the same counts as the others.
 """
 
-import os
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
-from unittest.mock import patch
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -40,21 +38,25 @@ PEER_ALLOCATORS = ALLOCATORS | {
 }
 """Ours, but freed memory is kept for longer, since the peers' steps are longer."""
 
+Runs = Mapping[str, tuple[str, Mapping[str, str]]]
+"""Builds of ours by name, each with one of `FEATURES` and its environment variables."""
+PLAIN_RUNS: Runs = {f"ctxunits, {features}": (features, {}) for features in FEATURES}
+
 
 def backfill(bench: Bench) -> None:
-    _compare_backfills("Backfill of 30 days", bench.workload(), EMBEDDED)
+    _compare_backfills("Backfill of 30 days", bench.workload(), EMBEDDED, PLAIN_RUNS)
 
 
-def spark(bench: Bench, name: str = "Spark") -> None:
-    title = f"The same on {name} {version('pyspark')}"
-    _compare_backfills(title, bench.workload(), ["Spark SQL"], "--engine", "spark")
-
-
-def connect(bench: Bench) -> None:
-    """Each tool starts a Spark Connect server of its own, which counts in its time and memory."""
-    on_loopback = "-Dspark.connect.grpc.binding.address=127.0.0.1"
-    with patch.dict(os.environ, SPARK_REMOTE="local[*]", JAVA_TOOL_OPTIONS=on_loopback):
-        spark(bench, "Spark Connect")
+def spark(bench: Bench) -> None:
+    """Under Connect a build starts a server of its own, which counts in its time and memory."""
+    release = version("pyspark")
+    server = "--conf spark.connect.grpc.binding.address=127.0.0.1"
+    if release.startswith("3."):
+        server += f" --packages org.apache.spark:spark-connect_2.12:{release}"
+    connect = {"SPARK_REMOTE": "local[*]", "PYSPARK_SUBMIT_ARGS": f"{server} pyspark-shell"}
+    runs = {"ctxunits through Connect, " + FEATURES[0]: (FEATURES[0], connect), **PLAIN_RUNS}
+    title = f"The same on Spark {release}"
+    _compare_backfills(title, bench.workload(), ["Spark SQL"], runs, "--engine", "spark")
 
 
 def daily(bench: Bench) -> None:
@@ -111,22 +113,30 @@ def _run_peer(
     return measure([*command, *arguments], PEER_ALLOCATORS)
 
 
-def _compare_backfills(title: str, logs: Workload, peers: Sequence[str], *options: str) -> None:
-    ratios = [f"Its time / ours, {features}" for features in FEATURES]
-    print_heading(title, "", *HEADINGS, "Examples, MB", *ratios)
-    walls = []
-    for features in FEATURES:
+def _compare_backfills(
+    title: str, logs: Workload, peers: Sequence[str], runs: Runs, *options: str
+) -> None:
+    print_heading(title, "", *HEADINGS, "Examples, MB")
+    walls, counts = {}, {}
+    for name, (features, environment) in runs.items():
         workload = logs.variant("backfill", features)
-        ours, size = workload.backfill(*options), megabytes(size_of(workload.lake / "shards"))
-        print_row(f"ctxunits, {features}", *ours.cells(), size, *[""] * len(ratios))
-        walls.append(ours.wall)
-    counts = _count_shards(Snapshot.open(workload.lake, (logs.days[0], logs.days[-1])))
+        ours = measure(workload.build(*options), environment)
+        print_row(name, *ours.cells(), megabytes(size_of(workload.lake / "shards")))
+        walls[name] = ours.wall
+        counts[name] = _count_shards(Snapshot.open(workload.lake, (logs.days[0], logs.days[-1])))
+    agreed, *others = counts.values()
+    if any(other != agreed for other in others):
+        raise SystemExit(f"the shards differ: {counts}")
+    ratios = []
     for peer in peers:
         theirs, out = _run_peer(peer, logs, logs.days, kept=False), logs.folder / "out"
-        figures = (f"{theirs.wall / wall:.1f}" for wall in walls)
-        print_row(peer, *theirs.cells(), megabytes(size_of(out)), *figures)
-        _check_agrees(peer, out, counts)
-    _print_agreed(counts)
+        print_row(peer, *theirs.cells(), megabytes(size_of(out)))
+        ratios.append([peer, *(f"{theirs.wall / wall:.1f}" for wall in walls.values())])
+        _check_agrees(peer, out, agreed)
+    print_heading("Its time / ours", "", *walls)
+    for row in ratios:
+        print_row(*row)
+    _print_agreed(agreed)
 
 
 def _check_agrees(peer: str, out: Path, counts: Counter[str]) -> None:
@@ -162,4 +172,4 @@ def _count_parquet(folder: Path) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, {"backfill": backfill, "spark": spark, "connect": connect, "daily": daily})
+    run_cases(__doc__, {"backfill": backfill, "spark": spark, "daily": daily})
