@@ -1,4 +1,5 @@
 import uuid
+from base64 import b64encode
 from datetime import datetime
 
 import numpy as np
@@ -98,14 +99,23 @@ def test_arrow_goes_on_where_polars_gives_up(tmp_path, monkeypatch, accepted):
 
 @pytest.mark.parametrize("view", [pa.list_view, pa.large_list_view])
 def test_a_list_view_is_a_list(tmp_path, view):
-    tags = pa.array([["a", "b"], None, [], ["c"]], view(pa.string()))
-    ids = pa.array([[[ID.bytes]], [None], None, []], view(view(pa.binary(16))))
-    table = pa.table({"tags": tags, "in": pa.StructArray.from_arrays([ids], ["ids"])})
-    pq.write_table(table, path := tmp_path / "a.parquet")
-    frames = [batch.frame for batch in read_parquet(str(path), list, 5)]
+    def table_of(kind):
+        tags = pa.array([["a", "b"], None, [], ["c"]], kind(pa.string()))
+        ids = pa.array([[[ID.bytes]], [None], None, []], kind(kind(pa.binary(16))))
+        return pa.table({"tags": tags, "in": pa.StructArray.from_arrays([ids], ["ids"])})
+
+    def written_as_views(rows):
+        """The oldest PyArrow cannot write views. Later ones write lists, and note the schema."""
+        noted = b64encode(table_of(view).schema.serialize())
+        with pq.ParquetWriter(tmp_path / "a.parquet", rows.schema, store_schema=False) as writer:
+            writer.write_table(rows)
+            writer.add_key_value_metadata({"ARROW:schema": noted})
+        return str(tmp_path / "a.parquet")
+
+    table = table_of(pa.list_)
+    frames = [batch.frame for batch in read_parquet(written_as_views(table), list, 5)]
     assert pl.concat(frames).to_dicts() == table.to_pylist()
-    pq.write_table(table[:0], path)
-    assert next(read_parquet(str(path), list, 5)).frame.schema == frames[0].schema
+    assert next(read_parquet(written_as_views(table[:0]), list, 5)).frame.schema == frames[0].schema
 
 
 def test_what_has_been_read_is_not_held(tmp_path):
