@@ -35,6 +35,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # Or every full collection goes through all the libraries that were imported.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings would report all that is frozen at the exit as leaked.
+
+
 def unavailable(reason):
     """Skips the test. In CI everything must be there, so it fails."""
     if os.environ.get("CI") == "true":
