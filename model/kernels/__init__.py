@@ -1,7 +1,7 @@
 """The operators that the networks spend their time in.
 
-Each folder has one entry point, a `reference` that is its specification, and Triton `kernels`
-that `fused` registers with PyTorch.
+Each folder has one entry point and a `reference` that is its specification. It may have Triton
+`kernels`, which `fused` registers with PyTorch, and Numba kernels in `on_cpu`.
 """
 
 from ctxunits.model.kernels.attention import segment_attention

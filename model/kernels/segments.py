@@ -48,3 +48,14 @@ def segment_softmax(logits: Tensor, ids: Tensor, segments: int) -> Tensor:
     peaks = floor.scatter_reduce(0, ids, logits.detach(), "amax")
     weights = (logits - peaks[ids]).exp()
     return weights / segment_sum(weights, ids, segments).index_select(0, ids)
+
+
+def running_counts(marks: Tensor) -> Tensor:
+    """How many rows before each, and before the end, have each mark: [·, N, K] to [·, N + 1, K]."""
+    # Along any axis but the last, CUDA has one thread walk all the rows of a column.
+    return F.pad(marks.mT.cumsum(-1, dtype=torch.int32), (1, 0)).mT.contiguous()
+
+
+def equal_range(ordered: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each key's run begins and ends among the sorted keys."""
+    return torch.searchsorted(ordered, keys), torch.searchsorted(ordered, keys, right=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ctxunits.model.kernels.segments import segment_sum
+from ctxunits.model.kernels.segments import offsets_of, read_sizes, segment_ids, segment_sum
 from ctxunits.model.networks.history import Past, kinds_of_item, past_items, past_units
 from ctxunits.model.networks.layout import candidate_examples, candidate_items, target_units
 from ctxunits.schemas.batch import Batch
@@ -67,11 +67,14 @@ class CrossEmbedding(nn.Module):
 
 def _means(fields: Tensor, past: Past, examples: int) -> Tensor:
     """Each kind's mean fields, counting one row of zeros so that few say less: [E, K, F, e]."""
-    sums = [
-        segment_sum(fields * of_kind[:, None, None], past.examples, examples)
-        for of_kind in past.kinds.unbind(1)
-    ]
-    return torch.stack(sums, 1) / (past.totals(examples)[:, :, None, None] + 1)
+    # Few rows are of any kind but the first, so only the pairs of a row and its kinds are read.
+    kinds, slots = past.kinds.shape[1], offsets_of(past.kinds.flatten())
+    pairs = segment_ids(slots, *read_sizes(slots[-1], least=0))
+    rows = pairs // kinds
+    groups = past.examples[rows] * kinds + pairs % kinds
+    sums = segment_sum(fields.index_select(0, rows), groups, examples * kinds)
+    totals = past.totals(examples)[:, :, None, None]
+    return torch.unflatten(sums, 0, (examples, kinds)) / (totals + 1)
 
 
 def _normed(vectors: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ctxunits.model.kernels.towers import logits_by_position
 from ctxunits.model.networks.options import require_positive
 from ctxunits.model.networks.ranker import LossTerm, Predictions, logits_at
 from ctxunits.model.networks.tasks import RowWeights, Task, binary_losses, listwise_loss
@@ -182,12 +183,11 @@ class Heads(_ActionTower):
 
     def _logits(self, tower: _ActionTower, mixture: Tensor) -> Tensor:
         """An action's logits at no known position, and then at each one: [C, 1 + P]."""
-        # A linear map of [mixture; position] is the sum of a map of each. The last product is
-        # spelled out so that it stays in float32, since bf16 logits would tie in the AUC.
+        # A linear map of [mixture; position] is the sum of a map of each.
         positions: Tensor = tower.position_embedding
         positions = positions if self.config.position_input else positions[:1].expand_as(positions)
-        at_positions = F.silu(tower.click_in(mixture)[:, None] + positions)
-        logits = (at_positions * tower.click_out.weight).sum(2) + tower.click_out.bias
+        logits = logits_by_position(tower.click_in(mixture), positions, tower.click_out.weight)
+        logits = logits + tower.click_out.bias
         if limit := self.config.logit_limit:
             logits = logits.clamp(-limit, limit)
         return torch.cat([self._marginal_logit(logits), logits[:, 1:]], dim=1)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from ctxunits.model.kernels.segments import segment_ids, segment_sum
+from ctxunits.model.kernels.segments import running_counts, segment_ids, segment_sum
 from ctxunits.model.networks.layout import target_units
 from ctxunits.schemas.batch import Batch
 
@@ -27,12 +26,6 @@ class Past(NamedTuple):
 
 def kinds_of_item(actions: int) -> int:
     return 1 + 2 * actions
-
-
-def running_counts(marks: Tensor) -> Tensor:
-    """How many rows before each, and before the end, have each mark: [·, N, K] to [·, N + 1, K]."""
-    # Along any axis but the last, CUDA has one thread walk all the rows of a column.
-    return F.pad(marks.mT.cumsum(-1, dtype=torch.int32), (1, 0)).mT.contiguous()
 
 
 def past_items(batch: Batch[Tensor], actions: int) -> Past:

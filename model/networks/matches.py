@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ctxunits.model.kernels.segments import lengths_of, segment_ids, segment_sum
+from ctxunits.model.kernels.segments import equal_range, lengths_of, segment_ids, segment_sum
+from ctxunits.model.kernels.tallies import tally
 from ctxunits.model.networks.history import (
     Past,
     kinds_of_item,
     past_items,
     past_units_among,
-    running_counts,
 )
 from ctxunits.model.networks.layout import candidate_examples, candidate_items, ids_at, target_units
 from ctxunits.schemas.batch import Batch, Lists
@@ -137,12 +137,8 @@ def _in_past(column: Column, past: Past, own: Sequence[OwnIds], examples: Tensor
 
 def _tally(ids: Tensor, past: Past, asked: Tensor, examples: Tensor) -> Tensor:
     """Counts the ids [F, N] of each kind that equal those asked [F, M] in their examples."""
-    # Once sorted, an example's rows with one value lie together, and a running count tallies them.
-    ordered, order = (ids ^ past.examples).sort(dim=1)
-    so_far = running_counts(past.kinds[order])
-    features = torch.arange(ids.shape[0], device=ids.device)[:, None]
-    first, end = _equal_range(ordered, asked ^ examples)
-    return (so_far[features, end] - so_far[features, first]) * (asked != MISSING_ID)[:, :, None]
+    counts = tally(ids ^ past.examples, past.kinds, asked ^ examples)
+    return counts * (asked != MISSING_ID)[:, :, None]
 
 
 def _in_request(
@@ -168,10 +164,5 @@ def _holds(column: Column, units: Tensor, ids: Tensor) -> Tensor:
     if not isinstance(column, Lists):
         return column[units] == ids
     keys = column.values ^ segment_ids(column.offsets, column.values.shape[0])
-    first, end = _equal_range(keys.sort().values, ids ^ units)
+    first, end = equal_range(keys.sort().values, ids ^ units)
     return end > first
-
-
-def _equal_range(ordered: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each key's run begins and ends among the sorted keys."""
-    return torch.searchsorted(ordered, keys), torch.searchsorted(ordered, keys, right=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ctxunits.model.networks.common_ids import CommonRows
 from ctxunits.model.training.id_tables import PlacedTable
+from ctxunits.model.training.muon import CpuMuon
 from ctxunits.model.training.seeds import derive_seed
 from ctxunits.schemas.training import Training
 
@@ -136,5 +137,6 @@ def _dense_optimizers(
     optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, betas=BETAS, fused=True)]
     if for_muon:
         groups = [{"params": for_muon, "decays": True}]
-        optimizers.append(torch.optim.Muon(groups, adjust_lr_fn="match_rms_adamw"))
+        muon = CpuMuon if for_muon[0].is_cpu else torch.optim.Muon
+        optimizers.append(muon(groups, adjust_lr_fn="match_rms_adamw"))
     return optimizers

@@ -43,6 +43,7 @@ class Target(NamedTuple):
 # The interpreter's bf16 products are wrong, so bf16 is left to the GPU.
 TARGETS = [
     pytest.param(Target("torch", "cpu", torch.float32), id="torch"),
+    pytest.param(Target("auto", "cpu", torch.float32), id="numba"),
     pytest.param(Target("triton", "cpu", torch.float32), id="interpreted", marks=needs_interpreter),
     pytest.param(
         Target("triton", "cpu", torch.half), id="interpreted-fp16", marks=needs_interpreter

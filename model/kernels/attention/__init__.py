@@ -3,14 +3,18 @@
 Shapes: Q queries, K keys, S segments, H heads, D head size.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ctxunits.model.kernels.attention.bucketed import bucketed_attention
 from ctxunits.model.kernels.attention.exportable import exportable_attention
-from ctxunits.model.kernels.backend import uses_triton
+from ctxunits.model.kernels.backend import uses_numba, uses_triton
 
 MAX_HEAD_SIZE = 128
+MAX_NUMBA_HEAD_SIZE = 32
+"""Larger heads belong to networks that gain from torch's threads, which SDPA uses."""
 
 
 def segment_attention(
@@ -57,7 +61,16 @@ def segment_attention(
         return exportable_attention(
             queries, keys_values, query_offsets, key_offsets, key_bias, window, short
         )
-    outputs: Tensor = bucketed_attention(
+    outputs: Tensor = _attend_eagerly(
         queries, keys_values, query_offsets, key_offsets, key_bias, window
     )
     return outputs
+
+
+@torch.compiler.disable
+def _attend_eagerly(queries: Tensor, keys_values: Tensor, *layout: Any) -> Tensor:
+    if uses_numba(queries, keys_values) and queries.shape[2] <= MAX_NUMBA_HEAD_SIZE:
+        from ctxunits.model.kernels.attention.on_cpu import cpu_attention
+
+        return cpu_attention(queries, keys_values, *layout)
+    return bucketed_attention(queries, keys_values, *layout)

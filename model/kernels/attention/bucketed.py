@@ -18,7 +18,6 @@ BUCKET_GROWTH = 1.3
 SHORTEST_BUCKET = 4
 
 
-@torch.compiler.disable
 def bucketed_attention(
     queries: Tensor,
     keys_values: Tensor,

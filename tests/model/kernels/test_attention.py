@@ -14,6 +14,7 @@ CASES = {
     "fewer queries": ([133, 0, 5, 1, 2], [200, 6, 5, 71, 0], {}),
     "more queries": ([70, 3], [2, 1], {"short": True}),
     "window": ([150, 1, 0, 9], [150, 1, 0, 9], {"window": 20}),
+    "window, more queries": ([70, 3], [20, 1], {"window": 4}),
     "wide window": ([3, 40, 6], [90, 40, 2], {"window": 500}),
 }
 
@@ -78,3 +79,18 @@ def test_wrong_arguments_are_refused(size, key_heads, window, message):
     q, kv = torch.ones(3, 2, size), torch.ones(3, 2, key_heads, size)
     with pytest.raises(ValueError, match=message):
         segment_attention(q, kv, offsets, offsets, window=window)
+
+
+@pytest.mark.parametrize("offsets", [[0, 4], [2, 1], [-1, 3]])
+def test_the_cpu_kernels_refuse_offsets_that_would_take_them_out_of_bounds(offsets):
+    q, kv, whole = torch.ones(3, 1, 16), torch.ones(3, 2, 1, 16), torch.tensor([0, 3])
+    for pair in [(torch.tensor(offsets), whole), (whole, torch.tensor(offsets))]:
+        with pytest.raises(ValueError, match="offsets must ascend"):
+            segment_attention(q, kv, *pair)
+
+
+def test_a_key_that_is_not_a_number_spoils_its_own_segment_alone():
+    offsets, kv = torch.tensor([0, 3, 7]), torch.ones(7, 2, 1, 16)
+    kv[1, 0] = torch.nan
+    spoilt = segment_attention(torch.ones(7, 1, 16), kv, offsets, offsets).isnan().all(2)
+    assert spoilt.flatten().tolist() == [True] * 3 + [False] * 4

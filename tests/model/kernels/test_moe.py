@@ -15,7 +15,9 @@ def draw_inputs(target, tokens, width, experts, expert_size):
     ]
 
 
-@pytest.mark.parametrize("shape", [(1, 32, 4, 32), (131, 72, 3, 48), (37, 128, 2, 256)])
+@pytest.mark.parametrize(
+    "shape", [(1, 32, 4, 32), (70, 48, 3, 16), (131, 72, 3, 48), (37, 128, 2, 256)]
+)
 def test_outputs_and_gradients_match_the_reference(target, shape):
     target.assert_matches(dense_moe, reference_moe, draw_inputs(target, *shape))
 

@@ -13,6 +13,7 @@ from benchmarks.unidot import TAAC
 from ctxunits.model.export.compiler import trace
 from ctxunits.model.export.inputs import flatten_inputs
 from ctxunits.model.export.samples import random_batch
+from ctxunits.model.kernels import backend
 from ctxunits.model.networks.catalog import FAMILIES, build_network, network_config
 from ctxunits.model.networks.layout import candidate_items
 from ctxunits.schemas.batch import Lists
@@ -149,7 +150,8 @@ def test_sizes_have_the_papers_dense_parameters(model, size, millions):
 )
 def test_the_flop_estimate_is_near_the_count(model, options):
     network, batch = make_network(model, SCHEMA, **options).eval(), standard_batch(3, 10)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    counter = FlopCounterMode(display=False)
+    with backend.chosen("torch"), sdpa_kernel(SDPBackend.MATH), counter:
         network(batch)
     assert network.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.1)
 

@@ -1,9 +1,12 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 from ctxunits.model.training import Training
 from ctxunits.model.training.id_tables import deferred_tables, place_network
+from ctxunits.model.training.muon import CpuMuon, orthogonalised
 from ctxunits.model.training.optimizers import Optimizers, adagrad_step, sum_repeats_in_place
 from ctxunits.model.training.ranks import Ranks
 
@@ -90,3 +93,35 @@ def test_a_huge_table_takes_no_memory_until_it_is_placed():
     with deferred_tables():
         assert nn.Embedding(10**7, 8, sparse=True).weight.is_meta
     assert not nn.Embedding(70_000, 1).weight.is_meta
+
+
+def test_muon_on_a_cpu_makes_torchs_updates_and_takes_its_state():
+    torch.manual_seed(0)
+    shapes = [(32, 32), (4, 32), (256, 32), (17, 40), (3, 3)]
+    ours, theirs = ([nn.Parameter(torch.zeros(shape)) for shape in shapes] for _ in range(2))
+    options = {"lr": 0.1, "adjust_lr_fn": "match_rms_adamw"}
+    muon, stock = CpuMuon(ours, **options), torch.optim.Muon(theirs, **options)
+    for number in range(3):
+        for one, other in zip(ours[:-1], theirs, strict=False):
+            one.grad = other.grad = torch.randn_like(one)
+        muon.step()
+        stock.step()
+        if number == 1:
+            muon.load_state_dict(copy.deepcopy(stock.state_dict()))
+    for one, other in zip(ours, theirs, strict=True):
+        assert (one - other).norm() <= 0.03 * other.norm()  # Torch's rounds to bf16.
+
+
+@pytest.mark.parametrize("rank", [0, 1, 5, 32])
+def test_steps_on_the_gram_matrix_are_those_on_the_matrix_whatever_its_rank(rank):
+    torch.manual_seed(0)
+    matrix, (a, b, c) = (
+        1e-3 * torch.randn(32, rank) @ torch.randn(rank, 96),
+        (3.4445, -4.775, 2.0315),
+    )
+    exact = matrix.double() / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = exact @ exact.T
+        exact = a * exact + (b * gram + c * gram @ gram) @ exact
+    (found,) = orthogonalised([matrix], (a, b, c), 5, 1e-7)
+    assert (found - exact).norm() <= 1e-3 * exact.norm()
