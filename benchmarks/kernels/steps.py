@@ -20,7 +20,7 @@ from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.step import Step
 from ctxunits.schemas.batch import Batch
-from ctxunits.schemas.training import Training
+from ctxunits.schemas.training import Kernels, Training
 
 BATCHES = 3
 """Timed batches differ in shape, so a contender that compiles for each one pays for it."""
@@ -34,7 +34,6 @@ def build(name: str, size: str, device: str) -> Ranker:
     config = replace(SIZES[size], embeddings=embeddings, weigh_candidates=False)
     with torch.device(device):
         network = UniCon(config, SCHEMA)
-    backend.choose("auto" if name == "ctxunits" else "torch")
     if name == "ctxunits":
         return network
     return BaselineA(network) if name == "A" else BaselineB(network, *name[3:].split(", "))
@@ -46,6 +45,7 @@ class Contender:
     def __init__(self, name: str, size: str, device: str, job: str) -> None:
         self.device, self.job = torch.device(device), job
         self.network = build(name, size, device)
+        self.kernels: Kernels = "auto" if name == "ctxunits" else "torch"
         accelerate(self.network, compile=device == "cuda", recompute=False)
         self.upload = Uploader(self.device, standard_batch(2, 2))
         self.run = self._training_step() if job == "training" else self._inference()
@@ -56,6 +56,10 @@ class Contender:
         return [batch.map(Tensor.pin_memory) if on_gpu else batch for batch in batches]
 
     def measure(self, examples: int, candidates: int, rounds: int = 3) -> dict[str, float]:
+        with backend.chosen(self.kernels):
+            return self._measure(examples, candidates, rounds)
+
+    def _measure(self, examples: int, candidates: int, rounds: int) -> dict[str, float]:
         batches, on_gpu = self.batches(examples, candidates), self.device.type == "cuda"
         for batch in batches:
             self.run(batch)

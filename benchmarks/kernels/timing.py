@@ -27,8 +27,10 @@ def median_ms(run: Callable[[], object], device: str, rounds: int, calls: int = 
     return statistics.median(call_times_ms(run, device, rounds, calls))
 
 
-def replay_ms(run: Callable[[], object]) -> float:
+def replay_ms(run: Callable[[], object], device: str) -> float:
     """The GPU's own time for a call, replayed from a graph so that launching costs nothing."""
+    if device == "cpu":
+        return median_ms(run, device, rounds=1)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
