@@ -27,6 +27,7 @@ from ctxunits.model.training.id_tables import place_network
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.step import Step
+from ctxunits.model.training.threads import threads_for
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, Feature, FeatureSchema
 from ctxunits.schemas.training import Training
@@ -55,9 +56,13 @@ class Case(NamedTuple):
 
 
 CASES = {
-    # The first three are about one batch of the trainer's. In long histories, every sequence of
-    # `tiny` is at its cap, so the padded form has no padding to pay for.
-    "cpu": [Case("d64", 4, 256), Case("tiny", 40, 16), Case("tiny", 4, 256), Case("tiny", 64, 256)],
+    # In long histories, every sequence of `tiny` is at its cap, so the padded form has no padding
+    # to pay for. The trainer's own batch holds about 4 such lists for `d64`, and 8 for `tiny`.
+    "cpu": [
+        Case("d64", 4, 256),
+        Case("tiny", 40, 16),
+        *(Case("tiny", lists, 256) for lists in (4, 8, 64)),
+    ],
     "cuda": [Case("d128", 64, 256), Case("d64", 64, 256)],
 }
 
@@ -158,9 +163,10 @@ def step_times(
         for batch in batches:
             step({0: batch}, seed=0)
 
-    run()
-    started = time.process_time()
-    wall = median_ms(run, device.type, rounds)
+    with threads_for(network, ranks):
+        run()
+        started = time.process_time()
+        wall = median_ms(run, device.type, rounds)
     return wall / BATCHES, 1000 * (time.process_time() - started) / rounds / BATCHES
 
 

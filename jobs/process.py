@@ -1,4 +1,4 @@
-"""Settings for a process that does nothing but run the pipeline: a command, or a Spark worker."""
+"""Settings for a process that only runs one of our jobs: a command, or a Spark worker."""
 
 import ctypes
 import gc

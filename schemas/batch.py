@@ -33,6 +33,9 @@ class Units(Generic[Array]):
     item_offsets: Array  # int32 [U + 1]
     ages: Array  # float32 [U]: seconds before the example's time; 0 for a target
     features: dict[str, Array | Lists[Array]]  # context and user features, a row per unit
+    originals: Array | None = None
+    """int32 [U]: an earlier unit that equals this one in all but its age, or else its own number.
+    An original is its own. Set this to None if you change a batch's units or items."""
 
 
 @dataclass(frozen=True)

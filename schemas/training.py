@@ -33,11 +33,13 @@ class Training:
     validate_every: int | None = None
     """Steps between validations, besides the one that ends each epoch."""
     max_tokens: int | None = None
-    """Tokens in one batch of one rank. The default depends on the device."""
+    """Tokens in one batch of one rank. The default depends on the device and the data."""
     max_units: int | None = None
     """A shorter history than the shards hold."""
-    accumulate: int = 1
-    """Batches of each rank in one step."""
+    accumulate: int | None = None
+    """Batches of each rank in one step. By default 1, or up to 4 for a small model on a CPU."""
+    together: int | None = None
+    """Requests of one user that stay side by side. By default 1, or up to 4 in long histories."""
 
     optimizer: Literal["adamw", "muon"] = "muon"
     """What updates the dense matrices. Other dense weights always use AdamW."""
@@ -102,7 +104,7 @@ def _names(option: object) -> list[str]:
 
 
 _POSITIVE = (
-    "epochs", "max_steps", "patience", "validate_every", "max_tokens", "accumulate",
+    "epochs", "max_steps", "patience", "validate_every", "max_tokens", "accumulate", "together",
     "learning_rate", "max_gradient_norm", "embedding_epsilon", "checkpoint_every", "log_every",
 )  # fmt: skip
 _NOT_NEGATIVE = (

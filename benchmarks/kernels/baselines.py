@@ -100,7 +100,7 @@ class PackedInter(PackedIntra):
             kv = kv * gates[:, :, None, None].to(kv.dtype)
         attended = self.operator(q, kv, stream.instance_offsets, longest)
         stream = stream.with_tokens(self.layer.finish(stream.tokens, attended))
-        return self.layer.keep(stream, normed) if compresses else stream
+        return self.layer.keep(stream, normed, self.layer.noise(stream)) if compresses else stream
 
 
 class BaselineB(Stock):

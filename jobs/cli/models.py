@@ -12,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 from ctxunits.jobs.cli import evaluations
+from ctxunits.jobs.process import starting_up
 from ctxunits.schemas.training import Kernels
 
 commands = typer.Typer()
@@ -97,8 +98,9 @@ def train(
     kernels: KernelChoice = None,
 ) -> None:
     """Train a model. Options here override the config's training section."""
-    from ctxunits.jobs import train
-    from ctxunits.jobs.config import load_config
+    with starting_up():
+        from ctxunits.jobs import train
+        from ctxunits.jobs.config import load_config
 
     changes = _given(
         model=model,

@@ -22,9 +22,9 @@ from ctxunits.model.kernels import backend
 from ctxunits.model.networks.catalog import network_config
 from ctxunits.model.training import SplitRule, Training, load_network, train
 from ctxunits.model.training.checkpoints import Checkpoint, checkpoint_folders, write_json
+from ctxunits.model.training.limits import USUAL_EPOCHS
 from ctxunits.model.training.reports import HEADINGS
 from ctxunits.model.training.splits import DayRange, split_lake
-from ctxunits.model.training.trainer import USUAL_EPOCHS
 from ctxunits.schemas.errors import ConfigError
 
 LIMITS = ("epochs", "max_steps", "patience")
@@ -165,6 +165,8 @@ def _refuse_changed_schedule(stopped: Checkpoint, training: Training) -> None:
     """Refuses changed settings that the trainer would resume with, giving a result of neither."""
     for name in (*LIMITS, "accumulate", "validate_every"):
         old, new = getattr(stopped.run.training, name), getattr(training, name)
+        if name == "accumulate" and new is None:  # Then the run keeps its own.
+            continue
         if name == "epochs":  # If none is given, a run makes at least the usual number.
             is_raised = (new or USUAL_EPOCHS) >= (old or stopped.run.progress.epoch)
         else:

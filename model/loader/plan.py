@@ -1,8 +1,8 @@
 """The order of an epoch's batches: a pure function of the shard indexes, an `Order` and the epoch.
 
-Blocks are shuffled and grouped into windows. A window's requests are shuffled and cut into
-batches. The list of all windows' batches is cut into lanes of equal length, and the epoch takes
-a batch from each lane in turn:
+Blocks are shuffled and grouped into windows. A window's requests are shuffled, singly or a few
+neighbours at a time, and cut into batches. The list of all windows' batches is cut into lanes of
+equal length, and the epoch takes a batch from each lane in turn:
 
     windows   | a0 a1 a2 a3 | b0 b1 | c0 c1 c2 |
     lanes     | a0 a1 a2 | a3 b0 b1 | c0 c1 c2 |       every second lane runs backwards
@@ -25,7 +25,14 @@ from ctxunits.pipelines.shards.examples import mix
 from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.pipelines.shards.index import ExampleIndex
 from ctxunits.pipelines.shards.reader import READERS
-from ctxunits.pipelines.shards.runs import AHEAD, Array, first_at_least, offsets_of, prefetch
+from ctxunits.pipelines.shards.runs import (
+    AHEAD,
+    Array,
+    first_at_least,
+    offsets_of,
+    prefetch,
+    rows_of,
+)
 from ctxunits.pipelines.shards.snapshot import Snapshot
 
 
@@ -43,6 +50,7 @@ class Order:
     seed: int
     lanes: int
     window_blocks: int
+    together: int
 
 
 class Window(NamedTuple):
@@ -69,6 +77,16 @@ class Place(NamedTuple):
     """The window that the lane will need after this one."""
 
 
+class Totals(NamedTuple):
+    """The size of an epoch, or of a part of one."""
+
+    batches: int = 0
+    requests: int = 0
+    tokens: int = 0
+    history_units: int = 0
+    """Counted once for each request."""
+
+
 class EpochPlan:
     """Where each batch of an epoch comes from. It reads every index once."""
 
@@ -85,8 +103,9 @@ class EpochPlan:
         grouped = [self._group(stage, mix(seed, number)) for number, stage in enumerate(stages)]
         self.windows = [window for windows in grouped for window in windows]
         with ThreadPoolExecutor(READERS) as pool:
-            counts = list(pool.map(self._count_batches, self.windows))
-        self._window_offsets = offsets_of(np.array(counts, np.int64))
+            counts = list(pool.map(self._count, self.windows))
+        self.totals = Totals(*map(sum, zip(*counts, strict=True)))
+        self._window_offsets = offsets_of(np.array([own.batches for own in counts], np.int64))
         self._stage_offsets = self._window_offsets[offsets_of(np.array([*map(len, grouped)]))]
 
     def __len__(self) -> int:
@@ -112,20 +131,29 @@ class EpochPlan:
 
     def cut(self, window: Window, indexes: Iterable[ExampleIndex]) -> Cuts:
         """The window's batches, from the index of each of its blocks."""
+        return self._cut(window, map(self._describe, indexes))
+
+    def _cut(self, window: Window, parts: Iterable[tuple[Array, Array, Array]]) -> Cuts:
         order = self.order
-        parts = map(self._describe, indexes)
         tokens, first, wanted = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
         starts = np.flatnonzero(first)
         requests = np.flatnonzero(wanted[starts])
         if order.shuffle:
-            _shuffle(requests, window.seed)
+            requests = _shuffled_in_groups(requests, order.together, window.seed)
         examples, totals, offsets = _line_up(
             requests, np.append(starts, len(first)), tokens, order.max_tokens
         )
         return Cuts(examples, offsets[_even_cuts(totals, order.max_tokens)])
 
-    def _count_batches(self, window: Window) -> int:
-        return len(self.cut(window, map(self._snapshot.index, window.blocks)).offsets) - 1
+    def _count(self, window: Window) -> Totals:
+        indexes = [*map(self._snapshot.index, window.blocks)]
+        described = [*map(self._describe, indexes)]
+        requests = tokens = units = 0
+        for index, (sizes, first, wanted) in zip(indexes, described, strict=True):
+            lengths = np.minimum(index.history_units[first & wanted], self.order.max_units)
+            requests, units = requests + len(lengths), units + int(lengths.sum())
+            tokens += int(sizes.sum(where=wanted))
+        return Totals(len(self._cut(window, described).offsets) - 1, requests, tokens, units)
 
     def _group(self, blocks: list[Block], seed: int) -> list[Window]:
         numbers = np.arange(len(blocks))
@@ -158,6 +186,18 @@ class EpochPlan:
 
 def _range_holding(offsets: Array, place: int) -> int:
     return int(offsets.searchsorted(place, "right")) - 1
+
+
+def _shuffled_in_groups(requests: Array, size: int, seed: int) -> Array:
+    """Keeps neighbours together, which are mostly one user's. Each seed cuts other groups."""
+    if size == 1:
+        _shuffle(requests, seed)
+        return requests
+    starts = np.arange(-(seed % size), len(requests), size)
+    _shuffle(starts, seed)
+    starts, stops = starts.clip(0), (starts + size).clip(max=len(requests))
+    shuffled: Array = requests[rows_of(starts, stops - starts)]
+    return shuffled
 
 
 @njit(cache=True, nogil=True)

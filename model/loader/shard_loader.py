@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ctxunits.model.loader.passes import MOST_WORKERS, Passes, Start
-from ctxunits.model.loader.plan import EpochPlan, Order
+from ctxunits.model.loader.plan import EpochPlan, Order, Totals
 from ctxunits.model.loader.stream import stream_batches
 from ctxunits.model.loader.transfer import BufferedBatch
 from ctxunits.pipelines.shards.archive import checksum
@@ -24,6 +24,9 @@ from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.features import FeatureSchema
 
 Time = int | datetime | None
+
+_ORDER_OF_FORMAT_1: dict[str, Any] = {"gaps": [], "together": 1}
+"""What a stored state means by the keys that it lacks."""
 
 
 class ShardLoader(IterableDataset[Batch[Tensor]]):
@@ -41,6 +44,8 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         domains: Keeps the examples whose target is in one of these. Histories keep all domains.
         max_tokens: The most tokens in a batch. A larger example gets a batch of its own.
         max_units: A shorter history than was stored.
+        together: How many requests of a user stay side by side in the shuffle. Above 1, batches
+            have `units.originals`, by which a network computes their common history once.
         by_day: Finishes each day before the next, shuffling only within it.
         lanes: How many windows take turns. Best a multiple of ranks times workers.
         window_blocks: How many blocks are shuffled together.
@@ -64,6 +69,7 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
         max_tokens: int = 262_144,
         max_units: int | None = None,
         shuffle: bool = True,
+        together: int = 1,
         by_day: bool = False,
         seed: int = 0,
         lanes: int = 8,
@@ -93,6 +99,7 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
             seed=_within("seed", seed, -(2**63), 2**63 - 1),
             lanes=_within("lanes", lanes, 1, 2**20),
             window_blocks=_within("window_blocks", window_blocks, 1, 2**20),
+            together=_within("together", together, 1, 2**20),
         )
         self._rank, self._world_size = rank, world_size
         self._threads = _within("threads", threads, 0, 256)
@@ -120,6 +127,11 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
     def versions(self) -> dict[str, str]:
         """The shard set that serves each day."""
         return self.snapshot.versions
+
+    @property
+    def totals(self) -> Totals:
+        """This epoch's batches, requests, tokens and history units, over all ranks."""
+        return self._plan_of(self.epoch).totals
 
     def __len__(self) -> int:
         """The steps of this epoch, on every rank. It differs a little from epoch to epoch."""
@@ -196,10 +208,11 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
             if days != sorted(state["versions"]):
                 raise ConfigError("days: the state was saved over days that this loader leaves out")
             snapshot = Snapshot(snapshot.store, state["versions"], self._schema)
+        saved = _ORDER_OF_FORMAT_1 | state["order"]
         for key, value in self._described_order().items():
-            if state["order"][key] != value:
+            if saved[key] != value:
                 raise ConfigError(
-                    f"{key}: the state was saved with {state['order'][key]}, but this loader has "
+                    f"{key}: the state was saved with {saved[key]}, but this loader has "
                     f"{value}, which would repeat some examples and drop others"
                 )
         if snapshot is not self.snapshot:
@@ -229,8 +242,6 @@ class ShardLoader(IterableDataset[Batch[Tensor]]):
 
     def _described_order(self) -> dict[str, Any]:
         described: dict[str, Any] = json.loads(json.dumps(asdict(self._order)))
-        if not self._order.gaps:  # Stored states of format 1 have no such key.
-            del described["gaps"]
         return described | {"extra_tokens": self.schema.extra_tokens}
 
     def _ranks(self) -> tuple[int, int]:

@@ -58,7 +58,7 @@ def stream_batches(
         if place.batch % _BATCHES_UNCHECKED == 0:
             for name in {b.parts[-1].manifest.name for b in plan.windows[place.window].blocks}:
                 snapshot.store.require_set(name)
-        return finish(gatherer.batch(cuts.batch(place.batch)))
+        return finish(gatherer.batch(cuts.batch(place.batch), plan.order.together > 1))
 
     pending: deque[Future[Result]] = deque()
     try:

@@ -25,6 +25,7 @@ class MutualPaths(Ranker):
                 second.set_submodule(name, SharedTable(module))
         self.first, self.second = first, second
         self.tasks, self.row_weights = first.tasks, first.row_weights
+        self.thread_safe = first.thread_safe
         self.serve = config.serve
         """Which path scores, or `mean` for the mean of their logits. It may change at any time."""
         self._mutual_weight, self._is_mutual = config.mutual_weight, False

@@ -60,6 +60,9 @@ class Ranker(nn.Module, ABC):
     tasks: tuple[Task, ...]
     """The actions that it predicts. `click` is the first, whatever its name."""
     row_weights: RowWeights | None = None
+    thread_safe: bool = False
+    """Whether passes may run side by side: they change no attribute or buffer, and draw random
+    numbers only by `noise.uniform`, outside the `regions`."""
 
     @abstractmethod
     def forward(self, batch: Batch[Tensor]) -> Predictions: ...

@@ -57,6 +57,9 @@ class Uploader:
 
 def accelerate(network: Ranker, compile: bool, recompute: bool) -> ExitStack:
     """Compiles or checkpoints the network's regions. Closing the result resets the compiler."""
+    if compile or recompute:
+        # The compiler's state is the process's, and a checkpoint sets torch's random state.
+        network.thread_safe = False
     for region in network.regions():
         if recompute:
             # Compiled inside the checkpoint: a graph break within one would undo the compiling.

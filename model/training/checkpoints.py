@@ -112,7 +112,7 @@ class Checkpoint:
                     f"version {FORMAT_VERSION}"
                 )
             run = Run(
-                Training(**stored["training"]),
+                Training(**{"together": 1} | stored["training"]),
                 stored["network_config"],
                 FeatureSchema.from_json(stored["schema"]),
                 Split.from_json(stored["split"]),

@@ -27,6 +27,7 @@ from ctxunits.model.training.ranks import Ranks, join_ranks
 from ctxunits.model.training.reports import report, scored_rows
 from ctxunits.model.training.seeds import own_random_state, seed_device
 from ctxunits.model.training.splits import DayRange, Part
+from ctxunits.model.training.threads import is_large
 from ctxunits.pipelines.shards.flat import ColumnNames
 from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.batch import Batch
@@ -36,6 +37,8 @@ from ctxunits.schemas.training import Kernels
 
 MAX_TOKENS = {"cpu": 8_192, "cuda": 131_072}
 """Tokens in a batch that is only scored, and so keeps no activations."""
+SMALL_NETWORK_TOKENS = 32_768
+"""A small network takes this many on a CPU too, so that more of a user's examples share units."""
 
 
 class TrainedNetwork(NamedTuple):
@@ -104,8 +107,9 @@ class _Evaluation:
         return [(t.name, None if t.given is None else actions[t.given]) for t in self.network.tasks]
 
     def scored(self) -> Iterator[list[Rows]]:
-        batches, upload = _batches(self.checkpoint.run, self.lake, self.part, self.ranks)
-        return scored_rows(self.network, batches, self.ranks, upload)
+        network, ranks = self.network, self.ranks
+        batches, upload = _batches(network, self.checkpoint.run, self.lake, self.part, ranks)
+        return scored_rows(network, batches, ranks, upload)
 
     def report(self, scored: Iterable[list[Rows]]) -> dict[str, Any]:
         run, tasks, lake, part = self.checkpoint.run, self.network.tasks, self.lake, self.part
@@ -119,8 +123,9 @@ class _Evaluation:
     def importance(self, names: ColumnNames) -> list[dict[str, Any]]:
         run, ranks = self.checkpoint.run, self.ranks
         first = self.part.of(self.network.tasks[0].name)
-        batches, upload = _batches(run, self.lake, first, ranks, shuffle=True)
-        sample = list(islice(batches, max(SAMPLE_TOKENS // _max_tokens(run, ranks), 1)))
+        batches, upload = _batches(self.network, run, self.lake, first, ranks, shuffle=True)
+        count = max(SAMPLE_TOKENS // _max_tokens(self.network, run, ranks), 1)
+        sample = list(islice(batches, count))
 
         def score(batches: Iterable[Batch[Tensor]]) -> list[Rows]:
             return [rows[0] for rows in scored_rows(self.network, batches, ranks, upload)]
@@ -185,7 +190,7 @@ def make_network(run: Run, ranks: Ranks) -> tuple[Ranker, list[PlacedTable]]:
 
 
 def measure(network: Ranker, run: Run, lake: str, part: Part, ranks: Ranks) -> dict[str, Any]:
-    batches, upload = _batches(run, lake, part, ranks)
+    batches, upload = _batches(network, run, lake, part, ranks)
     scored = scored_rows(network, batches, ranks, upload)
     overlapping = _overlapping(lake, part, run.learned)
     return report(network.tasks, scored, _domains(lake, part), ranks, overlapping)
@@ -200,17 +205,19 @@ def _domains(lake: str, part: Part) -> tuple[str, ...]:
     return Snapshot.open(lake, part.days, versions=part.versions).schema.domains
 
 
-def _max_tokens(run: Run, ranks: Ranks) -> int:
-    return max(MAX_TOKENS[ranks.device.type], run.training.max_tokens or 0)
+def _max_tokens(network: Ranker, run: Run, ranks: Ranks) -> int:
+    if_small = 0 if is_large(network) else SMALL_NETWORK_TOKENS
+    return max(MAX_TOKENS[ranks.device.type], if_small, run.training.max_tokens or 0)
 
 
 def _batches(
-    run: Run, lake: str, part: Part, ranks: Ranks, shuffle: bool = False
+    network: Ranker, run: Run, lake: str, part: Part, ranks: Ranks, shuffle: bool = False
 ) -> tuple[Iterator[Batch[Tensor]], Uploader]:
     """This rank's batches of a part, as the run's network reads them, and their uploader."""
     options = loader_options(run, ranks) | {
         "shuffle": shuffle,
-        "max_tokens": _max_tokens(run, ranks),
+        "max_tokens": _max_tokens(network, run, ranks),
+        "together": 1 if shuffle else 2,  # With no shuffle, this only finds the units that repeat.
     }
     stand_in = next(iter(part.loader(lake, **options | {"rank": 0, "world_size": 1})), None)
     if stand_in is None:
@@ -225,6 +232,7 @@ def loader_options(run: Run, ranks: Ranks) -> dict[str, Any]:
         "schema": run.schema,
         "max_tokens": run.training.max_tokens,
         "max_units": run.training.max_units,
+        "together": run.training.together,
         "seed": run.training.seed,
         "rank": ranks.rank,
         "world_size": ranks.count,

@@ -73,7 +73,8 @@ def shuffled(
         else:
             values = column_of(batch, feature).clone()
             values[:, column] = pool[rows, column]
-        changed = batch.map(lambda array: array)
+        # Each copy of a unit now has values of its own.
+        changed = replace(batch, units=replace(batch.units, originals=None)).map(lambda own: own)
         owner = changed.items if feature.scope == "item" else changed.units
         owner.features[feature.name] = values
         yield changed

@@ -1,6 +1,7 @@
 """Watches a run: its losses, its speed and its validations, on stderr and in TensorBoard."""
 
 import math
+import statistics
 import sys
 import time
 from collections import Counter, defaultdict, deque
@@ -19,6 +20,8 @@ from ctxunits.model.training.checkpoints import Progress
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.errors import CtxunitsError
+
+_STEPS_BEFORE_FIRST_LINE, _STEPS_TIMED = 10, 100
 
 
 class DivergedError(CtxunitsError):
@@ -44,6 +47,7 @@ class Monitor:
         self._losses: dict[str, list[float]] = defaultdict(list)
         self._work: Counter[str] = Counter()
         self._started = time.perf_counter()
+        self._step_ended, self._step_seconds = self._started, deque[float](maxlen=_STEPS_TIMED)
         self.speeds: list[dict[str, float]] = []
         """The speed in each stretch between two log lines."""
         self._board = None
@@ -52,6 +56,11 @@ class Monitor:
 
             # Purging hides what a killed run logged past its last checkpoint.
             self._board = SummaryWriter(folder / "tensorboard", purge_step=first_step + 1)
+
+    @property
+    def owes_first_line(self) -> bool:
+        """Whether enough steps have been timed to say how long the run will take, as none has."""
+        return not self.speeds and len(self._step_seconds) == _STEPS_BEFORE_FIRST_LINE
 
     def say(self, message: str) -> None:
         if self._ranks.is_first:
@@ -72,6 +81,8 @@ class Monitor:
         self, progress: Progress, batches: dict[int, Batch[Tensor]], results: dict[str, Tensor]
     ) -> None:
         """Queues a step's results, and checks those of earlier steps that have arrived."""
+        began, self._step_ended = self._step_ended, time.perf_counter()
+        self._step_seconds.append(self._step_ended - began)
         results = {name: value.to("cpu", non_blocking=True) for name, value in results.items()}
         is_cuda = self._ranks.device.type == "cuda"
         arrived = torch.cuda.current_stream().record_event() if is_cuda else None
@@ -83,8 +94,8 @@ class Monitor:
         while self._pending and ((event := self._pending[0].arrived) is None or event.query()):
             self._check(self._pending.popleft())
 
-    def log(self, progress: Progress, share_of_epoch: float) -> None:
-        """Waits for the steps so far, checks them, and logs their mean losses and speed."""
+    def log(self, progress: Progress, share_of_epoch: float, steps_left: float) -> None:
+        """Waits for the steps so far, checks them, and logs their losses and the time left."""
         while self._pending:
             self._check(self._pending.popleft())
         if not self._losses:
@@ -100,7 +111,9 @@ class Monitor:
             f"epoch {progress.epoch + 1} {share_of_epoch:4.0%}  step {progress.step}  "
             + "".join(f"{name} {value:.4f}  " for name, value in losses.items() if value)
             + f"{speed['tokens_per_second']:,.0f} tokens/s{use}, "
-            + f"{speed['data_wait']:.0%} waiting for data"
+            + f"{speed['data_wait']:.0%} waiting for data, "
+            # The median leaves out the steps that compiled.
+            + f"about {_duration(steps_left * statistics.median(self._step_seconds))} left"
         )
         self._losses.clear()
         self._work.clear()
@@ -112,7 +125,7 @@ class Monitor:
 
     def restart_clock(self) -> None:
         """Keeps what came since the last log line, such as a validation, out of the speed."""
-        self._started = time.perf_counter()
+        self._started = self._step_ended = time.perf_counter()
 
     def close(self) -> None:
         if self._board:
@@ -156,3 +169,9 @@ class Monitor:
         for name, value in values.items():
             if self._board and isinstance(value, float):
                 self._board.add_scalar(f"{section}/{name}", value, step)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5_400 else f"{seconds / 3_600:.1f} h"

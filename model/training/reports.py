@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ctxunits.model.networks.noise import drawing_from
 from ctxunits.model.networks.ranker import Ranker, logits_at
 from ctxunits.model.networks.tasks import Task
 from ctxunits.model.training.acceleration import Uploader, mixed_precision
 from ctxunits.model.training.metrics import Rows, ScoredRows, log_losses
 from ctxunits.model.training.monitor import DivergedError
 from ctxunits.model.training.ranks import Ranks
+from ctxunits.model.training.seeds import derive_seed
+from ctxunits.model.training.threads import threads_for
 from ctxunits.pipelines.shards.hashing import hash_id
 from ctxunits.schemas.batch import UNKNOWN_POSITION, Batch
 from ctxunits.schemas.errors import InputError
@@ -48,13 +51,16 @@ def scored_rows(
     network: Ranker, batches: Iterable[Batch[Tensor]], ranks: Ranks, upload: Uploader
 ) -> Iterator[list[Rows]]:
     """The shown, unmasked items of each batch, for each task. The first rank gets all ranks'."""
-    was_training = network.training
+    was_training, seed = network.training, torch.initial_seed()
+
+    def score(numbered: tuple[int, Batch[Tensor]]) -> list[Rows]:
+        with torch.no_grad(), drawing_from(derive_seed(seed, numbered[0])):
+            return _score(network, numbered[1], upload, ranks.device)
+
     network.eval()
-    for batch in batches:
-        # Compiling the regions again for a pass with no gradients would take longer than it saves.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            rows = _score(network, batch, upload, ranks.device)
-        yield from ranks.gather(rows)
+    with threads_for(network, ranks) as threads:
+        for rows in threads.map(score, enumerate(batches)):
+            yield from ranks.gather(rows)
     network.train(was_training)
 
 

@@ -14,13 +14,13 @@ from ctxunits.pipelines.shards.snapshot import Snapshot
 from ctxunits.schemas.errors import ConfigError, InputError
 from ctxunits.schemas.training import Training
 
-MAX_TOKENS = {"cpu": 4_096, "cuda": 32_768}
-
 FREE_ON_RESUME = (
     "epochs", "max_steps", "patience", "validate_every", "accumulate", "device", "kernels",
     "compile", "recompute", "shard_embeddings", "checkpoint_every", "log_every",
 )  # fmt: skip
 """The options that may change when a run resumes, as on other hardware or to train for longer."""
+SIZED_FROM_DATA = ("max_tokens", "accumulate", "together")
+"""A run that resumes keeps its own value of each of these that is not given."""
 KEPT_FROM_EARLIER_DAY = ("model", "size", "options", "optimizer")
 
 
@@ -40,10 +40,11 @@ def open_run(
     if stopped is None:
         earlier = Checkpoint.best(start_from) if start_from else None
         split = split_lake(lake, rule, days, heads)
-        return _new_run(lake, training, split, asked, ranks, earlier), earlier
+        return _new_run(lake, training, split, asked, earlier), earlier
 
     run, advice = stopped.run, "train into another folder to change it"
-    training = replace(training, max_tokens=training.max_tokens or run.training.max_tokens)
+    sizes = {n: getattr(training, n) or getattr(run.training, n) for n in SIZED_FROM_DATA}
+    training = replace(training, **sizes)
     fixed = {name: value for name, value in asdict(training).items() if name not in FREE_ON_RESUME}
     _require_same(fixed | asked, stopped, advice)
     # An unfinished run stays on the data that it started on. A finished one must not pass for new.
@@ -62,10 +63,8 @@ def _new_run(
     training: Training,
     split: Split,
     asked: dict[str, Any],
-    ranks: Ranks,
     earlier: Checkpoint | None,
 ) -> Run:
-    training = replace(training, max_tokens=training.max_tokens or MAX_TOKENS[ranks.device.type])
     config = network_config(training.model, training.size, training.options)
     actions, first, since = config.heads.actions, min(split.versions), asked["days"][0]
     if earlier is None:

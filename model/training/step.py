@@ -1,17 +1,21 @@
 """One optimiser step over the batches of all ranks. The host never waits for the GPU here."""
 
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ctxunits.model.networks.noise import drawing_from
 from ctxunits.model.networks.ranker import LossTerm, Ranker
 from ctxunits.model.training.acceleration import Uploader, mixed_precision
 from ctxunits.model.training.id_tables import PlacedTable
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
-from ctxunits.model.training.seeds import seed_device
+from ctxunits.model.training.seeds import derive_seed, seed_device
+from ctxunits.model.training.threads import BatchThreads
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.errors import ConfigError
 
@@ -25,6 +29,16 @@ class _Losses(nn.Module):
 
     def forward(self, batch: Batch[Tensor]) -> dict[str, LossTerm]:
         return self.network.losses(batch)
+
+
+class _Share(NamedTuple):
+    """What one batch adds to a step's loss, and to the mean of each term."""
+
+    loss: Tensor
+    means: Tensor
+
+
+_Seeds = list[tuple[int, int]]
 
 
 class Step:
@@ -52,7 +66,9 @@ class Step:
                 find_unused_parameters=True,
             )
 
-    def __call__(self, batches: dict[int, Batch[Tensor]], seed: int) -> dict[str, Tensor]:
+    def __call__(
+        self, batches: dict[int, Batch[Tensor]], seed: int, threads: BatchThreads | None = None
+    ) -> dict[str, Tensor]:
         """Trains on this rank's batches, keyed by their numbers in the epoch.
 
         Each term of the loss is a mean over the rows of all these batches on all ranks. Returns,
@@ -63,9 +79,9 @@ class Step:
         if row_weights := self._network.row_weights:
             for batch in filter(len, batches.values()):
                 row_weights.check(batch)
-        uploaded = {number: self._upload(batch) for number, batch in batches.items()}
+        uploaded = [self._upload(batch) for batch in batches.values()]
         weights = [float(len(batch) > 0) for batch in batches.values()]
-        counts = [self._network.loss_rows(batch) for batch in uploaded.values()]
+        counts = [self._network.loss_rows(batch) for batch in uploaded]
         names = list(counts[0])
         rows = torch.zeros(len(names), device=ranks.device)
         for weight, count in zip(weights, counts, strict=True):
@@ -73,27 +89,58 @@ class Step:
         rows = ranks.sum(rows)
         rows = torch.where(rows > 0, rows, 1)
 
+        def share_of_loss(index: int) -> _Share:
+            with mixed_precision(ranks.device):
+                losses = self._losses(uploaded[index])
+            _require_counted(losses, names)
+            means = weights[index] * torch.stack([losses[n].total for n in names]) / rows
+            loss = torch.stack([losses[n].weight * means[i] for i, n in enumerate(names)]).sum()
+            return _Share(loss, means.detach())
+
+        seeds = [(seed, number) for number in batches]
+        if threads and threads.count > 1 and len(batches) > 1:
+            found = self._side_by_side(share_of_loss, seeds, threads)
+        else:
+            found = self._in_turn(share_of_loss, seeds)
         terms = torch.zeros_like(rows)
         shares = rows.new_zeros(len(batches), ranks.count)
-        for index, (number, batch) in enumerate(uploaded.items()):
-            seed_device(ranks.device, seed, number)
-            is_last = index == len(batches) - 1
-            with nullcontext() if is_last or ranks.count == 1 else self._losses.no_sync():  # type: ignore[operator]
-                with mixed_precision(ranks.device):
-                    losses = self._losses(batch)
-                _require_counted(losses, names)
-                means = weights[index] * torch.stack([losses[n].total for n in names]) / rows
-                loss = torch.stack([losses[n].weight * means[i] for i, n in enumerate(names)]).sum()
-                # Gradients are averaged over ranks, and this loss is already a share of the whole.
-                (ranks.count * loss).backward()
-            terms += means.detach()
-            shares[index, ranks.rank] = loss.detach()
+        for index, share in enumerate(found):
+            terms += share.means
+            shares[index, ranks.rank] = share.loss.detach()
         norm = self._optimizers.step()
         return {
             **dict(zip(names, ranks.sum(terms), strict=True)),
             "gradient_norm": norm,
             "batches": ranks.sum(shares).flatten(),
         }
+
+    def _in_turn(self, share_of_loss: Callable[[int], _Share], seeds: _Seeds) -> Iterator[_Share]:
+        """Adds each batch's gradients to the weights', and yields its share."""
+        ranks = self._ranks
+        for index, seed in enumerate(seeds):
+            seed_device(ranks.device, *seed)
+            is_last = index == len(seeds) - 1
+            with nullcontext() if is_last or ranks.count == 1 else self._losses.no_sync():  # type: ignore[operator]
+                share = share_of_loss(index)
+                # Gradients are averaged over ranks, and this loss is already a share of the whole.
+                (ranks.count * share.loss).backward()
+            yield share
+
+    def _side_by_side(
+        self, share_of_loss: Callable[[int], _Share], seeds: _Seeds, threads: BatchThreads
+    ) -> Iterator[_Share]:
+        """Gives what `_in_turn` does, bit for bit, as it adds gradients in the same order."""
+        weights = [weight for weight in self._network.parameters() if weight.requires_grad]
+
+        def differentiate(index: int) -> tuple[_Share, Sequence[Tensor | None]]:
+            with drawing_from(derive_seed(*seeds[index])):
+                share = share_of_loss(index)
+            return share, torch.autograd.grad(share.loss, weights, allow_unused=True)
+
+        for share, gradients in threads.map(differentiate, range(len(seeds))):
+            used = [pair for pair in zip(weights, gradients, strict=True) if pair[1] is not None]
+            torch.autograd.backward(*zip(*used, strict=True))  # type: ignore[arg-type]
+            yield share
 
 
 def _require_counted(losses: dict[str, LossTerm], counted: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Trains a network on a lake's shards: epochs, validation, early stopping and checkpoints."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -8,12 +9,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ctxunits.model.checksums import json_checksum
 from ctxunits.model.networks.common_ids import common_rows
 from ctxunits.model.training.acceleration import Uploader, accelerate
+from ctxunits.model.training.batching import with_batch_sizes
 from ctxunits.model.training.checkpoints import (
     Checkpoint,
     Run,
@@ -22,24 +25,22 @@ from ctxunits.model.training.checkpoints import (
     write_json,
 )
 from ctxunits.model.training.evaluation import loader_options, make_network, measure, running_on
+from ctxunits.model.training.limits import is_done, is_due_to_validate, is_validated, steps_left
 from ctxunits.model.training.monitor import Monitor
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
 from ctxunits.model.training.reports import describe
 from ctxunits.model.training.runs import open_run
 from ctxunits.model.training.seeds import derive_seed
-from ctxunits.model.training.splits import DayRange, SplitRule
+from ctxunits.model.training.splits import DayRange, Part, SplitRule
 from ctxunits.model.training.step import Step
+from ctxunits.model.training.threads import is_large, threads_for
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.training import Training
 
 SCALER_TOKENS = 262_144
 """The size of the sample of training examples that finds common ids and fits numbers' bins."""
-
-USUAL_EPOCHS, _MOST_EPOCHS = 4, 16
-_ENOUGH_STEPS = 200
-"""New weights get more epochs until then. Four over 4,000 lists ended within the warm-up."""
 
 
 def train(
@@ -92,14 +93,32 @@ class _Trainer:
     def __init__(
         self, lake: str, folder: Path, run: Run, checkpoint: Checkpoint | None, ranks: Ranks
     ) -> None:
-        self.lake, self.folder, self.run, self.ranks = lake, folder, run, ranks
-        self.training, self.progress = run.training, run.progress
+        self.lake, self.folder, self.ranks = lake, folder, ranks
         self.network, self.tables = make_network(run, ranks)
+        self.totals = {
+            name: part.loader(lake, schema=run.schema, max_units=run.training.max_units).totals
+            for name, part in vars(run.split).items()
+            if isinstance(part, Part)
+        }
+        sized = with_batch_sizes(run.training, self.totals["train"], ranks, is_large(self.network))
+        self.run = run = replace(run, training=sized)
+        self.training, self.progress = run.training, run.progress
         self.optimizers = Optimizers(self.network, self.tables, run.training)
 
         self.loader = run.split.train.loader(lake, **loader_options(run, ranks))
         self.mask = run.split.train.masker(lake, run.schema.actions)
-        sample = self._sample()
+        with threads_for(self.network, ranks):
+            upload = self._set_first_weights(checkpoint)
+
+        compile = run.training.compile
+        self.is_compiled = ranks.device.type == "cuda" if compile is None else compile
+        self.compiler_settings = accelerate(self.network, self.is_compiled, run.training.recompute)
+        self.step = Step(self.network, self.tables, self.optimizers, ranks, upload)
+        self.monitor = Monitor(folder, self.network, ranks, run.progress.step)
+
+    def _set_first_weights(self, checkpoint: Checkpoint | None) -> Uploader:
+        """Loads the weights, or draws and fits them. Returns the uploader that its sample gives."""
+        run, ranks, sample = self.run, self.ranks, self._sample()
         first = next(sample)
         upload = Uploader(ranks.device, stand_in=first)
         draws_tables = checkpoint is None or run.training.reset_embeddings
@@ -112,12 +131,7 @@ class _Trainer:
         else:
             self.optimizers.reset_tables(0, self.common_rows)
             self.network.fit_scalers(map(upload, (first, *sample)))
-
-        compile = run.training.compile
-        compile = ranks.device.type == "cuda" if compile is None else compile
-        self.compiler_settings = accelerate(self.network, compile, run.training.recompute)
-        self.step = Step(self.network, self.tables, self.optimizers, ranks, upload)
-        self.monitor = Monitor(folder, self.network, ranks, run.progress.step)
+        return upload
 
     def fit(self) -> None:
         training, progress, split = self.training, self.progress, self.run.split
@@ -129,16 +143,16 @@ class _Trainer:
             self.monitor.say(f"Leaving {action} untrained until more of its labels are mature")
         if progress.step:
             self.monitor.say(f"Resuming {self.folder} after step {progress.step}")
-        if self.ranks.is_first and not self._is_done():
+        if self.ranks.is_first and not is_done(self.run):
             (self.folder / "metrics.json").unlink(missing_ok=True)
-        while not self._is_done():
+        while not is_done(self.run):
             self._run_epoch()
 
     def test(self) -> dict[str, Any]:
         """Measures the best checkpoint on the test part, and writes `metrics.json`."""
         best = Checkpoint.best(self.folder)
         best.load(self.network, self.tables, self.ranks)
-        test = measure(self.network, self.run, self.lake, self.run.split.test, self.ranks)
+        test = self._measure(self.run.split.test)
         in_tables = {id(table.weight) for table in self.tables}
         metrics = {
             "model": self.training.model,
@@ -174,7 +188,8 @@ class _Trainer:
 
     def _sample(self, **changes: Any) -> Iterator[Batch[Tensor]]:
         """The first batches of the training part, which are the same on every rank."""
-        options = loader_options(self.run, self.ranks) | {"rank": 0, "world_size": 1} | changes
+        options = loader_options(self.run, self.ranks)
+        options |= {"rank": 0, "world_size": 1, "together": 1} | changes
         batches = map(self.mask, self.run.split.train.loader(self.lake, **options))
         return islice(batches, 1 + SCALER_TOKENS // options["max_tokens"])
 
@@ -190,22 +205,29 @@ class _Trainer:
         self.monitor.restart_clock()
 
         numbered = self._numbered_batches()
-        while batches := dict(islice(numbered, training.accumulate)):
-            results = self.step(batches, derive_seed(training.seed, progress.epoch))
-            progress.step += 1
-            self.monitor.record(progress, batches, results)
-            every = training.validate_every
-            validate = self._is_out_of_steps() or bool(every and progress.step % every == 0)
-            if validate or progress.step % training.checkpoint_every == 0:
-                self._log()
-                self._save(validate)
-                if self._is_done():
-                    return
-            elif progress.step % training.log_every == 0:
-                self._log()
-        self._log()
+        while self._take_steps(numbered):
+            self._save(is_due_to_validate(self.run))
+            if is_done(self.run):
+                return
         progress.epoch, progress.batch, progress.loader = progress.epoch + 1, 0, None
-        self._save(validate=not self._is_validated())
+        self._save(validate=not is_validated(self.run))
+
+    def _take_steps(self, numbered: Iterator[tuple[int, Batch[Tensor]]]) -> bool:
+        """Trains until a checkpoint is due, and returns False if the epoch ends first."""
+        training, progress, is_due = self.training, self.progress, False
+        seed = derive_seed(training.seed, progress.epoch)
+        with threads_for(self.network, self.ranks) as threads:
+            while not is_due and (batches := dict(islice(numbered, training.accumulate))):
+                results = self.step(batches, seed, threads)
+                progress.step += 1
+                self.monitor.record(progress, batches, results)
+                is_due = (
+                    is_due_to_validate(self.run) or progress.step % training.checkpoint_every == 0
+                )
+                if progress.step % training.log_every == 0 or self.monitor.owes_first_line:
+                    self._log()
+        self._log()
+        return is_due
 
     def _numbered_batches(self) -> Iterator[tuple[int, Batch[Tensor]]]:
         for batch in self.monitor.timed(self.loader):
@@ -215,14 +237,15 @@ class _Trainer:
             yield number, self.mask(batch)
 
     def _log(self) -> None:
-        share = self.progress.batch / (len(self.loader) * self.ranks.count)
-        self.monitor.log(self.progress, min(share, 1))
+        share = min(self.progress.batch / (len(self.loader) * self.ranks.count), 1)
+        per_epoch = math.ceil(len(self.loader) / (self.training.accumulate or 1))
+        self.monitor.log(self.progress, share, steps_left(self.run, per_epoch, share, self.totals))
 
     def _save(self, validate: bool) -> None:
         progress = self.progress
         if validate:
             with self.optimizers.averaged():
-                valid = measure(self.network, self.run, self.lake, self.run.split.valid, self.ranks)
+                valid = self._measure(self.run.split.valid)
             entry = {"checkpoint": progress.name, "step": progress.step, "valid": valid}
             progress.validations.append(entry)
             self.monitor.log_validation(progress.step, valid)
@@ -232,24 +255,7 @@ class _Trainer:
         )
         self.monitor.restart_clock()
 
-    def _is_validated(self) -> bool:
-        return any(entry["step"] == self.progress.step for entry in self.progress.validations)
-
-    def _is_done(self) -> bool:
-        """Whether to stop. A run stops only at a validation, so it always has a best checkpoint."""
-        training, progress = self.training, self.progress
-        return self._is_validated() and (
-            self._is_out_of_epochs()
-            or progress.validations_since_best >= training.patience
-            or self._is_out_of_steps()
-        )
-
-    def _is_out_of_epochs(self) -> bool:
-        epochs, progress = self.training.epochs, self.progress
-        if epochs is None:
-            is_young = progress.step < _ENOUGH_STEPS and not self.run.asked["start_from"]
-            epochs = _MOST_EPOCHS if is_young else USUAL_EPOCHS
-        return progress.epoch >= epochs
-
-    def _is_out_of_steps(self) -> bool:
-        return self.training.max_steps is not None and self.progress.step >= self.training.max_steps
+    def _measure(self, part: Part) -> dict[str, Any]:
+        # Compiling the regions again for a pass with no gradients would take longer than it saves.
+        with torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext():
+            return measure(self.network, self.run, self.lake, part, self.ranks)

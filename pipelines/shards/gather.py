@@ -4,6 +4,7 @@ Training, `dump` and serving all read examples through it.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numba import njit
@@ -13,6 +14,7 @@ from ctxunits.pipelines.shards.derived import count_history, stored_schema, with
 from ctxunits.pipelines.shards.examples import NOT_SHOWN, find_examples
 from ctxunits.pipelines.shards.history import UnitArrays
 from ctxunits.pipelines.shards.join import Joined
+from ctxunits.pipelines.shards.repeats import find_originals
 from ctxunits.pipelines.shards.runs import AHEAD, Array, Runs, copy_runs, prefetch
 from ctxunits.pipelines.shards.timelines import ExampleRules, Timelines
 from ctxunits.pipelines.shards.visibility import ItemArrays, Selection
@@ -83,8 +85,8 @@ class Gatherer:
     def __len__(self) -> int:
         return len(self.examples.ids)
 
-    def batch(self, indices: Array | None = None) -> Batch[Array]:
-        """Those examples in that order, or all of them."""
+    def batch(self, indices: Array | None = None, originals: bool = False) -> Batch[Array]:
+        """Those examples in that order, or all of them, and if asked their units' `originals`."""
         indices = self._indices(indices)
         targets = self.examples.units[indices]
         times = self.units.times[targets]
@@ -98,6 +100,8 @@ class Gatherer:
         unit_features = {
             name: take_runs(column, selection.units) for name, column in self._unit_features.items()
         }
+        known = self._outcomes_known(selection, times)
+        repeats = find_originals(selection, self._numbers, [*known.values()]) if originals else None
         batch = Batch(
             example_ids=self.examples.ids[indices],
             request_keys=self.examples.request_keys[indices],
@@ -105,8 +109,8 @@ class Gatherer:
             example_offsets=selection.example_offsets,
             unit_offsets=unit_offsets,
             instance_offsets=unit_offsets[selection.example_offsets],
-            units=Units(selection.item_offsets, selection.ages, unit_features),
-            items=Items(positions, selection.feedback, self._take_items(selection, times)),
+            units=Units(selection.item_offsets, selection.ages, unit_features, repeats),
+            items=Items(positions, selection.feedback, self._take_items(selection, known)),
             labels=self._labels(indices, offsets, candidates),
         )
         if self._counts:
@@ -141,7 +145,21 @@ class Gatherer:
         rows = copy_runs(self.examples.rows, candidates)
         return self.items.select(self.units.histories(targets), targets, times, offsets, rows)
 
-    def _take_items(self, selection: Selection, times: Array) -> dict[str, Values]:
+    @cached_property
+    def _numbers(self) -> Array:
+        return np.arange(len(self.units.times))
+
+    def _outcomes_known(self, selection: Selection, times: Array) -> dict[str, Array]:
+        """Whether each item's value of each outcome is known at its example's time."""
+        if not self._outcomes:
+            return {}
+        item_times = np.repeat(times, np.diff(selection.item_offsets[selection.example_offsets]))
+        return {
+            name: copy_runs(known, selection.items) < item_times
+            for name, (_, known) in self._outcomes.items()
+        }
+
+    def _take_items(self, selection: Selection, known: dict[str, Array]) -> dict[str, Values]:
         runs = selection.items
         features = {name: take_runs(column, runs) for name, column in self._item_features.items()}
         for name, column in self._candidate_features.items():
@@ -149,15 +167,10 @@ class Gatherer:
         if ITEM_STATISTICS in features:
             tallies = np.asarray(features[ITEM_STATISTICS])
             features[ITEM_STATISTICS] = with_rates(tallies, len(self.schema.actions))
-        if self._outcomes:
-            sizes = np.diff(selection.item_offsets[selection.example_offsets])
-            item_times = np.repeat(times, sizes)
-            for name, (column, known) in self._outcomes.items():
-                codes = np.where(
-                    copy_runs(known, runs) < item_times, copy_runs(column.codes, runs), -1
-                )
-                codes[selection.candidates] = -1
-                features[name] = decode(column.table, codes)
+        for name, (column, _) in self._outcomes.items():
+            codes = np.where(known[name], copy_runs(column.codes, runs), -1)
+            codes[selection.candidates] = -1
+            features[name] = decode(column.table, codes)
         return features
 
     def _labels(self, indices: Array, offsets: Array, candidates: Runs) -> Labels[Array]:

@@ -71,6 +71,8 @@ class Interaction(nn.Module):
 
 
 class Base(Network):
+    thread_safe = True
+
     def __init__(self, config: BaseConfig, schema: FeatureSchema) -> None:
         super().__init__()
         self.fields = PooledFields(schema, config.embeddings, config.sequences)

@@ -128,6 +128,8 @@ class PyramidLayer(nn.Module):
 
 
 class OneTrans(Network):
+    thread_safe = True
+
     def __init__(self, config: OneTransConfig, schema: FeatureSchema) -> None:
         super().__init__()
         self.config, size, width = config, config.embeddings.size, config.width

@@ -61,6 +61,8 @@ class MixerLayer(nn.Module):
 
 
 class RankMixer(Network):
+    thread_safe = True
+
     def __init__(self, config: RankMixerConfig, schema: FeatureSchema) -> None:
         super().__init__()
         self.config = config

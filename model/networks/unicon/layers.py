@@ -17,6 +17,7 @@ from ctxunits.model.kernels.segments import (
     segment_sum,
 )
 from ctxunits.model.networks.layout import target_units
+from ctxunits.model.networks.noise import uniform
 from ctxunits.model.networks.unicon.config import UniConConfig
 
 
@@ -173,14 +174,19 @@ class InterLayer(Layer):
         super().__init__(config)
         self.keep_ratio = keep_ratio
 
-    def forward(self, stream: Stream) -> Stream:
+    def __call__(self, stream: Stream) -> Stream:
+        # Drawn outside `forward`, which may be compiled, or run again for the backward pass.
+        passed: Stream = super().__call__(stream, self.noise(stream))
+        return passed
+
+    def forward(self, stream: Stream, noise: Tensor | None) -> Stream:
         normed = self.attention_norm(stream.tokens)
-        kept = stream if self.keep_ratio == 1 else self.keep(stream, normed)
+        kept = stream if self.keep_ratio == 1 else self.keep(stream, normed, noise)
         return kept.with_tokens(
             self.attend_across(kept.tokens, kept.instance_offsets, normed, stream)
         )
 
-    def keep(self, stream: Stream, normed: Tensor) -> Stream:
+    def keep(self, stream: Stream, normed: Tensor, noise: Tensor | None) -> Stream:
         tokens, unit_offsets, example_offsets, log_gates, weights = stream
         config, means = self.config, unit_means(normed, unit_offsets)
         kept = compress(
@@ -190,7 +196,7 @@ class InterLayer(Layer):
             unit_offsets,
             example_offsets,
             self.keep_ratio,
-            self._noise(means.shape[0], tokens.device),
+            noise,
             config.temperature,
         )
         if self.training and config.keep_by == "score":
@@ -207,13 +213,14 @@ class InterLayer(Layer):
         width = self.config.width
         return F.linear(target_means * width**-0.5, self.query) @ self.key_value[:width]
 
-    def _noise(self, units: int, device: torch.device) -> Tensor | None:
+    def noise(self, stream: Stream) -> Tensor | None:
         """Gumbel noise for the units' scores, if any. With neither, all tie and the latest win."""
-        if self.config.keep_by == "random" or (self.training and self.config.keep_by == "score"):
-            uniform = torch.rand(units, device=device).clamp(1e-6, 1 - 1e-6)
-            scale = 1 if self.config.keep_by == "random" else self.config.gumbel_scale
-            return -(-uniform.log()).log() * scale
-        return None
+        keep_by, offsets = self.config.keep_by, stream.unit_offsets
+        is_noisy = keep_by == "random" or (self.training and keep_by == "score")
+        if self.keep_ratio == 1 or not is_noisy:
+            return None
+        drawn = uniform(offsets.shape[0] - 1, offsets.device).clamp(1e-6, 1 - 1e-6)
+        return -(-drawn.log()).log() * (1 if keep_by == "random" else self.config.gumbel_scale)
 
 
 class LastLayer(Layer):

@@ -31,6 +31,7 @@ FEWEST_RIVALS = 0.01
 class UniCon(Network):
     """The network. Block n is `intra[n]` and then `inter[n]`, or `last` in the last block."""
 
+    thread_safe = True
     rivals: Tensor | None
     """How many other candidates a candidate had in training, on average."""
 

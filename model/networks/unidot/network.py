@@ -16,6 +16,8 @@ from ctxunits.schemas.features import FeatureSchema
 
 
 class UniDot(Network):
+    thread_safe = True
+
     def __init__(self, config: UniDotConfig, schema: FeatureSchema) -> None:
         super().__init__()
         self.config = config
