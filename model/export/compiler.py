@@ -48,6 +48,22 @@ class _LargeProductsByOneDnn(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+class _SumsWithoutAtomics(TorchFunctionMode):
+    """Leaves sums by segment to ATen, which gives each segment to one thread.
+
+    Inductor would add each number atomically, and a history's rows all go to one example's sum.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.index_add and not kwargs and args[0].is_cpu and args[1] == 0:
+            sums, _, ids, rows = args
+            ids = ids.long().view(-1, *[1] * (rows.dim() - 1))
+            return sums.scatter_add(0, ids.expand_as(rows), rows)
+        return func(*args, **kwargs or {})
+
+
 class _Flat(nn.Module):
     def __init__(self, network: Ranker, schema: FeatureSchema, names: list[str]) -> None:
         super().__init__()
@@ -55,7 +71,7 @@ class _Flat(nn.Module):
 
     def forward(self, arrays: list[Tensor]) -> tuple[Tensor, ...]:
         batch = rebuild_batch(dict(zip(self.names, arrays, strict=True)), self.schema)
-        with mixed_precision(arrays[0].device), _LargeProductsByOneDnn():
+        with mixed_precision(arrays[0].device), _LargeProductsByOneDnn(), _SumsWithoutAtomics():
             return tuple(self.network(batch))
 
 
