@@ -1,12 +1,13 @@
 """`export`: a run's best checkpoint as a bundle that can read raw requests."""
 
+import logging
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from ctxunits.jobs.outputs import output_file
-from ctxunits.jobs.serving.models import Where, load_run, rules_of
+from ctxunits.jobs.serving.models import Where, load_run, rules_of, untrained_in
 from ctxunits.model.export import export_bundle
 from ctxunits.model.loader import ShardLoader
 from ctxunits.model.networks.paths import MutualPaths
@@ -18,6 +19,8 @@ from ctxunits.schemas.errors import ConfigError
 
 _NOT_SERVED = {"output", "training", "quality", "airflow", "splits"}
 _SAMPLE_BATCHES = 3
+
+_log = logging.getLogger(__name__)
 
 
 def export(
@@ -49,6 +52,9 @@ def export(
     )
     samples = list(islice(loader, _SAMPLE_BATCHES))
     metadata = describe(pipeline, rules_of(pipeline, trained))
+    metadata["untrained"] = untrained = untrained_in(trained)
+    for action in untrained:
+        _log.warning("%s was left untrained, so its scores mean nothing yet", action)
     export_bundle(trained.network, trained.schema, samples, bundle, metadata)
     return bundle
 

@@ -67,6 +67,8 @@ class Model(Predictor):
 
     config: Config
     rules: ExampleRules
+    untrained: tuple[str, ...] = ()
+    """The actions that had too few mature labels to be trained. Their scores mean nothing."""
 
 
 def load_for_shards(
@@ -87,7 +89,8 @@ def load_model(path: Where, device: str = "cpu") -> Model:
     if Path(path).is_dir():
         trained, config = load_run(path, device)
         rules = rules_of(config, trained)
-        return Model(**vars(_predictor(trained, device)), config=config, rules=rules)
+        known = vars(_predictor(trained, device))
+        return Model(**known, config=config, rules=rules, untrained=untrained_in(trained))
     bundle = load_bundle(path)
     if "pipeline" not in bundle.metadata:
         raise InputError(
@@ -95,7 +98,8 @@ def load_model(path: Where, device: str = "cpu") -> Model:
         )
     config = stored_config(bundle.metadata["pipeline"], path)
     rules = ExampleRules(**bundle.metadata["rules"])
-    return Model(bundle, bundle.schema, bundle.actions, bundle.device, config, rules)
+    untrained = tuple(bundle.metadata.get("untrained", ()))
+    return Model(bundle, bundle.schema, bundle.actions, bundle.device, config, rules, untrained)
 
 
 def load_run(run: Where, device: str, config: Where | None = None) -> tuple[TrainedNetwork, Config]:
@@ -121,6 +125,13 @@ def load_run(run: Where, device: str, config: Where | None = None) -> tuple[Trai
 def rules_of(config: Config, trained: TrainedNetwork) -> ExampleRules:
     """The rules that made the run's examples, whose history may be shorter than the stored one."""
     return _as_trained(example_rules(config), trained)
+
+
+def untrained_in(trained: TrainedNetwork) -> tuple[str, ...]:
+    """The actions that neither this run nor one that it continues has trained."""
+    run = trained.checkpoint.run
+    learned = {name for name, own in run.learned.items() if own.last_day}
+    return tuple(name for name in run.split.untrained if name not in learned)
 
 
 def _as_trained(rules: ExampleRules, trained: TrainedNetwork) -> ExampleRules:

@@ -1,14 +1,15 @@
 """Scores raw requests, as evaluation would score them once they are logged."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ctxunits.jobs.serving.models import Where, load_model
+from ctxunits.jobs.serving.models import Predictor, Where, load_model
 from ctxunits.jobs.serving.requests import Request
-from ctxunits.pipelines.online.encoder import Encoder
+from ctxunits.pipelines.online.encoder import Encoded, Encoder
 from ctxunits.pipelines.online.lake_view import LakeView
 from ctxunits.pipelines.online.raw_rows import LogRows
 from ctxunits.pipelines.online.user_timeline import Timeline
@@ -29,6 +30,12 @@ class Scores(NamedTuple):
         """Returns `click` at one position, or at one each. Those past P share the last column."""
         columns = np.clip(positions, 0, self.click.shape[1] - 1)
         return np.asarray(self.click[np.arange(len(self.click)), columns])
+
+
+def scores_of(model: Predictor, encoded: Encoded) -> Scores:
+    found = model.probabilities(encoded.batch).take(encoded.places)
+    item_ids = encoded.candidates.rows["item_id"].to_list()
+    return Scores(item_ids, found.click, found.exposure, found.actions)
 
 
 class Scorer:
@@ -62,11 +69,15 @@ class Scorer:
     def score(
         self, request: Request | Mapping[str, Any], timeline: Timeline | None = None
     ) -> Scores:
-        """Scores a request, or raises `InputError`. The `timeline` is by default the lake's."""
+        """Scores a request, or raises `InputError`. The `timeline` is by default the lake's.
+
+        It warns of a missing feature if a key that no mapping reads is spelt much like it.
+        """
         encoded = self.encoder.encode(request, timeline)
-        found = self.model.probabilities(encoded.batch).take(encoded.places)
-        item_ids = encoded.candidates.rows["item_id"].to_list()
-        return Scores(item_ids, found.click, found.exposure, found.actions)
+        for feature in encoded.remarks.misspelt():
+            cause = "a key that is spelt much like it is not read"
+            warnings.warn(f"request: it lacks the feature {feature}, and {cause}", stacklevel=2)
+        return scores_of(self.model, encoded)
 
     def extend(self, timeline: Timeline, history: Mapping[str, LogRows]) -> Timeline:
         """Returns a new timeline with these rows too, which may come in any order, and twice."""

@@ -1,5 +1,7 @@
 """Timelines as logged to timelines as stored: the one way in, for shards and for serving."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ from ctxunits.pipelines.features.item_statistics import Tallies
 from ctxunits.pipelines.shards.columns import Stack
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.history import NO_DAY
+from ctxunits.pipelines.shards.join import Joined
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.derived import ACTIVITY, HOUR_OF_DAY, ITEM_STATISTICS, WEEKDAY
@@ -40,18 +43,28 @@ def add_derived(
 ) -> Timelines:
     """Adds the derived features. Timelines that lack their earlier units need `activity` given."""
     units, items, derived = timelines.units, timelines.items, config.features.derived
-    if derived.clock:
-        hours, weekdays = hour_and_weekday(units["time"].to_numpy(), config.timezone)
-        units = units.append_column(f"feature.{HOUR_OF_DAY.name}", pa.array(hours))
-        units = units.append_column(f"feature.{WEEKDAY.name}", pa.array(weekdays))
-    if derived.activity:
-        if activity is None:
-            activity = count_activity(timelines, config.action_names, derived.activity)
-        units = units.append_column(f"feature.{ACTIVITY}", fixed_lists(activity))
+    for name, values in derived_of_units(Joined.of(timelines), config, activity).items():
+        column = pa.array(values) if values.ndim == 1 else fixed_lists(values)
+        units = units.append_column(name, column)
     if derived.item_statistics:
         tallies = _item_statistics(timelines, counts, len(config.action_names))
         items = items.append_column(f"feature.{ITEM_STATISTICS}", fixed_lists(tallies))
     return Timelines(units, items)
+
+
+def derived_of_units(
+    timelines: Joined, config: Config, activity: NDArray[np.float32] | None = None
+) -> dict[str, NDArray[Any]]:
+    """Returns the columns of the derived features that have a row for each unit."""
+    derived, columns = config.features.derived, dict[str, NDArray[Any]]()
+    if derived.clock:
+        clock = hour_and_weekday(timelines.units.numbers("time", np.int64), config.timezone)
+        columns[f"feature.{HOUR_OF_DAY.name}"], columns[f"feature.{WEEKDAY.name}"] = clock
+    if derived.activity:
+        if activity is None:
+            activity = count_activity(timelines, config.action_names, derived.activity)
+        columns[f"feature.{ACTIVITY}"] = activity
+    return columns
 
 
 def _item_statistics(

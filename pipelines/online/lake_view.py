@@ -21,7 +21,7 @@ from ctxunits.pipelines.lake.units_table import read_units
 from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.pipelines.planning.exports import read_kept_tables
 from ctxunits.pipelines.planning.file_facts import read_inventory
-from ctxunits.pipelines.planning.fingerprints import meaning
+from ctxunits.pipelines.planning.fingerprints import fingerprint, meaning
 from ctxunits.pipelines.shards.hashing import hash_ids
 from ctxunits.pipelines.shards.runs import rows_of
 from ctxunits.pipelines.stages.adoption import loans_of
@@ -47,13 +47,13 @@ class LakeView:
     """
 
     def __init__(self, address: str | os.PathLike[str], config: Config) -> None:
-        self._lake, self._config = Lake(os.fspath(address)), config
-        records = Records.load(self._lake)
-        self._records = dict(sorted(records.committed.items()))
-        if not self._records:
+        self.files, self._config = Lake(os.fspath(address)), config
+        records = Records.load(self.files)
+        self.records = dict(sorted(records.committed.items()))
+        if not self.records:
             raise InputError(f"{address}: no day is built; run `ctxunits build` first")
-        self._last = max(self._records)
-        last = self._records[self._last]
+        self._last = max(self.records)
+        last = self.records[self._last]
         if changed := last.inputs.conflicts(meaning(config)):
             raise InputError(f"{address}: its {changed[0]} is not what the model was trained with")
 
@@ -65,12 +65,23 @@ class LakeView:
         """A request's `history` needs the user's rows from this time on, and no older ones."""
 
         self._built_until = min(last.as_of, day_end(self._last, config.timezone) - 1)
-        kept = read_kept_tables(self._lake)
+        kept = read_kept_tables(self.files)
         self._newest = [table.snapshot for table in kept.values()]
         self._newest += [snapshot for snapshot in last.snapshots if snapshot.source not in kept]
 
-        self._links = StoredLinks(self._lake, records.links() * config.has_links).all()
-        self._devices = ints(self._links["device"])
+        self.exported = {
+            table.source: max(export.time for export in table.exports)
+            for table in self._newest
+            if table.exports
+        }
+        """When the newest export of each table that has exports was made."""
+        days = [record.version for record in self.records.values()]
+        self.version = fingerprint(days, self.until, [table.paths for table in self._newest])
+        """Changes whenever the units, the tables or `until` do."""
+
+        self.links = StoredLinks(self.files, records.links() * config.has_links).all()
+        """Each device's changes of user, in order of device."""
+        self._devices = ints(self.links["device"])
 
         self._timelines: OrderedDict[tuple[str, date], Timeline] = OrderedDict()
         self._cached_bytes, self._lock = 0, threading.Lock()
@@ -85,7 +96,7 @@ class LakeView:
     def tables(self, time: int | None = None) -> list[IndexedTable]:
         """Returns the tables as a built day took them, or after the last day the newest."""
         day = self._day(time)
-        record = self._records[min(built for built in self._records if built >= day)]
+        record = self.records[min(built for built in self.records if built >= day)]
         snapshots = self._newest if time is None or time > self._built_until else record.snapshots
         return [self._table(s) for s in snapshots if s.source in self._config.sources and s.paths]
 
@@ -115,7 +126,7 @@ class LakeView:
     def links_of(self, devices: pl.Series) -> pl.DataFrame:
         first = self._devices.searchsorted(ints(devices))
         counts = self._devices.searchsorted(ints(devices), "right") - first
-        return self._links[rows_of(first, counts)]
+        return self.links[rows_of(first, counts)]
 
     def device_units(self, logins: Mapping[str, int], time: int | None) -> list[pa.Table]:
         """Returns the own units of each of these devices whose login is recent."""
@@ -130,7 +141,7 @@ class LakeView:
     def _ends_of_logs(self) -> list[int]:
         """Returns the newest time in each log in use: a few clicks past midnight make no day."""
         newest: dict[str, int] = {}
-        for facts in read_inventory(self._lake).values():
+        for facts in read_inventory(self.files).values():
             source = self._config.sources.get(facts.source)
             if source and not source.is_table and facts.newest_kept is not None:
                 newest[facts.source] = max(facts.newest_kept, newest.get(facts.source, 0))
@@ -144,16 +155,16 @@ class LakeView:
     def _days(self, last: date, reach: int) -> list[date]:
         zone = self._config.timezone
         first = day_of(day_start(last, zone) - reach, zone)
-        return [day for day in self._records if first <= day <= last]
+        return [day for day in self.records if first <= day <= last]
 
     def _read_counts(self, last: date) -> ItemCounts:
         days = self._days(last, counts_reach(self._config))
-        paths = (path for day in days for path in self._records[day].counts)
+        paths = (path for day in days for path in self.records[day].counts)
         schema = counts_schema(self._config.action_names)
-        return ItemCounts.of(self._lake.read_parquet(paths, schema), self._config)
+        return ItemCounts.of(self.files.read_parquet(paths, schema), self._config)
 
     def _read_table(self, snapshot: TableCopy) -> IndexedTable:
-        rows = read_copy(self._lake, snapshot, self._config.sources[snapshot.source].table_key)
+        rows = read_copy(self.files, snapshot, self._config.sources[snapshot.source].table_key)
         return IndexedTable(self._config, snapshot.source, rows, snapshot.static)
 
     def _read_timelines(self, user_ids: list[str], last: date) -> dict[str, Timeline]:
@@ -163,7 +174,7 @@ class LakeView:
         held = pl.DataFrame({"user_hash": hashes, "user": np.arange(len(ids))})
         links: dict[tuple[str], pl.DataFrame] = {}
         if config.has_links:
-            theirs = self._links.filter(pl.col("user_id").is_in(user_ids))
+            theirs = self.links.filter(pl.col("user_id").is_in(user_ids))
             theirs = theirs.select("device", of="user_id").unique()
             linked = self.links_of(theirs["device"].unique())
             links = linked.join(theirs, "device").partition_by(
@@ -177,8 +188,8 @@ class LakeView:
         keys = held["user_hash"].to_numpy()
         bounds = int(keys.min()), int(keys.max())
         parts = [schema.empty_table()]
-        for file in (file for day in self._days(last, reach) for file in self._records[day].units):
-            units = read_units(self._lake, [file], schema, bounds)
+        for file in (file for day in self._days(last, reach) for file in self.records[day].units):
+            units = read_units(self.files, [file], schema, bounds)
             parts.append(units.filter(pc.is_in(units["user_hash"], pa.array(keys))))
         units = pa.concat_tables(parts).combine_chunks()
         found = pl.DataFrame(units.select(["user_hash"])).with_row_index("row")

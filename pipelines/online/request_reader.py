@@ -1,5 +1,6 @@
 """Takes a raw request through the sources' own mapping to canonical rows."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import polars as pl
 
 from ctxunits.pipelines.online.raw_rows import LogRows, RawRows, parse_rows, with_shared
+from ctxunits.pipelines.online.remarks import LONGEST_NAME, MOST_NAMED, KnownKeys
 from ctxunits.pipelines.sources import SourceReader
 from ctxunits.pipelines.sources.batches import RawBatch
 from ctxunits.pipelines.sources.layout import Layout
@@ -15,7 +17,7 @@ from ctxunits.pipelines.stages.rows import STILL_LINKS, stack
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN, ROLE_COLUMNS, Role
 from ctxunits.schemas.errors import InputError
-from ctxunits.schemas.tables import BY_DEVICE, FEATURE
+from ctxunits.schemas.tables import BY_DEVICE, FEATURE, Reason
 
 MAX_ROWS = 100_000
 """The most rows of one source under a request's `history` or `tables`."""
@@ -24,6 +26,7 @@ _PLACE = "request"
 _LISTS: tuple[Role, ...] = ("candidates", "exposures")
 _BEHAVIOUR: tuple[Role, ...] = (*_LISTS, "requests", "actions", "events", "links")
 _TABLES: tuple[Role, ...] = ("items", "users")
+_OF_NO_USE = (Reason.NO_USER, Reason.UNKNOWN_ACTION, Reason.NOTHING_SHOWN)
 _KEYS = ("fields", "candidates", "source", "history", "tables")
 
 
@@ -50,6 +53,21 @@ class Candidates(NamedTuple):
     time: int
     rows: pl.DataFrame
 
+    @property
+    def device(self) -> str | None:
+        """The id that the device's own units stand under, if the request names no user."""
+        if BY_DEVICE in self.rows.columns and self.rows[BY_DEVICE].all(ignore_nulls=False):
+            return cast(str, self.rows["anonymous_id"][0])
+        return None
+
+
+class Events(NamedTuple):
+    rows: dict[str, pl.DataFrame]
+    """The canonical rows, by source."""
+    set_aside: Counter[str]
+    """How many others there were, by reason."""
+    unknown_keys: list[str]
+
 
 class RequestReader:
     """Reads a request's rows, and refuses one that a build would set aside: none would see it."""
@@ -61,6 +79,10 @@ class RequestReader:
             name: SourceReader(_before_showing(config, name), name)
             for name in config.sources_of(*_LISTS, "requests")
         }
+        layouts = {name: reader.layout for name, reader in self._logged.items()}
+        of_requests = [layouts[name] for name in config.sources_of("requests")]
+        self._keys = {name: KnownKeys([layout]) for name, layout in layouts.items()}
+        self._asked_keys = {name: KnownKeys([layouts[name], *of_requests]) for name in self._asked}
 
     def candidates(self, request: Mapping[str, Any]) -> Candidates:
         fields, most = request["fields"], self._config.limits.list_length
@@ -80,6 +102,35 @@ class RequestReader:
 
     def tables(self, rows: Mapping[str, LogRows]) -> dict[str, pl.DataFrame]:
         return self._by_source(rows, "tables", _TABLES)
+
+    def unknown_keys(self, request: Mapping[str, Any]) -> list[str]:
+        """Returns the keys that no mapping reads, in a request that has been read without error."""
+        known = self._asked_keys[self._source_of(request.get("source"))]
+        found = known.unknown_in([request["fields"]], "fields")
+        found += known.unknown_in(request.get("candidates", ()), "candidates")
+        for key in ("history", "tables"):
+            for name, rows in request[key].items():
+                found += self._keys[name].unknown_in(rows, f"{key}.{name}")
+        return found[:MOST_NAMED]
+
+    def events(self, events: Mapping[str, LogRows]) -> Events:
+        """Reads rows of any sources. Those that are sound but of no use are only counted."""
+        if not isinstance(events, Mapping):
+            raise InputError("events: it must be an object of sources and their rows")
+        read = Events({}, Counter(), [])
+        for name, rows in events.items():
+            where = f"events.{name:.{LONGEST_NAME}}"
+            if name not in self._logged:
+                raise InputError(f"{where}: no such source; choose from {', '.join(self._logged)}")
+            parse = partial(parse_rows, rows, where=where, most=MAX_ROWS)
+            if len(canonical := _read(self._logged[name], parse, where, read.set_aside)):
+                read.rows[name] = canonical
+            if len(canonical) > MAX_ROWS:
+                cause = f"its lists hold {len(canonical):,} rows"
+                raise InputError(f"{where}: {cause}, which is over the limit of {MAX_ROWS:,}")
+            read.unknown_keys.extend(self._keys[name].unknown_in(rows, name))
+        del read.unknown_keys[MOST_NAMED:]
+        return read
 
     def _by_source(
         self, rows: Mapping[str, LogRows], key: str, roles: tuple[Role, ...]
@@ -134,16 +185,26 @@ def _parse_candidates(fields: Mapping[str, Any], rows: LogRows | None, layout: L
     return RawRows(with_shared(own.frame, shared.frame, where), own.needs_mark or shared.needs_mark)
 
 
+def is_constant(column: pl.Series) -> bool:
+    """Whether all rows hold one value. Counting the distinct ones would wait for other threads."""
+    return column.equals(column.new_from_index(0, len(column)))
+
+
 def _one(rows: pl.DataFrame, key: str) -> str | None:
     """Returns the id that all the rows have."""
     if key not in rows.columns:
         return None
-    if rows[key].n_unique() > 1:
+    if not is_constant(rows[key]):
         raise InputError(f"{_PLACE}.candidates: they differ in {key}; send them apart")
     return cast(str | None, rows[key][0])
 
 
-def _read(reader: SourceReader, parse: Callable[[Layout], RawRows], where: str) -> pl.DataFrame:
+def _read(
+    reader: SourceReader,
+    parse: Callable[[Layout], RawRows],
+    where: str,
+    set_aside: Counter[str] | None = None,
+) -> pl.DataFrame:
     """Returns the canonical rows, and refuses those that depend on an unstated decimal mark.
 
     A build takes the logs' `19,99` as it comes, so their `2.500` could well mean 2500.
@@ -151,12 +212,13 @@ def _read(reader: SourceReader, parse: Callable[[Layout], RawRows], where: str) 
     raw, name = parse(reader.layout), reader.name
     if where != _PLACE and raw.frame.is_empty():
         return raw.frame
-    rows = other = _map(reader, raw.frame, where)
+    rows = other = _map(reader, raw.frame, where, set_aside)
     if raw.needs_mark:
         csv = reader.config.sources[name].csv.model_copy(update={"decimal": ","})
         by_comma = SourceReader(_with_source(reader.config, name, csv=csv), name)
         with suppress(InputError):
-            other = _map(by_comma, parse(by_comma.layout).frame, where)
+            uncounted = None if set_aside is None else Counter[str]()
+            other = _map(by_comma, parse(by_comma.layout).frame, where, uncounted)
         for column in (c for c in rows if not c.equals(other.get_column(c.name, default=c))):
             raise InputError(
                 f"{where}: {column.name.removeprefix(FEATURE)}: text such as 2.500 may hold "
@@ -165,7 +227,10 @@ def _read(reader: SourceReader, parse: Callable[[Layout], RawRows], where: str) 
     return rows
 
 
-def _map(reader: SourceReader, raw: pl.DataFrame, where: str) -> pl.DataFrame:
+def _map(
+    reader: SourceReader, raw: pl.DataFrame, where: str, set_aside: Counter[str] | None
+) -> pl.DataFrame:
+    """Maps the rows. With `set_aside`, those that are only of no use are counted there."""
     mapped = reader.map(RawBatch(raw, sparse=True), where)
     rows, rejected = mapped.rows, mapped.rejected
     if where != _PLACE and BY_DEVICE in rejected.columns:
@@ -175,6 +240,12 @@ def _map(reader: SourceReader, raw: pl.DataFrame, where: str) -> pl.DataFrame:
             "user_id", "anonymous_id", BY_DEVICE, "time", "reason"
         )
         rows, rejected = stack([rows, ids]), rejected.filter(~is_link)
+    if set_aside is not None:
+        set_aside += Counter({Reason.FILTERED.value: len(mapped.filtered)})
+        if len(rejected):
+            is_useless = rejected["reason"].is_in(_OF_NO_USE)
+            set_aside.update(rejected["reason"].filter(is_useless))
+            rejected = rejected.filter(~is_useless)
     if len(rejected):
         first = rejected.row(0, named=True)
         cause = ": ".join(filter(None, (first["reason"], first["detail"])))

@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 
 from ctxunits.pipelines.features.featurizing import encode_timelines
-from ctxunits.pipelines.online.request_reader import Candidates
+from ctxunits.pipelines.online.request_reader import Candidates, is_constant
 from ctxunits.pipelines.shards.timelines import Timelines
 from ctxunits.pipelines.stages.interleaving import dotted
 from ctxunits.pipelines.stages.lookups import IndexedTable
@@ -16,6 +16,7 @@ from ctxunits.pipelines.stages.rows import Rows
 from ctxunits.pipelines.stages.units import feature_columns, form_units
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
+from ctxunits.schemas.tables import FEATURE
 
 ANY_DAY = date(1970, 1, 1)
 """A unit with a day is a target, whichever day that is."""
@@ -26,8 +27,11 @@ _TEXT = pa.large_string()
 
 def as_timeline(
     candidates: Candidates, tables: Sequence[IndexedTable], config: Config
-) -> Timelines:
-    """Returns one unit, joined and encoded. Its candidates stand as shown, but are hidden."""
+) -> tuple[Timelines, list[str]]:
+    """Returns one unit, joined and encoded, and the features of which it lacks a value.
+
+    Its candidates stand as shown, but are hidden.
+    """
     context = feature_columns(config, candidates.rows, "context", "user")
     lead, rows = _settle(candidates, context, config)
     user = {"user_id": pl.Series([candidates.user_id], dtype=pl.String)}
@@ -42,7 +46,11 @@ def as_timeline(
     numbers = pa.array([candidates.time, len(rows)], pa.int64())
     unit = {"request_id": ids[:1], "domain": ids[1:], "day": _DAY}
     unit |= {"time": numbers[:1], "known": numbers[:1], "rows": numbers[1:]}
-    return encode_timelines(Timelines(_to_table(user, unit), _to_table(items, {})), config)
+    present = {name for name, column in (user | items).items() if not column.has_nulls()}
+    asked = (name for name, feature in config.features.declared.items() if not feature.outcome)
+    missing = [name for name in asked if FEATURE + name not in present]
+    logged = Timelines(_to_table(user, unit), _to_table(items, {}))
+    return encode_timelines(logged, config), missing
 
 
 def _to_table(columns: dict[str, pl.Series], more: dict[str, pa.Array]) -> pa.Table:
@@ -55,8 +63,8 @@ def _settle(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Returns the row that gives the unit its context, and the one that counts of each item."""
     rows = candidates.rows
-    items = rows["item_id"].n_unique()
-    if items == len(rows) and all(rows[name].n_unique() == 1 for name in ("time", *context)):
+    items = len(rows["item_id"].to_arrow().unique())
+    if items == len(rows) and all(is_constant(rows[name]) for name in ("time", *context)):
         return rows.head(1), rows
     source = next(iter(config.sources_of("exposures")))
     units, _ = form_units(Rows.of_source(config, source, 0, rows, Rows().rejected).listed, config)

@@ -129,6 +129,12 @@ def make_timelines(
     return Timelines(dotted(described), dotted(_rows(units, config).take(rows)))
 
 
+def tails(units: pa.Table, config: Config, since: int) -> pa.Table:
+    """Returns in timeline order the units that can matter to a target from this time on."""
+    order = timeline_order(units)
+    return units.take(order[_in_reach(units, order, np.zeros(len(order), np.bool_), config, since)])
+
+
 def _in_reach(
     units: pa.Table, order: Ints, is_target: Mask, config: Config, since: int | None
 ) -> Mask:

@@ -1,6 +1,6 @@
 """The as-of join of item and user tables, for a build and for a request alike."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 
@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from ctxunits.pipelines.shards.hashing import hash_ids
+from ctxunits.pipelines.shards.runs import rows_of
 from ctxunits.pipelines.stages.grouping import Ints, group_offsets, ints, order_by
 from ctxunits.pipelines.stages.units import Units
 from ctxunits.pipelines.stages.versions import ALWAYS, Timing, usable_versions
@@ -55,6 +56,14 @@ class IndexedTable:
             name: rows[name].zip_with(rows[name].is_not_null(), values) if name in rows else values
             for name, values in joined.items()
         }
+
+    def versions_of(self, ids: pl.Series) -> pl.DataFrame:
+        """Returns all the `versions` of these ids."""
+        first, stop = self._find(ids, np.full(len(ids), -ALWAYS))
+        return self.versions[self._rows[rows_of(first, stop - first)]]
+
+    def has(self, ids: pl.Series) -> pl.Series:
+        return pl.Series(self._find(ids, np.zeros(len(ids), np.int64))[0] >= 0)
 
     def too_late_for(self, rows: pl.DataFrame, times: Ints, exported: int) -> Iterator[str]:
         """Yields the features that a row lacks because its id's first version is newer.
@@ -103,6 +112,12 @@ class Lookup:
     timing: Timing = "export"
     exported: int | None = None
     """When the newest export was made. With none, the timing is not checked against the units."""
+
+
+def in_order(tables: Iterable[IndexedTable], config: Config) -> list[IndexedTable]:
+    """Returns the tables in the order of their sources, in which they are joined."""
+    names = list(config.sources)
+    return sorted(tables, key=lambda table: names.index(table.source))
 
 
 def join_tables(units: Units, lookups: Sequence[Lookup], config: Config) -> Units:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ctxunits.jobs import schedule
+from ctxunits.jobs.serving.models import load_model
 from ctxunits.model.networks.heads import HeadConfig
 from ctxunits.model.training import evaluate, evaluation
 from ctxunits.model.training.checkpoints import Checkpoint
@@ -105,9 +106,11 @@ def test_an_action_is_left_untrained_until_it_has_a_mature_day(tmp_path, capsys)
     assert "Leaving order untrained" in capsys.readouterr().err
     assert (metrics["untrained"], flags(metrics["test"])) == (["order"], {"click": False})
     assert trained_days(shop, run) == [{1}, set()]
+    assert load_model(run).untrained == ("order",)
 
     run, metrics = retrained(shop, 4, 5, 6, 7)
     assert "untrained" not in metrics
+    assert load_model(run).untrained == ()
     assert trained_days(shop, run) == [{2, 5}, {1, 2}]
     assert flags(metrics["test"]) == {"click": False, "order": False}
 
