@@ -1,4 +1,4 @@
-"""The daily DAG: wait for the logs, build units, pack, validate, publish."""
+"""The daily DAG: wait for the logs, build units, pack, validate, publish, load the store."""
 
 import logging
 from contextlib import suppress
@@ -78,6 +78,11 @@ def daily_dag(pipeline: Pipeline) -> DAG:
             days = schedule.publish(config, run, packed)
         get_current_context()["outlet_events"][pipeline.asset].extra = {"days": [*days]}
 
+    @task
+    def load_store() -> int:
+        with no_vain_retries():
+            return schedule.load_store(config)
+
     with pipeline.dag(
         "daily",
         "Builds, checks and publishes the day that has just ended.",
@@ -91,5 +96,5 @@ def daily_dag(pipeline: Pipeline) -> DAG:
         # Here a task returns a placeholder for its result, which Airflow fills in when it runs.
         run: Any = wait_for_logs() >> build_units()
         packed: Any = pack(run)
-        validate(run, packed) >> publish(run, packed)
+        validate(run, packed) >> publish(run, packed) >> load_store()
     return dag

@@ -24,6 +24,7 @@ _PATH_KEYS = {
     "output": None,
     "sources": {"*": {"path": None, "marker": None}},
     "airflow": {"runs": None, "report_url": None},
+    "serving": {"store": None},
 }
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 
@@ -141,7 +142,13 @@ def stored_config(written: object, file: str | os.PathLike[str]) -> Config:
         for name, source in config.sources.items()
         if not source.is_in_catalog
     }
-    located = {"output": _locate(config.output, folder), "sources": config.sources | sources}
+    located: dict[str, Any] = {
+        "output": _locate(config.output, folder),
+        "sources": config.sources | sources,
+    }
+    if store := config.serving.store:
+        serving = config.serving.model_copy(update={"store": _locate(store, folder)})
+        located["serving"] = serving
     return config.model_copy(update={**located, "file": str(file)})
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 
 from ctxunits.jobs.engines import Engine
+from ctxunits.jobs.load_store import load_stores
 from ctxunits.jobs.report import write_missing_pages
 from ctxunits.jobs.steps.erase import Erased, erase_pending
 from ctxunits.jobs.steps.workspace import Workspace, open_workspace
@@ -31,11 +32,13 @@ def forget(
     *,
     engine: str | Engine = "local",
     master: str | None = None,
+    store: str | None = None,
 ) -> Forgotten:
     """Erases one user, or several. It needs no logs, and the next job finishes it if it is cut off.
 
     Old versions of the table go, and so does every shard set that held or counted one of the users,
-    which stops any training run that is reading it.
+    which stops any training run that is reading it. They also leave the history stores: this
+    `store`, and those that `load_stores` finds.
     """
     ids = {str(user).strip() for user in ([users] if isinstance(users, str | int) else users)}
     if not ids or "" in ids:
@@ -51,5 +54,6 @@ def forget(
 
     with open_workspace(config, engine, master) as work:
         erased = work.run(erase)
+    load_stores(config, store)
     absent = sorted(user for user in ids if hash_id(user) not in erased.found)
     return Forgotten(erased.units, erased.days, absent)

@@ -111,6 +111,13 @@ def publish(config: Config, run: DayRun, packed: Outcome) -> list[str]:
     return [str(day) for day in days]
 
 
+def load_store(config: Config) -> int:
+    """Takes the newly built days to the history stores, if any. Returns the users written."""
+    from ctxunits.jobs.load_store import load_stores
+
+    return sum(loaded.users for loaded in load_stores(config))
+
+
 def retrain(config: Config) -> dict[str, Any] | None:
     """The comparison of the old and the new model, or None if no day has matured since."""
     from ctxunits.jobs import train

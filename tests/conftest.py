@@ -16,7 +16,7 @@ import pytest
 from ctxunits.pipelines.quality.validator import Validator
 from tests.stores import servers
 
-MARKERS_OF_FIXTURES = {"java": "spark", "s3_server": "s3"}
+MARKERS_OF_FIXTURES = {"java": "spark", "s3_server": "s3", "redis_server": "slow"}
 SLOWEST_FIRST = ("serving", "airflow", "spark", "real_data", "kernels", "slow")
 
 
@@ -162,3 +162,31 @@ def s3(s3_server):
     bucket = f"test-{uuid.uuid4().hex[:12]}"
     s3fs.S3FileSystem().mkdir(bucket)
     return f"s3://{bucket}"
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    """The URL of a real Redis or Valkey on loopback, which needs the password in that URL."""
+    if not (program := shutil.which("valkey-server") or shutil.which("redis-server")):
+        unavailable("neither valkey-server nor redis-server is installed")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    options = ["--bind", "127.0.0.1", "--port", str(port), "--requirepass", "dummy-password"]
+    with subprocess.Popen(
+        [program, *options, "--save", ""],
+        cwd=tmp_path_factory.mktemp("redis"),
+        stdout=subprocess.PIPE,
+    ) as server:
+        assert any(b"Ready to accept connections" in line for line in server.stdout)
+        yield f"redis://:dummy-password@127.0.0.1:{port}/0"
+        server.terminate()
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    """The same, emptied."""
+    import redis
+
+    with redis.Redis.from_url(redis_server) as client:
+        client.flushall()
+    return redis_server

@@ -241,7 +241,7 @@ class UnitsTable:
             self._table.create_write_transaction(
                 [*added],
                 "overwrite",
-                Schema.from_arrow(pa.schema(_widen(self.schema, schema))),
+                Schema.from_arrow(pa.schema(widen_fields(self.schema, schema))),
                 partition_by=["day"],
                 partition_filters=[("day", "in", [day.isoformat() for day in files])],
             )
@@ -300,7 +300,7 @@ def _add_action(day: date, file: UnitsFile) -> AddAction:
     return AddAction(path, file.size, {"day": day.isoformat()}, now, True, json.dumps(statistics))
 
 
-def _widen(old: Iterable[pa.Field], new: Iterable[pa.Field]) -> list[pa.Field]:
+def widen_fields(old: Iterable[pa.Field], new: Iterable[pa.Field]) -> list[pa.Field]:
     """The old fields, then those that are new. A column stays when its feature is removed.
 
     Delta's names ignore case, so a name that changes only its case takes the old one's place.
@@ -308,7 +308,7 @@ def _widen(old: Iterable[pa.Field], new: Iterable[pa.Field]) -> list[pa.Field]:
     fields = {field.name.lower(): field for field in old}
     for field in new:
         if (name := field.name.lower()) in fields and _is_records(field.type):
-            members = _widen(fields[name].type.value_type, field.type.value_type)
+            members = widen_fields(fields[name].type.value_type, field.type.value_type)
             field = field.with_type(pa.list_(pa.struct(members)))
         fields[name] = field
     return list(fields.values())

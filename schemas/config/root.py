@@ -20,6 +20,7 @@ from ctxunits.schemas.config.rules import (
     Targets,
     Units,
 )
+from ctxunits.schemas.config.serving import Serving
 from ctxunits.schemas.config.sources import ROLE_COLUMNS, ROLE_SCOPES, Name, Role, Source, Text
 from ctxunits.schemas.training import Training
 
@@ -51,6 +52,7 @@ class Config(Section):
     quality: Quality = Quality()
     training: Training = Field(default_factory=Training)
     airflow: Airflow = Airflow()
+    serving: Serving = Field(default=Serving(), exclude=True)
     file: SkipJsonSchema[str] = Field(default="pipeline.yaml", exclude=True)
     """Where the config was loaded from, for messages."""
 

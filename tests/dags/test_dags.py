@@ -18,7 +18,7 @@ from tests.dags import inside
 
 pytestmark = pytest.mark.airflow
 
-DAILY = ["wait_for_logs", "build_units", "pack", "validate", "publish"]
+DAILY = ["wait_for_logs", "build_units", "pack", "validate", "publish", "load_store"]
 
 
 @pytest.fixture(scope="module")

@@ -8,14 +8,13 @@ import pytest
 
 from ctxunits.jobs.build import build
 from ctxunits.jobs.config import load_config
-from ctxunits.pipelines.online.encoder import Encoder
 from ctxunits.pipelines.online.lake_view import LakeView
 from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.pipelines.shards.snapshot import Snapshot
-from ctxunits.pipelines.stages.interleaving import example_rules
 from ctxunits.schemas.errors import InputError
 from tests.jobs.market import Market
-from tests.jobs.serving.test_timeline import assert_same_history, kept_elsewhere
+from tests.jobs.serving.stored import assert_store_catches_up, encoder_of
+from tests.jobs.serving.test_timeline import assert_same_history, kept_elsewhere, requests_of
 from tests.jobs.shop import at
 from tests.reference.awkward import DAY, DAYS, MINUTE, USERS
 from tests.reference.devices import SHARED, linked_case
@@ -24,11 +23,6 @@ from tests.reference.rows import as_text, midnight
 pytestmark = pytest.mark.slow
 
 LOGS = ("shown", "scored", "clicks", "buys", "orders", "logins")
-
-
-def encoder_of(config, lake):
-    schema = config.features.to_schema(config.action_names)
-    return Encoder(config, schema, example_rules(config), lake)
 
 
 @pytest.mark.parametrize("seed", [0, 3])
@@ -65,6 +59,8 @@ def test_an_earlier_timeline_and_newer_rows_give_the_later_one(seed, tmp_path):
             timeline = encoder.extend(timeline, by_source)
         assert_same_history(timeline, expected)
         assert_same_history(kept_elsewhere(config, timeline), expected)
+    requests = requests_of(newer, "uid", "dev")
+    assert_store_catches_up(tmp_path / "store", config, earlier, later, newer, requests)
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from ctxunits.pipelines.online.lake_view import LakeView
 from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.pipelines.stages.interleaving import example_rules
 from ctxunits.schemas.errors import InputError
+from tests.jobs.serving.stored import assert_store_catches_up
 from tests.jobs.shop import Shop, at
 from tests.reference.awkward import DAY, DAYS, MINUTE, USERS, awkward_case
 from tests.reference.rows import EPOCH, MILLISECOND, midnight
@@ -66,6 +67,22 @@ def test_an_earlier_timeline_and_newer_rows_give_the_later_one(seed, tmp_path):
             timeline = encoder.extend(timeline, by_source)
         assert_same_history(timeline, later.timeline(user))
     assert sum(len(later.timeline(u)) - len(earlier.timeline(u)) for u in USERS) > 0
+
+    newer = {name: [r for r in case.records[name] if r["ts"] >= earlier.until] for name in LOGS}
+    newer |= {
+        name: [r for r in case.records[name] if r.get("ts", 1) and r.get("sku", 1)]
+        for name in ("items", "users")
+    }
+    assert_store_catches_up(
+        tmp_path / "store", config, earlier, later, newer, requests_of(newer, "uid")
+    )
+
+
+def requests_of(rows, *ids):
+    """A request just after each of some rows, by whoever it names."""
+    chosen = rows["shown"][:: len(rows["shown"]) // 12] + rows["buys"][-4:]
+    fields = ({key: row[key] for key in ids} | {"ts": row["ts"] + 61_000} for row in chosen)
+    return [{"fields": own, "candidates": [{"sku": "tea"}, {"sku": 7}]} for own in fields]
 
 
 def test_exposures_sent_again_without_their_clicks_keep_them(shop, scorer):
@@ -122,6 +139,18 @@ def test_a_list_its_click_and_the_order_after_it_may_come_in_any_order(keep, unm
         items = timeline.before(2**62).items
         for name in config.actions:
             assert items[f"action.{name}"].to_pylist() == [at(1, 10, times[name]).timestamp() * 1e3]
+
+
+@pytest.mark.parametrize("keep", [lambda _, timeline: timeline, kept_elsewhere])
+def test_a_late_list_takes_a_click_from_an_earlier_one(keep):
+    config, encoder = funnel()
+    row = {"uid": "ann", "sku": "tea"}
+    first = encoder.extend(Timeline(config, "ann"), {"shown": [row | {"ts": str(at(1, 10))}]})
+    timeline = Timeline(config, "ann", first.units.replace_schema_metadata())
+    for name, minute in (("click", 5), ("shown", 2)):
+        rows = {name: [row | {"ts": str(at(1, 10, minute))}]}
+        timeline = keep(config, encoder.extend(timeline, rows))
+    assert timeline.before(2**62).items["action.click"].is_valid().to_pylist() == [False, True]
 
 
 def test_a_unit_of_format_1_is_continued_without_the_times_that_it_lacks():
