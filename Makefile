@@ -19,6 +19,8 @@ LOWEST_TESTS := \
 	tests/jobs/test_check.py tests/jobs/test_monitoring.py tests/jobs/init/test_draft.py \
 	tests/jobs/checkpoints tests/jobs/lakes tests/pipelines/sources \
 	tests/stores/test_lakes.py::test_a_lakes_whole_life \
+	tests/jobs/serving/test_history_store.py::test_workers_that_load_and_write_at_once_lose_nothing \
+	tests/jobs/serving/test_history_store.py::test_no_message_repeats_a_password \
 	tests/jobs/test_compare.py::test_lightgbm_and_a_model_of_ones_own_are_measured_on_the_same_rows \
 	tests/jobs/test_compare.py::test_the_table_holds_what_the_runs_measured \
 	"tests/reference/test_engines.py::test_a_range_build[0]"

@@ -36,13 +36,24 @@ from ctxunits.schemas.errors import CtxunitsError
 
 Call = Callable[[], object]
 
-LOGS = Simulation(days=3, requests=1_000, users=8, items=2_000, log_candidates=False, max_units=256)
+LOGS = Simulation(
+    days=3, requests=8_000, users=64, items=2_000, log_candidates=False, max_units=256
+)
 CANDIDATES, UNITS = (10, 300, 1_500), (8, 256)
 NOW = 1_772_586_000_000  # an hour after the last simulated day
 MOST_CALLS = 1_000
 CALLS_FOR_P99 = 100
 REQUESTS = 16
 """Calls go round this many requests, each with its own candidates and stretch of history."""
+
+
+def make_lake(folder: Path) -> Config:
+    """A lake that is in the folder already is used again."""
+    if not (folder / "shop").exists():
+        simulate(folder / "shop", LOGS)
+    config = load_config(folder / "shop/pipeline.yaml")
+    build(config)
+    return config
 
 
 def make_scorer(config: Config, size: str, folder: Path) -> tuple[Scorer, UniCon]:
@@ -64,19 +75,23 @@ def make_scorer(config: Config, size: str, folder: Path) -> tuple[Scorer, UniCon
     return Scorer(path, config.output), network
 
 
+def make_request(user: str, number: int, candidates: int) -> dict[str, Any]:
+    items = np.random.default_rng(number).permutation(LOGS.items)[:candidates].tolist()
+    fields = {"req": f"live{number}", "uid": user, "ts": NOW + number, "device": "phone"}
+    return {
+        "source": "search",
+        "fields": fields | {"query": f"q{number}"},
+        "candidates": [{"sku": n, "category": f"c{n % 12}", "price": n / 7} for n in items],
+    }
+
+
 def make_requests(scorer: Scorer, candidates: int, units: int) -> list[tuple[Any, Timeline]]:
     """Requests of the most active user, each with a timeline of that many units."""
     longest = max(scorer.lake.timelines(range(LOGS.users)).values(), key=len)
     assert len(longest) >= units + REQUESTS
     user, requests = longest.user_id, []
     for number in range(REQUESTS):
-        items = np.random.default_rng(number).permutation(LOGS.items)[:candidates].tolist()
-        fields = {"req": f"live{number}", "uid": user, "ts": NOW + number, "device": "phone"}
-        request = {
-            "source": "search",
-            "fields": fields | {"query": f"q{number}"},
-            "candidates": [{"sku": n, "category": f"c{n % 12}", "price": n / 7} for n in items],
-        }
+        request = make_request(user, number, candidates)
         stretch = longest.units[len(longest) - units - number :][:units]
         timeline = Timeline(scorer.model.config, user, stretch)
         scorer.encoder.encode(request, timeline)  # A timeline is encoded at its first request.
@@ -87,7 +102,7 @@ def make_requests(scorer: Scorer, candidates: int, units: int) -> list[tuple[Any
 def recent_rows(user: str) -> dict[str, Any]:
     """Three lists of seven items and their clicks, all newer than the lake."""
     shown = [
-        {"req": f"r{n}", "uid": user, "sku": 7 * n + pos, "pos": pos, "ts": NOW - 60_000 * n}
+        {"req": f"{user}-{n}", "uid": user, "sku": 7 * n + pos, "pos": pos, "ts": NOW - 60_000 * n}
         for n in range(1, 4)
         for pos in range(1, 8)
     ]
@@ -177,11 +192,10 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=list(SIZES), default=["tiny", "small"])
     parser.add_argument("--seconds", type=float, default=8, help="spent on each row")
     parser.add_argument("--calls", type=int, default=5, help="the fewest for a row of latencies")
-    parser.add_argument("--bundles", type=Path, help="a folder that keeps them for the next run")
+    parser.add_argument("--bundles", type=Path, help="a folder that keeps them, and the lake")
     options, console = parser.parse_args(), Console(width=110)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        config = load_config(simulate(folder, LOGS).config)
-        build(config)
+        config = make_lake(options.bundles or Path(folder))
         console.print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
         for size in options.sizes:
             scorer, network = make_scorer(config, size, options.bundles or Path(folder))

@@ -2,6 +2,9 @@
 
 import json
 import os
+import shlex
+import shutil
+import sys
 import tempfile
 from dataclasses import replace
 from datetime import datetime
@@ -40,6 +43,12 @@ def demo(
     print(f"Config: {result.config}")
     print(f"Report: {result.report}")
     print(f"Run:    {result.run}")
+    print("\nTo serve it, and then to ask it from another terminal:")
+    # As it was called, since `make demo` runs it from an environment that is not on the PATH.
+    is_on_path = shutil.which("ctxunits") == sys.argv[0] or Path(sys.argv[0]).name != "ctxunits"
+    program = "ctxunits" if is_on_path else shlex.quote(str(Path(sys.argv[0]).absolute()))
+    print(program + result.serve_command.removeprefix("ctxunits"))
+    print(result.curl_command)
 
 
 @commands.command()

@@ -1,4 +1,4 @@
-"""Commands that export and score."""
+"""Commands that export, score and serve."""
 
 from datetime import datetime
 from pathlib import Path
@@ -7,12 +7,22 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from ctxunits.jobs.cli.lake import ConfigFile
+from ctxunits.jobs.process import starting_up
 from ctxunits.schemas.errors import ConfigError
 
 commands = typer.Typer()
 
 _DAY = ["%Y-%m-%d"]
 Device = Literal["cpu", "cuda"]
+Store = Annotated[
+    str | None,
+    Option(
+        metavar="URL|FILE",
+        help="The history store: redis://HOST:PORT/DATABASE, or a file. By default CTXUNITS_STORE, "
+        "or serving.store, or else the lake's embedded one.",
+    ),
+]
 
 
 @commands.command()
@@ -67,3 +77,60 @@ def score(
     else:
         raise ConfigError("name what to score: --lake for its shards, or --requests")
     print(f"{out}: {rows:,} candidates")
+
+
+@commands.command()
+def serve(
+    model: Annotated[
+        Path, Argument(help="A bundle or a run's folder. It is watched, so runs/current will do.")
+    ],
+    lake: Annotated[str, Option(help="The lake's folder or URL, or its pipeline.yaml.")],
+    port: Annotated[int, Option(min=0, max=65_535, help="0 takes any that is free.")] = 8000,
+    host: Annotated[str, Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    token: Annotated[
+        str | None,
+        Option(
+            envvar="CTXUNITS_TOKEN",
+            help="What callers send as `Authorization: Bearer`. Prefer the variable, which no "
+            "list of processes shows.",
+        ),
+    ] = None,
+    store: Store = None,
+    workers: Annotated[
+        int | None,
+        Option(min=1, help="Processes that score. By default one for two cores, up to 4."),
+    ] = None,
+    max_wait: Annotated[
+        float, Option(min=0, help="Seconds of queued work past which a request gets a 503.")
+    ] = 0.5,
+    poll: Annotated[
+        float, Option(min=0.05, help="Seconds between looks at the model and the lake.")
+    ] = 2.0,
+    device: Annotated[Device, Option(help="For a run. A bundle has its own.")] = "cpu",
+) -> None:
+    """Rank live requests over HTTP, with histories that take new events at once."""
+    from ctxunits.jobs.config import load_config
+    from ctxunits.jobs.load_store import named_store
+    from ctxunits.jobs.server.settings import Settings, default_workers
+
+    try:
+        from ctxunits.jobs.server.serve import serve as run_server
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"serve needs {error.name}: `pip install 'ctxunits[serve]'`") from None
+
+    config = load_config(lake) if Path(lake).is_file() else None
+    lake = config.output if config else lake
+    store, workers = named_store(lake, config, store), workers or default_workers()
+    run_server(Settings(model, lake, store, host, port, token, workers, max_wait, poll, device))
+
+
+@commands.command()
+def load_store(config: ConfigFile, store: Store = None) -> None:
+    """Bring a history store up to date with the lake. A running server does so by itself."""
+    with starting_up():
+        from ctxunits.jobs.config import load_config
+        from ctxunits.jobs.load_store import load_store
+        from ctxunits.pipelines.stages.days import describe_days
+
+    days, users = load_store(load_config(config), store)
+    print(f"days read: {describe_days(days) or 'none'}; users written: {users:,}")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ctxunits.jobs.cli.lake import ConfigFile, DryRun, Engine, EngineName, Master, show_progress
+from ctxunits.jobs.cli.serving import Store
 from ctxunits.jobs.process import starting_up
 from ctxunits.schemas.errors import ConfigError, InputError
 
@@ -41,15 +42,16 @@ def forget(
     ] = None,
     engine: Engine = EngineName.LOCAL,
     master: Master = None,
+    store: Store = None,
 ) -> None:
-    """Erase users from the lake, for good. The logs themselves are not touched."""
+    """Erase users from the lake and its history stores, for good. The logs are not touched."""
     from ctxunits.jobs.config import load_config
     from ctxunits.jobs.forget import forget
     from ctxunits.pipelines.stages.days import describe_days
 
     show_progress()
     ids = [*(user or ()), *(_read_ids(users_file) if users_file else ())]
-    erased = forget(load_config(config), ids, engine=engine.value, master=master)
+    erased = forget(load_config(config), ids, engine=engine.value, master=master, store=store)
     print(f"erased {erased.units:,} units; days rewritten: {describe_days(erased.days) or 'none'}")
     for absent in erased.not_found:
         print(f"not found: {absent}")

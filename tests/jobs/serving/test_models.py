@@ -3,10 +3,12 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import redis
 import torch
 import yaml
 from typer.testing import CliRunner
@@ -22,6 +24,7 @@ from ctxunits.model.verify import verify_model
 from ctxunits.schemas.errors import ConfigError, InputError
 from tests.conftest import unavailable
 from tests.jobs.serving.evaluated import evaluated_scores, gap
+from tests.jobs.serving.running import serving
 from tests.model.training.runs import flip_a_bit
 
 SERVE = """
@@ -48,6 +51,34 @@ def test_a_bundle_gives_evaluations_scores(shop, bundle):
     for rows in shop.afternoon():
         scores = scorer.score(shop.request(rows, scorer.lake.until))
         assert gap(scores, expected, rows["req"][0]) < 1e-4
+
+
+@pytest.mark.serving
+def test_a_server_outlasts_a_broken_bundle_its_worker_and_an_emptied_redis(
+    shop, bundle, small_request, redis_url, tmp_path
+):
+    served = shutil.copy(bundle, tmp_path)
+    events = {"orders": [{"uid": 1, "sku": 2, "ts": "2026-03-03T17:00:00Z"}]}
+    scorer = Scorer(bundle, shop.morning_lake)
+    with serving(served, "--lake", shop.morning_lake, "--store", redis_url) as server:
+        assert server.ask("/events", events, {"Origin": "http://127.0.0.1"})[0] == 403
+        server.post("/events", events)
+        Path(served).write_bytes(b"half a bundle")
+        server.score_until(lambda _: f"{served}: is not a ctxunits" in server.log, small_request)
+        for worker in server.workers():
+            worker.kill()
+        while (answer := server.ask("/score", small_request))[0] == 503:
+            assert "no worker became free" in answer[1]["error"]
+        expected = scorer.score(small_request | {"history": events})
+        np.testing.assert_allclose(answer[1]["click"], expected.click, atol=1e-6)
+
+        redis.Redis.from_url(redis_url).flushall()
+        assert [server.ask(*a)[0] for a in (("/score", small_request), ("/ready",))] == [503, 503]
+        while server.ask("/ready")[0] == 503:
+            time.sleep(0.2)
+        click = server.post("/score", small_request)["click"]
+        np.testing.assert_allclose(click, scorer.score(small_request).click, atol=1e-6)
+        assert "dummy-password" not in server.log
 
 
 @pytest.mark.serving

@@ -10,10 +10,14 @@ import pytest
 from ctxunits.jobs.build import build
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.init import init
+from ctxunits.jobs.load_store import load_store
 from ctxunits.jobs.serving.scorer import Scorer
 from ctxunits.jobs.train import train
+from ctxunits.pipelines.history_store.entries import WAITING
+from ctxunits.pipelines.history_store.key_values import Change, open_store
 from ctxunits.pipelines.online.user_timeline import Timeline
 from tests.jobs.serving.evaluated import evaluated_scores, gap
+from tests.jobs.serving.running import replay, scores_in, serving
 
 pytestmark = pytest.mark.slow
 
@@ -94,3 +98,17 @@ def test_ranklens_replays_from_the_lake_and_from_raw_events(data, tmp_path):
         )
         assert gap(from_lake, expected, ranking["id"]) < 1e-4
         assert gap(from_events, expected, ranking["id"]) < 1e-4
+
+    # Item statistics come from the lake. The store is emptied of users, so all else is the events'.
+    load_store(config, str(tmp_path / "store"))
+    store = open_store(str(tmp_path / "store"))
+    store.swap([Change(key, None, None) for key in store.keys(-WAITING, WAITING)])
+    sources = {"ranking": "rankings", "interaction": "interactions", "item": "items"}
+    sample = rankings[::6]
+    users = dict.fromkeys([None, *(ranking["user"] for ranking in sample)])
+    events = [(int(e["timestamp"]), sources[e["event"]], e) for u in users for e in of_user[u]]
+    requests = [(int(one["timestamp"]), one["id"], {"fields": one}) for one in sample]
+    with serving(tmp_path / "run", "--lake", config.output, "--store", store.name) as server:
+        alone = (gap(scores_in(server.post("/score", r)), expected, key) for _, key, r in requests)
+        assert max(alone) > 1e-4
+        assert max(replay(server, events, requests, expected)) < 1e-4
