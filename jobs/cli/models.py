@@ -55,7 +55,8 @@ def demo(
 def simulate(
     folder: Annotated[Path, Argument(help="Where to write the logs and their pipeline.yaml.")],
     workload: Annotated[
-        Literal["small", "standard"], Option(help="The settings that the other options change.")
+        Literal["small", "cafes", "standard"],
+        Option(help="The settings that the other options change."),
     ] = "small",
     days: Annotated[int | None, Option(help="How many days.")] = None,
     start: Annotated[datetime | None, Option(formats=DAY, help="The first day.")] = None,

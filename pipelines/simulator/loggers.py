@@ -7,6 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctxunits.pipelines.simulator.shop import CATEGORIES, DEVICES, Requests, Shop
+from ctxunits.pipelines.simulator.simulation import Simulation
 from ctxunits.schemas.config.base import MINUTE, SECOND
 
 CLICK_WINDOW_MS = 30 * MINUTE
@@ -30,7 +31,7 @@ def log_rows(
     item = requests.lists[request, slot]
     probability = requests.probabilities[request, slot]
     click_draw, late_draw, order_draw, loss_draw = rng.random((4, len(item)))
-    clicked = click_draw < probability
+    clicked = shop.clicks(requests, click_draw)
     ordered = clicked & (order_draw < simulation.orders) & ~is_anonymous[request]
     logged = loss_draw >= simulation.lost_exposures
     delay = np.where(
@@ -39,7 +40,6 @@ def log_rows(
         rng.integers(*PROMPT_CLICK_MS, len(item)),
     )
     order_delay = delay + rng.exponential(MEAN_ORDER_DELAY_MS, len(item)).astype(np.int64)
-    missed = (LATE_CLICK_MS[1] - CLICK_WINDOW_MS) / (LATE_CLICK_MS[1] - LATE_CLICK_MS[0])
 
     def rows(request: NDArray[np.intp], item: NDArray[np.intp], after: Any = 0) -> pa.Table:
         is_search = requests.is_search[request]
@@ -75,13 +75,19 @@ def log_rows(
         for (name, table), stream in zip(logs.items(), rng.spawn(len(logs)), strict=True)
     }
 
-    in_window = probability * (1 - simulation.late_clicks * missed)
+    in_window = probability * share_in_window(simulation)
     truth = (
         exposures.select(["req", "sku", "ts"])
         .append_column("probability", pa.array(in_window, pa.float32()))
         .append_column("clicked", pa.array(clicked & (delay <= CLICK_WINDOW_MS)))
     )
     return logs | {"truth": truth.filter(logged)}
+
+
+def share_in_window(simulation: Simulation) -> float:
+    """Returns the share of clicks that come soon enough to be labels."""
+    missed = (LATE_CLICK_MS[1] - CLICK_WINDOW_MS) / (LATE_CLICK_MS[1] - LATE_CLICK_MS[0])
+    return 1 - simulation.late_clicks * missed
 
 
 def _names(

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
+from ctxunits.pipelines.simulator.cafes import Cafes
 from ctxunits.pipelines.simulator.loggers import CLICK_WINDOW_MS, log_rows
 from ctxunits.pipelines.simulator.shop import SEGMENTS, Shop
 from ctxunits.pipelines.simulator.simulation import Simulation
@@ -44,7 +45,7 @@ def simulate(folder: str | Path, simulation: Simulation | None = None) -> Simula
     except OSError as error:
         raise ConfigError(f"{folder}: cannot write there ({error.strerror})") from error
 
-    shop = Shop(simulation, np.random.default_rng(simulation.seed))
+    shop = world_of(simulation)
     days = tuple(simulation.start + timedelta(index) for index in range(simulation.days))
     rows: Counter[str] = Counter()
     carried: list[tuple[str, pa.Table]] = []
@@ -56,7 +57,7 @@ def simulate(folder: str | Path, simulation: Simulation | None = None) -> Simula
     del rows["truth"]
 
     if simulation.user_table:
-        segments = pa.array(SEGMENTS).take(shop.segments)
+        segments = pa.array(SEGMENTS).take(shop.users.segments)
         users = pa.table({"uid": np.arange(1, simulation.users + 1), "segment": segments})
         pq.write_table(users, folder / "logs" / "users.parquet")
         rows["users"] = len(users)
@@ -64,6 +65,12 @@ def simulate(folder: str | Path, simulation: Simulation | None = None) -> Simula
     text = yaml.safe_dump(_config(simulation), sort_keys=False, default_flow_style=None, width=120)
     config.write_text(CONFIG_HEADER + text, encoding="utf-8")
     return SimulatedLogs(config, days, dict(rows))
+
+
+def world_of(simulation: Simulation) -> Shop:
+    """Returns the catalogue, users and rules behind a simulation's logs."""
+    world = {"shop": Shop, "cafes": Cafes}[simulation.world]
+    return world(simulation, np.random.default_rng(simulation.seed))
 
 
 def read_truth(folder: str | Path, day: date) -> pa.Table:

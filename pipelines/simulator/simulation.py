@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import date
+from typing import Literal
 
 from ctxunits.schemas.errors import ConfigError
 
@@ -33,6 +34,8 @@ class Simulation:
     lost_exposures: float = 0.0
     """The share of shown items that never reach the exposure log."""
     seed: int = 0
+    world: Literal["shop", "cafes"] = "shop"
+    """Whose rules decide what is shown and clicked."""
 
     def __post_init__(self) -> None:
         for name in ("days", "requests", "users", "min_shown", "max_units"):
@@ -46,12 +49,15 @@ class Simulation:
                 f"min_shown ({self.min_shown}), max_shown ({self.max_shown}), pool ({self.pool}) "
                 f"and items ({self.items}) must each be no larger than the next"
             )
+        if self.world not in ("shop", "cafes"):
+            raise ConfigError(f"world must be shop or cafes, not {self.world!r}")
         if self.seed < 0:
             raise ConfigError(f"seed must be at least 0, not {self.seed}")
 
 
 WORKLOADS = {
     "small": Simulation(),
+    "cafes": Simulation(world="cafes", user_table=False),
     "standard": Simulation(
         days=30,
         requests=50_000,
@@ -63,4 +69,4 @@ WORKLOADS = {
         anonymous=0.0,
     ),
 }
-"""`small` trains in a minute on a laptop; `standard` is what the pipeline's benchmarks build."""
+"""The first two train in a minute or two. The pipeline's benchmarks build `standard`."""

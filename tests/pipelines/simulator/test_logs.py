@@ -83,7 +83,30 @@ def test_existing_logs_are_not_overwritten(folder):
         simulate(folder, SMALL)
 
 
-@pytest.mark.parametrize("wrong", [{"days": 0}, {"pool": 5}, {"lost_exposures": 30}])
+@pytest.mark.parametrize(
+    "wrong", [{"days": 0}, {"pool": 5}, {"lost_exposures": 30}, {"world": "bar"}]
+)
 def test_wrong_settings_are_named(wrong):
     with pytest.raises(ConfigError, match=next(iter(wrong))):
         Simulation(**wrong)
+
+
+def test_a_cafe_is_chosen_beside_the_others_of_its_list(tmp_path):
+    simulate(tmp_path, replace(SMALL, world="cafes"))
+    shown = (
+        read(tmp_path, "search", "feed").unique().join(pl.read_parquet(tmp_path / "truth"), ITEM)
+    )
+    lists = shown.group_by("req").agg(pl.col("clicked").sum(), pl.col("price").log().mean())
+    assert lists["clicked"].max() == 1
+    cheap, dear = lists.sort("price").iter_slices(len(lists) // 2)
+    assert dear["price"].mean() - cheap["price"].mean() > 0.5
+    assert cheap["clicked"].mean() == pytest.approx(dear["clicked"].mean(), abs=0.04)
+    cheapest = shown.filter(pl.col("price") == pl.col("price").min().over("req"))
+    assert cheapest["clicked"].mean() > 1.4 * shown["clicked"].mean()
+    assert cheapest["clicked"].mean() == pytest.approx(cheapest["probability"].mean(), abs=0.02)
+
+
+@pytest.mark.parametrize(("items", "pool"), [(10, 10), (31, 30), (600, 300), (600, 10)])
+def test_a_district_holds_distinct_cafes_at_any_size(tmp_path, items, pool):
+    simulate(tmp_path, Simulation(1, requests=50, items=items, pool=pool, world="cafes"))
+    assert read(tmp_path, "candidates").n_unique(ITEM) == 50 * pool
