@@ -1,5 +1,6 @@
 """Settings for a process that only runs one of our jobs: a command, or a Spark worker."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -43,4 +44,6 @@ def starting_up() -> Iterator[None]:
             import numba.np.arraymath  # noqa: F401
     finally:
         gc.freeze()
+        if "torch" in sys.modules:
+            atexit.register(gc.unfreeze)  # Triton would report all that stays frozen as leaked.
         gc.enable()
