@@ -25,7 +25,8 @@ class HeadConfig:
     hidden: int = 32
     positions: int = 32
     """Later positions share the last one's outputs."""
-    exposure_weight: float = 1.0
+    exposure_weight: float = 3.0
+    """On the simulated shop's validation part, 3 gained 0.003 of AUC over 1, and 10 nothing."""
     position_weight: float = 0.1
     delay_weight: float = 0.0
     """Of the squared error in log(1 + seconds to the user's next action)."""
