@@ -26,7 +26,7 @@ Job = Generator[Any]
 Jobs = dict[str, Callable[[], Job]]
 
 SCALE_TESTS = "tests/model/kernels/test_scale.py"
-NETWORK_TESTS = "tests/model/networks/test_on_gpu.py"
+NETWORK_TESTS = "tests/model/networks/test_bf16.py"
 OTHER_TESTS = "tests/model/networks/test_unicon.py", "tests/model/loader/test_shard_loader.py"
 
 

@@ -1,4 +1,4 @@
-"""What makes a network fast on a GPU: bf16, compiled regions, and uploads beside the work."""
+"""What makes a large network fast: bf16, compiled regions, and uploads beside a GPU's work."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ctxunits.model.networks.ranker import Ranker
+from ctxunits.model.training.threads import is_large
 from ctxunits.schemas.batch import Batch
 
 RECOMPILE_LIMIT = 64
@@ -93,8 +94,13 @@ def _set_up_compiler() -> ExitStack:
     return patches
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+def mixed_precision(device: torch.device, on_cpu_too: bool = False) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" or on_cpu_too)
+
+
+def trains_faster_in_bf16(network: Ranker) -> bool:
+    """Whether this processor multiplies bf16 itself, and the network is large enough to gain."""
+    return torch.cpu.get_capabilities().get("avx512_bf16", False) and is_large(network)
 
 
 def peak_flops(device: torch.device) -> float | None:

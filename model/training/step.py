@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ctxunits.model.networks.noise import drawing_from
 from ctxunits.model.networks.ranker import LossTerm, Ranker
-from ctxunits.model.training.acceleration import Uploader, mixed_precision
+from ctxunits.model.training.acceleration import Uploader, mixed_precision, trains_faster_in_bf16
 from ctxunits.model.training.id_tables import PlacedTable
 from ctxunits.model.training.optimizers import Optimizers
 from ctxunits.model.training.ranks import Ranks
@@ -51,7 +51,7 @@ class Step:
         uploader: Uploader,
     ) -> None:
         self._network, self._optimizers, self._ranks = network, optimizers, ranks
-        self._upload = uploader
+        self._upload, self._bf16_on_cpu = uploader, trains_faster_in_bf16(network)
         self._losses: nn.Module = _Losses(network)
         if ranks.count > 1:
             ignored = [f"network.{table.name}.weight" for table in tables]
@@ -90,7 +90,7 @@ class Step:
         rows = torch.where(rows > 0, rows, 1)
 
         def share_of_loss(index: int) -> _Share:
-            with mixed_precision(ranks.device):
+            with mixed_precision(ranks.device, self._bf16_on_cpu):
                 losses = self._losses(uploaded[index])
             _require_counted(losses, names)
             means = weights[index] * torch.stack([losses[n].total for n in names]) / rows

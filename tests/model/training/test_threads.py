@@ -54,6 +54,23 @@ def test_a_large_network_keeps_torchs_threads(lake, tmp_path, passes):
     assert set(passes) == {(threading.current_thread().name, 3)}
 
 
+@pytest.mark.parametrize(("width", "native"), [(256, True), (256, False), (32, True)])
+def test_only_a_large_network_trains_in_bf16_and_only_where_it_is_native(
+    lake, tmp_path, monkeypatch, width, native
+):
+    seen, represent = set(), UniCon.represent
+
+    def watched(network, batch):
+        seen.add((network.training, torch.is_autocast_enabled("cpu")))
+        return represent(network, batch)
+
+    monkeypatch.setattr(UniCon, "represent", watched)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    options = QUICK.options | {"width": width, "attention_heads": 4, "expert_size": 16}
+    train(lake, tmp_path, quick(options=options, max_steps=1, max_units=0))
+    assert seen == {(True, native and width == 256), (False, False)}
+
+
 def test_the_first_progress_line_comes_early_and_says_how_long_is_left(lake, tmp_path, capsys):
     train(lake, tmp_path, quick(max_tokens=512, max_steps=12))
     first = next(line for line in capsys.readouterr().err.splitlines() if "tokens/s" in line)
