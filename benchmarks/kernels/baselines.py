@@ -13,7 +13,6 @@ from torch.nn import functional as F
 
 from benchmarks.kernels.stock_attention import OPERATORS
 from ctxunits.model.kernels.segments import segment_ids
-from ctxunits.model.networks.ranker import Predictions
 from ctxunits.model.networks.unicon import UniCon
 from ctxunits.model.networks.unicon.layers import Layer, Stream, TargetPrefix
 from ctxunits.schemas.batch import Batch
@@ -25,8 +24,8 @@ class Stock(UniCon):
     def __init__(self, network: UniCon) -> None:
         nn.Module.__init__(self)
         self.config, self.extra_tokens = network.config, network.extra_tokens
-        self.tokenizer, self.age, self.heads = network.tokenizer, network.age, network.heads
-        self.layers = nn.ModuleList()
+        self.tokenizer, self.age, self.layers = network.tokenizer, network.age, nn.ModuleList()
+        self.add_heads(network.heads)
 
     def tokenize(self, batch: Batch[Tensor]) -> Tensor:
         return self.tokenizer(*self.tokenizer.embed(batch), batch.units.item_offsets)[0]
@@ -60,7 +59,7 @@ class BaselineA(Stock):
         super().__init__(network)
         self.layers.extend(map(PaddedLayer, _stock_layers(network)))
 
-    def forward(self, batch: Batch[Tensor]) -> Predictions:
+    def represent(self, batch: Batch[Tensor]) -> Tensor:
         packed, offsets = self.tokenize(batch), batch.instance_offsets
         longest = math.ceil(int(offsets.diff().max()) / 16) * 16
         rows = offsets[:-1, None] + torch.arange(longest, device=offsets.device)
@@ -77,7 +76,7 @@ class BaselineA(Stock):
             tokens = layer(tokens, masks[depth % 2])
         stream = Stream(tokens[is_real.flatten()], batch.unit_offsets, batch.example_offsets)
         candidates = TargetPrefix(batch.labels.offsets, len(batch.labels.exposed))
-        return self.heads(stream.tokens[stream.target_rows(candidates)])
+        return stream.tokens[stream.target_rows(candidates)]
 
 
 class PackedIntra(nn.Module):
@@ -110,7 +109,7 @@ class BaselineB(Stock):
         for first, second in zip(layers[0::2], layers[1::2], strict=True):
             self.layers.extend([PackedIntra(first, intra), PackedInter(second, inter)])
 
-    def forward(self, batch: Batch[Tensor]) -> Predictions:
+    def represent(self, batch: Batch[Tensor]) -> Tensor:
         candidates = TargetPrefix(batch.labels.offsets, len(batch.labels.exposed))
         stream = Stream(self.tokenize(batch), batch.unit_offsets, batch.example_offsets)
 
@@ -134,4 +133,4 @@ class BaselineB(Stock):
                 stream.with_tokens(tokens), ratio is not None, longest
             )
             units = math.ceil(units * (ratio or 1))
-        return self.heads(stream.tokens[stream.target_rows(candidates)])
+        return stream.tokens[stream.target_rows(candidates)]
