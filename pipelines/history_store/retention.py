@@ -18,6 +18,7 @@ from ctxunits.pipelines.stages.links import (
 )
 from ctxunits.pipelines.stages.nesting import logged_features
 from ctxunits.pipelines.stages.rows import hashes_of, size_of, stack
+from ctxunits.pipelines.stages.versions import TIMES
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import BY_DEVICE, FEATURE, WEIGHTS, feature_fields
 
@@ -27,6 +28,8 @@ MOST_LINKED = 256
 """How many devices and requests may bear on one user, and how many users on one request."""
 RECEIVED = "received"
 """A column of the rows that state no time: when each reached the store."""
+CALL = "call"
+"""A column of item rows: the number of the call that first brought each."""
 
 
 def with_more_rows(entry: Entry, rows: Mapping[str, pl.DataFrame], config: Config) -> Entry:
@@ -44,11 +47,21 @@ def with_more_rows(entry: Entry, rows: Mapping[str, pl.DataFrame], config: Confi
 
 
 def without_repeats(rows: pl.DataFrame, config: Config, name: str) -> pl.DataFrame:
-    """Returns each row once. Of a table that states no times, an id's last row stands."""
-    source = config.sources[name]
-    is_overwritten = source.is_table and RECEIVED in rows.columns
-    keys = source.table_key if is_overwritten else cs.exclude(RECEIVED)
-    return rows.unique(keys, keep="last", maintain_order=True)
+    """Returns each row once, as it first came.
+
+    A table's row that states no time repeats only the last one of its id, since a value may return.
+    """
+    source, given = config.sources[name], cs.exclude(RECEIVED, CALL)
+    if not (source.is_table and RECEIVED in rows.columns):
+        return rows.unique(given, keep="first", maintain_order=True)
+    key, is_dated = source.table_key, pl.col(RECEIVED).is_null()
+    rows = rows.filter(is_dated | pl.struct(key, RECEIVED).is_last_distinct())
+    rows = rows.with_columns(like=pl.int_range(pl.len())).with_columns(
+        pl.col("like").min().over(rows.select(given).columns)
+    )
+    is_changed = pl.col("like").ne_missing(pl.col("like").shift().over(key))
+    is_new = pl.when(is_dated).then(pl.col("like").is_first_distinct()).otherwise(is_changed)
+    return rows.filter(is_new).drop("like")
 
 
 def ids_in(rows: pl.DataFrame, key: str) -> pl.Series:
@@ -57,9 +70,8 @@ def ids_in(rows: pl.DataFrame, key: str) -> pl.Series:
 
 
 def stamp_of(rows: pl.DataFrame) -> pl.Expr:
-    """Returns the time by which each row is kept or dropped."""
-    times = (name for name in (RECEIVED, "time", "available_time") if name in rows.columns)
-    return pl.max_horizontal(times)
+    """Returns the time by which each row is kept or dropped, and from which a table's counts."""
+    return pl.max_horizontal(name for name in (RECEIVED, *TIMES) if name in rows.columns)
 
 
 def newest_keys(times: Mapping[str, int], more: Mapping[str, int]) -> dict[str, int]:

@@ -31,6 +31,7 @@ from ctxunits.pipelines.stages.days import reach_back
 from ctxunits.pipelines.stages.links import FORGOTTEN_USER, as_links
 from ctxunits.pipelines.stages.rows import links_in, stack
 from ctxunits.pipelines.stages.units import feature_columns
+from ctxunits.pipelines.stages.versions import TIMES
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import BY_DEVICE, Reason
@@ -63,10 +64,10 @@ class Router:
     def __init__(self, entries: Entries, config: Config) -> None:
         self._entries, self._config = entries, config
 
-    def add(self, rows: Mapping[str, pl.DataFrame], until: int) -> Routed:
-        """Stores canonical rows, by source. `until` is how far the lake reaches."""
+    def add(self, rows: Mapping[str, pl.DataFrame]) -> Routed:
+        """Stores canonical rows, by source."""
         config, set_aside = self._config, Counter[str]()
-        rows = {name: self._prepared(name, own, until) for name, own in rows.items()}
+        rows = {name: self._prepared(name, own) for name, own in rows.items()}
         items = {name: rows.pop(name) for name in config.sources_of("items") if name in rows}
         logs = [self._log(name, own) for name, own in rows.items()]
         ids = sum(len({i for log in logs for i in getattr(log, k)}) for k in ("users", "requests"))
@@ -89,20 +90,20 @@ class Router:
         self._entries.update(owners, lambda key, one: _owned(key, one, owners[key], told))
         self._tell(told)
 
-    def _prepared(self, name: str, rows: pl.DataFrame, until: int) -> pl.DataFrame:
+    def _prepared(self, name: str, rows: pl.DataFrame) -> pl.DataFrame:
         source = self._config.sources[name]
         if source.role == "candidates":
             # A history has no candidates. They only give their unit its time and context.
             rows = rows.drop(feature_columns(self._config, rows, "item"))
             rows = rows.unique(pl.selectors.exclude("item_id"), maintain_order=True)
             rows = rows.with_columns(item_id=pl.lit("candidate"))
-        now = pl.lit(time.time_ns() // 10**6, pl.Int64)
+        stated = next((name for name in TIMES if name in rows.columns), "time")
         if "time" not in rows.columns:
-            stand_in = pl.lit(until if source.is_table else None, pl.Int64)
-            return rows.with_columns(now.alias(RECEIVED), time=stand_in)
-        if rows["time"].has_nulls():
-            return rows.with_columns(pl.when(pl.col("time").is_null()).then(now).alias(RECEIVED))
-        return rows
+            rows = rows.with_columns(time=pl.lit(None, pl.Int64))
+        if not rows[stated].has_nulls():
+            return rows
+        now = pl.lit(time.time_ns() // 10**6, pl.Int64)
+        return rows.with_columns(pl.when(pl.col(stated).is_null()).then(now).alias(RECEIVED))
 
     def _log(self, name: str, rows: pl.DataFrame) -> _Log:
         role = self._config.sources[name].role

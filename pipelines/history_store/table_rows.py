@@ -11,20 +11,16 @@ import numpy as np
 import polars as pl
 
 from ctxunits.pipelines.history_store.entries import ITEMS, Entries, Entry
-from ctxunits.pipelines.history_store.retention import RECEIVED, fitted, without_repeats
+from ctxunits.pipelines.history_store.retention import CALL, fitted, stamp_of, without_repeats
 from ctxunits.pipelines.sources.values import null_where
 from ctxunits.pipelines.stages.grouping import Ints
 from ctxunits.pipelines.stages.lookups import IndexedTable
 from ctxunits.pipelines.stages.rows import size_of, stack
-from ctxunits.pipelines.stages.versions import TIMES
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.errors import InputError
 
 MOST_ITEM_ROWS, MOST_ITEM_BYTES = 100_000, 2**26
 """What may wait for the lake of each table of items."""
-
-_CALL = "call"
-"""A column of item rows: the number of the call that first brought each."""
 
 
 class UpdatedTable(IndexedTable):
@@ -34,11 +30,9 @@ class UpdatedTable(IndexedTable):
         self, config: Config, source: str, rows: pl.DataFrame, older: IndexedTable | None
     ) -> None:
         declared, self._older = config.sources[source], older
-        rows = rows.with_columns(export=pl.lit(1))
+        rows = rows.with_columns(available_time=stamp_of(rows), export=pl.lit(1))
         if older is not None:
             stored = older.versions_of(rows[declared.table_key].unique())
-            if RECEIVED in rows.columns:  # They replace whatever the lake's last export held.
-                stored = stored.filter(pl.col("available") <= rows["time"].min())
             stored = stored.rename({"available": "time"}).with_columns(export=pl.lit(0))
             rows = stack([stored, rows])
         super().__init__(config, source, rows, declared.static or ())
@@ -74,7 +68,7 @@ class ItemRows:
         self._rows, self._config = table_rows_in(entry, config), config
         self._laid: tuple[list[IndexedTable], list[IndexedTable]] | None = None
         self._times = [
-            (rows[_CALL].to_numpy(), rows.select(_available(rows)).to_series().to_numpy())
+            (rows[CALL].to_numpy(), rows.select(stamp_of(rows)).to_series().to_numpy())
             for rows in self._rows.values()
         ]
 
@@ -97,8 +91,9 @@ def add_item_rows(entries: Entries, rows: Mapping[str, pl.DataFrame], config: Co
     def add(_: str, entry: Entry) -> Entry:
         call, merged = int(entry.notes.get("calls", 0)) + 1, table_rows_in(entry, config)
         for name, new in rows.items():
-            both = stack([merged[name], new]) if name in merged else new
-            merged[name] = _numbered(both, call, config, name)
+            numbered = new.with_columns(pl.lit(call, pl.Int64).alias(CALL))
+            both = stack([merged[name], numbered]) if name in merged else numbered
+            merged[name] = without_repeats(both, config, name)
             if len(merged[name]) > MOST_ITEM_ROWS or size_of(merged[name]) > MOST_ITEM_BYTES:
                 raise InputError(
                     f"events.{name}: at most {MOST_ITEM_ROWS:,} rows and {MOST_ITEM_BYTES >> 20} "
@@ -108,16 +103,3 @@ def add_item_rows(entries: Entries, rows: Mapping[str, pl.DataFrame], config: Co
         return replace(changed, notes={"calls": call})
 
     entries.update([ITEMS], add)
-
-
-def _numbered(rows: pl.DataFrame, call: int, config: Config, name: str) -> pl.DataFrame:
-    """Returns each row once, with the number of its call, which is this one if it has none."""
-    number = pl.col(_CALL).fill_null(call) if _CALL in rows.columns else pl.lit(call, pl.Int64)
-    rows = rows.with_columns(number.alias(_CALL))
-    if RECEIVED in rows.columns:
-        return without_repeats(rows, config, name)
-    return rows.unique(pl.selectors.exclude(_CALL), keep="first", maintain_order=True)
-
-
-def _available(rows: pl.DataFrame) -> pl.Expr:
-    return pl.max_horizontal(name for name in TIMES if name in rows.columns)

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from datetime import date
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from ctxunits.pipelines.features import ItemCounts, counts_reach, counts_schema
 from ctxunits.pipelines.lake.files import Lake
 from ctxunits.pipelines.lake.links import StoredLinks
-from ctxunits.pipelines.lake.records import Records, TableCopy
+from ctxunits.pipelines.lake.records import DayRecord, Records, TableCopy
 from ctxunits.pipelines.lake.table_copies import read_copy
 from ctxunits.pipelines.lake.units_table import read_units
 from ctxunits.pipelines.online.user_timeline import Timeline
@@ -85,8 +85,9 @@ class LakeView:
 
         self._timelines: OrderedDict[tuple[str, date], Timeline] = OrderedDict()
         self._cached_bytes, self._lock = 0, threading.Lock()
-        self._counts = lru_cache(4)(self._read_counts)
-        self._table = lru_cache(4 * len(config.sources))(self._read_table)
+        # Caches of bound methods would keep a replaced view, tables and all, until a collection.
+        self._counts = lru_cache(4)(partial(_read_counts, self.files, self.records, config))
+        self._table = lru_cache(4 * len(config.sources))(partial(_read_table, self.files, config))
         self.counts()
         self.tables()
 
@@ -152,21 +153,6 @@ class LakeView:
         """Returns the last day that a request needs."""
         return self._last if time is None else min(self._last, day_of(time, self._config.timezone))
 
-    def _days(self, last: date, reach: int) -> list[date]:
-        zone = self._config.timezone
-        first = day_of(day_start(last, zone) - reach, zone)
-        return [day for day in self.records if first <= day <= last]
-
-    def _read_counts(self, last: date) -> ItemCounts:
-        days = self._days(last, counts_reach(self._config))
-        paths = (path for day in days for path in self.records[day].counts)
-        schema = counts_schema(self._config.action_names)
-        return ItemCounts.of(self.files.read_parquet(paths, schema), self._config)
-
-    def _read_table(self, snapshot: TableCopy) -> IndexedTable:
-        rows = read_copy(self.files, snapshot, self._config.sources[snapshot.source].table_key)
-        return IndexedTable(self._config, snapshot.source, rows, snapshot.static)
-
     def _read_timelines(self, user_ids: list[str], last: date) -> dict[str, Timeline]:
         config, ids = self._config, pa.array(user_ids, pa.string())
         schema, hashes = table_schema(config), hash_ids(ids)
@@ -188,7 +174,8 @@ class LakeView:
         keys = held["user_hash"].to_numpy()
         bounds = int(keys.min()), int(keys.max())
         parts = [schema.empty_table()]
-        for file in (file for day in self._days(last, reach) for file in self.records[day].units):
+        records = _within(self.records, last, reach, config)
+        for file in (file for record in records for file in record.units):
             units = read_units(self.files, [file], schema, bounds)
             parts.append(units.filter(pc.is_in(units["user_hash"], pa.array(keys))))
         units = pa.concat_tables(parts).combine_chunks()
@@ -199,6 +186,26 @@ class LakeView:
             user: Timeline(config, user, units.take(own), links.get((user,)))
             for user, own in zip(user_ids, np.split(ints(found["row"]), cuts), strict=True)
         }
+
+
+def _within(
+    records: Mapping[date, DayRecord], last: date, reach: int, config: Config
+) -> list[DayRecord]:
+    first = day_of(day_start(last, config.timezone) - reach, config.timezone)
+    return [record for day, record in records.items() if first <= day <= last]
+
+
+def _read_counts(
+    files: Lake, records: Mapping[date, DayRecord], config: Config, last: date
+) -> ItemCounts:
+    counted = _within(records, last, counts_reach(config), config)
+    paths = (path for record in counted for path in record.counts)
+    return ItemCounts.of(files.read_parquet(paths, counts_schema(config.action_names)), config)
+
+
+def _read_table(files: Lake, config: Config, snapshot: TableCopy) -> IndexedTable:
+    rows = read_copy(files, snapshot, config.sources[snapshot.source].table_key)
+    return IndexedTable(config, snapshot.source, rows, snapshot.static)
 
 
 def _size(timeline: Timeline) -> int:

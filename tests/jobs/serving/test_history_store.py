@@ -1,9 +1,14 @@
 """The history store, with no server: what events do to it, and what a load does."""
 
+import gc
+import shutil
 import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from itertools import permutations
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +17,7 @@ from typer.testing import CliRunner
 from ctxunits.jobs.cli import app
 from ctxunits.jobs.forget import forget
 from ctxunits.jobs.load_store import load_store, load_stores
-from ctxunits.pipelines.history_store import retention, table_rows
+from ctxunits.pipelines.history_store import retention, routing, table_rows
 from ctxunits.pipelines.history_store.entries import WAITING, Entries, Entry, user_key
 from ctxunits.pipelines.history_store.key_values import Change, default_store, open_store
 from ctxunits.pipelines.history_store.live import LiveHistory
@@ -142,17 +147,46 @@ def test_rows_of_tables_count_from_their_time_on_every_worker(built, store):
     live, other = worker_on(store, built.config), worker_on(store, built.config)
     live.add({"shown": [row(at(3, 9))]})
     before = other.encode(ask(at(3, 10))).batch
-    tables = {"items": [row(at(3, 8), brand="new")], "users": [{"uid": "ann", "age": 31}]}
-    live.add({"items": tables["items"]})
+    tables = {"items": [row(at(3, 8), brand="new")]}
+    live.add(tables)
     brands = other.encode(ask(at(3, 10))).batch.items.features["brand"]
     assert (brands != before.items.features["brand"]).tolist() == [0, 0, 0, 0, 1, 1]
     assert other.encode(ask(at(3, 7))).batch.items.features["brand"][-1] == brands[0]
 
-    live.add({"users": tables["users"]})
     request = ask(at(3, 10)) | {"candidates": [{"sku": "tea"}, {"sku": "jam"}]}
     sent = request | {"tables": tables, "history": {"shown": [row(at(3, 9))]}}
     assert_same_inputs(other.encode(request), from_lake(built.config, sent))
-    assert other.encode(request).batch.units.features["age"].tolist() == [30, 30, 31, 31]
+
+
+def test_a_tables_row_with_no_time_counts_from_when_it_came(built, tmp_path, monkeypatch):
+    shop, store = Shop(tmp_path, **deepcopy(built.settings)).trade(1, 2), str(tmp_path / "store")
+    for name in ("items.csv", "users.csv"):
+        shutil.copy(built.folder / name, tmp_path)
+    shop.settings["sources"]["items"] |= {"columns": {"item_id": "sku"}, "static": ["brand"]}
+    shop.build()
+    live = worker_on(store, shop.config)
+    live.add({"shown": [row(at(3, 9))]})
+    for hour, age in ((10, 31), (11, 31), (12, 32), (14, 31)):
+        clock = SimpleNamespace(time_ns=lambda hour=hour: int(at(3, hour).timestamp()) * 10**9)
+        monkeypatch.setattr(routing, "time", clock)
+        rows = [{"uid": "ann", "age": 0}, {"uid": "ann", "age": age}]
+        live.add({"users": rows, "items": [{"sku": "tea", "brand": age}]})
+    batches = [live.encode(ask(at(3, hour, 30))).batch for hour in (9, 10, 13, 14)]
+    ages = [batch.units.features["age"].tolist() for batch in batches]
+    assert ages == [[30, 30, 30, age] for age in (30, 31, 32, 31)]
+    old, first, second, last = (batch.items.features["brand"] for batch in batches)
+    assert old[0] == old[-1] == last[-2] != first[-1] == last[-1] != second[-1]
+    assert len(Entries(open_store(store)).one(user_key("ann")).rows("users")) == 3
+
+
+def test_a_replaced_view_of_the_lake_is_freed_at_once(built, tmp_path):
+    """A worker freezes its first, so no collection would ever free that."""
+    gc.disable()
+    try:
+        view = weakref.ref(worker_on(tmp_path / "store", built.config).lake)
+        assert view() is None
+    finally:
+        gc.enable()
 
 
 def test_a_flood_keeps_the_newest_rows_or_is_refused(built, tmp_path, monkeypatch):
@@ -287,6 +321,16 @@ def test_forget_leaves_nothing_of_a_user_and_their_later_events_are_dropped(tmp_
             assert feedback(live, ask(at(2, 10), **who)) == []
         assert sorted(feedback(live, ask(at(2, 10), uid="bo"))) == [0, 3]
     assert not any(held())
+
+
+def test_forget_reaches_a_user_of_whom_only_the_store_knows(tmp_path):
+    shop = Shop(tmp_path).trade(1)
+    shop.build()
+    live = worker_on(default_store(shop.config.output), shop.config)
+    live.add({"shown": [row(at(2, 9), uid="newcomer")]})
+    assert feedback(live, ask(at(2, 10), uid="newcomer")) == [0]
+    forget(shop.config, "newcomer")
+    assert feedback(live, ask(at(2, 10), uid="newcomer")) == []
 
 
 def test_the_command_loads_the_configs_store_and_a_night_with_none_makes_none(built, tmp_path):
