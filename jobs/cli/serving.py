@@ -121,6 +121,7 @@ def serve(
     config = load_config(lake) if Path(lake).is_file() else None
     lake = config.output if config else lake
     store, workers = named_store(lake, config, store), workers or default_workers()
+    token = token and token.strip()  # A secret's file often ends in a line break.
     run_server(Settings(model, lake, store, host, port, token, workers, max_wait, poll, device))
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from codecs import BOM_UTF8
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -133,6 +134,6 @@ def log_failure(error: BaseException) -> None:
 
 def _parse(body: bytes | bytearray) -> Any:
     try:
-        return from_json(body)
+        return from_json(body.removeprefix(BOM_UTF8))
     except ValueError as error:
         raise _NotJsonError(error) from None

@@ -120,8 +120,9 @@ def _refresh(answers: "Answers", is_due: threading.Event) -> None:
         is_due.clear()
         try:
             answers.refresh()
-        except CtxunitsError as error:
-            _log.error("keeping the lake's earlier version: %s", error)
+        except Exception as error:  # If this thread ended, the worker would stay behind for good.
+            cause = error if isinstance(error, CtxunitsError) else type(error).__name__
+            _log.error("keeping the lake's earlier version: %s", cause)
             time.sleep(_RETRY_SECONDS)
             is_due.set()
 

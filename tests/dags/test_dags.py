@@ -12,6 +12,7 @@ import yaml
 from ctxunits.jobs.build import StoppedDays, build
 from ctxunits.jobs.config import load_config
 from ctxunits.jobs.dump import dump_lines
+from ctxunits.jobs.load_store import load_store
 from ctxunits.pipelines.shards.store import ShardStore
 from ctxunits.pipelines.simulator import Simulation, simulate
 from tests.dags import inside
@@ -141,9 +142,10 @@ def test_a_week_with_a_late_and_a_broken_day_equals_one_backfill(airflow, tmp_pa
 
 
 def test_a_run_builds_the_day_before_in_the_pipeline_s_zone(airflow, tmp_path):
-    config = shop(tmp_path / "tokyo", days=3, timezone="Asia/Tokyo")
+    config = shop(tmp_path / "tokyo", days=3, timezone="Asia/Tokyo", serving={"store": "store"})
     run = airflow(inside.run, config, "daily", datetime(2026, 3, 2, 16, tzinfo=UTC))
     assert (run.state, published(config)) == ("success", [1, 2])
+    assert load_store(load_config(config)) == ([], 0)
 
 
 def test_an_unreadable_log_is_retried_and_told_once(airflow, tmp_path):

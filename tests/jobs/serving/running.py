@@ -70,7 +70,7 @@ def serving(*arguments, token=None):
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
             command("serve", *arguments, "--port", 0, "--poll", 0.2),
-            env=own | ({"CTXUNITS_TOKEN": token} if token else {}),
+            env=own | ({"CTXUNITS_TOKEN": f"{token}\n"} if token else {}),
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -39,7 +40,9 @@ print(json.dumps([scorer.score(request).click.tolist() for request in json.load(
 
 @pytest.fixture(scope="module")
 def bundle(shop):
-    result = CliRunner().invoke(app, ["export", str(shop.run)])
+    """Exported as if its action had been left untrained, which changes no score."""
+    with patch("ctxunits.jobs.serving.export.untrained_in", return_value=("click",)):
+        result = CliRunner().invoke(app, ["export", str(shop.run)])
     assert result.exit_code == 0, result.exception
     return shop.run / "bundle.pt2"
 
@@ -69,6 +72,7 @@ def test_a_server_outlasts_a_broken_bundle_its_worker_and_an_emptied_redis(
             worker.kill()
         while (answer := server.ask("/score", small_request))[0] == 503:
             assert "no worker became free" in answer[1]["error"]
+        assert answer[1]["untrained_actions"] == ["click"]
         expected = scorer.score(small_request | {"history": events})
         np.testing.assert_allclose(answer[1]["click"], expected.click, atol=1e-6)
 

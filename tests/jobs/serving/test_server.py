@@ -100,6 +100,10 @@ def test_only_health_and_readiness_need_no_token(server, small_request):
     assert [server.ask(path, headers={})[0] for path in ("/health", "/ready")] == [200, 200]
 
 
+def test_a_body_may_begin_with_a_byte_order_mark(server):
+    assert server.post("/events", "{}".encode("utf-8-sig"))["accepted"] == 0
+
+
 def test_another_address_needs_a_token_and_a_port_must_be_free(server, shop, monkeypatch):
     monkeypatch.delenv("CTXUNITS_TOKEN", raising=False)
     for option, value, cause in (("--host", "0.0.0.0", "token"), ("--port", server.port, "in use")):
