@@ -10,9 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from itertools import count, cycle
 from pathlib import Path
 from typing import Any
@@ -49,21 +48,21 @@ class Client:
         self._port = port
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
-    @asynccontextmanager
-    async def _connection(self) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+    async def call(self, message: bytes) -> tuple[int, float]:
+        """Returns the reply's status, or 0 if none came, and the milliseconds that it took."""
+        while self._idle and self._idle[-1][0].at_eof():
+            self._idle.pop()[1].close()
         if not self._idle:
             self._idle.append(await asyncio.open_connection("127.0.0.1", self._port, limit=2**20))
-        yield (own := self._idle.pop())
-        self._idle.insert(0, own)
-
-    async def call(self, message: bytes) -> tuple[int, float]:
-        """Returns the reply's status, and the milliseconds that it took."""
-        async with self._connection() as (replies, calls):
-            start = time.perf_counter()
+        replies, calls = self._idle.pop()
+        start, status = time.perf_counter(), 0
+        with suppress(ConnectionError, EOFError):
             calls.write(message)
             head = await replies.readuntil(b"\r\n\r\n")
             await replies.readexactly(int(head.partition(b"content-length: ")[2].split()[0]))
-            return int(head.split()[1]), (time.perf_counter() - start) * 1000
+            status = int(head.split()[1])
+            self._idle.insert(0, (replies, calls))
+        return status, (time.perf_counter() - start) * 1000
 
 
 def message(path: str, body: Any = None) -> bytes:
@@ -79,11 +78,15 @@ def scores_for(users: Sequence[str]) -> Iterator[bytes]:
 
 
 def events_for(users: Sequence[str]) -> Iterator[bytes]:
+    return (message("/events", events) for events in lists_for(users))
+
+
+def lists_for(users: Sequence[str]) -> Iterator[dict[str, Any]]:
     """One more list of seven items and a click on it, for each user in turn."""
     for number, user in zip(count(), cycle(users)):
         row = {"req": f"e{number}", "uid": user, "ts": NOW - 3_000_000 + number}
         shown = [row | {"sku": 7 * number % LOGS.items + pos, "pos": pos} for pos in range(1, 8)]
-        yield message("/events", {"feed": shown, "clicks": shown[:1]})
+        yield {"feed": shown, "clicks": shown[:1]}
 
 
 async def closed_loop(
@@ -114,8 +117,25 @@ async def latency(port: int, users: list[str], full: list[str], seconds: float) 
     ):
         rounds, rate = await closed_loop(client, kinds, callers, seconds)
         for name, times in zip(names, rounds.T, strict=True):
-            figures = (f"{ms:.1f}" for ms in np.percentile(times, [50, 99]))
-            table.add_row(name, str(callers), str(len(times)), *figures, f"{rate:.0f}")
+            table.add_row(name, str(callers), str(len(times)), *percentiles(times), f"{rate:.0f}")
+    return table
+
+
+async def side_by_side(port: int, scorer: Scorer, full: list[str], seconds: float) -> Table:
+    """The same requests by each way. They take turns in rounds, so that noise slows both alike."""
+    client, requests = Client(port), [make_request(u, n, CANDIDATES) for n, u in enumerate(full)]
+    at_hand = list(zip(requests, map(scorer.lake.timeline, full), strict=True))
+    score, messages = in_turn(scorer.score, at_hand), scores_for(full)
+    milliseconds([score], 0, len(full))  # A timeline is encoded at its first request.
+    here, there, end = [], [], time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        here += milliseconds([score], 0, len(full))[0].tolist()
+        replies = [await client.call(next(messages)) for _ in full]
+        assert all(status == 200 for status, _ in replies), replies
+        there += [ms for _, ms in replies]
+    table = Table("Call", "Count", "p50 ms", "p99 ms", title=f"{UNITS[-1]} units, side by side")
+    for name, times in (("Scorer, timeline at hand", here), ("/score, from the store", there)):
+        table.add_row(name, str(len(times)), *percentiles(times))
     return table
 
 
@@ -126,50 +146,52 @@ async def overload(server: psutil.Process, port: int, users: list[str], minutes:
     capacity = len(kinds) * (await closed_loop(client, kinds, CALLERS, 10))[1]
     table = Table(
         *("Minute", "200", "503", "Other", "200: p50 ms", "p99 ms", "503: p50 ms", "p99 ms"),
-        *("/ready, ms", "Memory, MB"),
+        *("Not ready", "/ready p99 ms", "Memory, MB"),
         title=f"{2 * capacity:.0f} calls a second, where it can take {capacity:.0f}",
     )
     calls = (next(kind) for kind in cycle(kinds))
     for minute in range(1, minutes + 1):
-        start, sent, checks = time.perf_counter(), [], []
+        due, sent, checks = time.perf_counter(), [], []
         for number in range(round(120 * capacity)):
-            await asyncio.sleep(start + number / (2 * capacity) - time.perf_counter())
+            # If this process was held up, it does not make up for that with a burst.
+            due = max(due + 1 / (2 * capacity), time.perf_counter() - 0.1)
+            await asyncio.sleep(due - time.perf_counter())
             sent.append(asyncio.create_task(client.call(next(calls))))
             if number % 50 == 0:
                 checks.append(asyncio.create_task(client.call(message("/ready"))))
-        replies, ready = np.array(await asyncio.gather(*sent)), await asyncio.gather(*checks)
-        assert all(status == 200 for status, _ in ready)
-        statuses = Counter(replies[:, 0])
-        times = (np.percentile(replies[replies[:, 0] == s, 1], [50, 99]) for s in (200, 503))
+        replies, ready = [np.array(await asyncio.gather(*own)) for own in (sent, checks)]
+        good, refused = (replies[replies[:, 0] == status, 1] for status in (200, 503))
         memory = sum(one.memory_info().rss for one in (server, *server.children()))
         table.add_row(
-            *map(str, (minute, statuses.pop(200), statuses.pop(503), statuses.total())),
-            *(f"{ms:.1f}" for both in times for ms in both),
-            *(f"{max(ms for _, ms in ready):.0f}", f"{memory / 1e6:.0f}"),
+            *map(str, (minute, len(good), len(refused), len(replies) - len(good) - len(refused))),
+            *(*percentiles(good), *percentiles(refused)),
+            *(str(np.sum(ready[:, 0] != 200)), percentiles(ready[:, 1])[1], f"{memory / 1e6:.0f}"),
         )
     after, _ = await closed_loop(client, [scores], 1, 3)
-    table.caption = (
-        f"/ready is the slowest. Afterwards, one caller's p50 is {np.median(after):.1f} ms."
-    )
+    table.caption = f"Afterwards, one caller's p50 is {np.median(after):.1f} ms."
     return table
+
+
+def percentiles(times: Sequence[float] | np.ndarray) -> list[str]:
+    return [f"{ms:.1f}" for ms in np.percentile(times, [50, 99])] if len(times) else ["", ""]
 
 
 def parts(scorer: Scorer, store: str, full: list[str], seconds: float) -> Table:
     """In this process. Each encoding follows a forward pass, and so finds the caches cold."""
-    headings = ("Scorer, timeline at hand", "Encoding from the store", "Compiled forward")
+    headings = ("Encoding from the store", "Compiled forward", "Taking in 8 rows, and the fold")
     table = Table(*headings, title=f"{UNITS[-1]} units and fresh events, in process: p50 ms")
     with closing(open_store(store)) as opened:
-        live = LiveHistory(scorer.encoder, opened)
+        live, events = LiveHistory(scorer.encoder, opened), lists_for(full)
+
+        def take_in() -> None:
+            for key in live.add(next(events)).unfolded:
+                live.fold(key)
+
         for user in full:
             live.add(recent_rows(user))
         requests = [(make_request(user, n, CANDIDATES),) for n, user in enumerate(full)]
         batches = [(live.encode(*request).batch.map(torch.from_numpy),) for request in requests]
-        at_hand = [(r, scorer.lake.timeline(u)) for (r,), u in zip(requests, full, strict=True)]
-        calls = [
-            in_turn(scorer.score, at_hand),
-            in_turn(live.encode, requests),
-            in_turn(scorer.model.predict, batches),
-        ]
+        calls = [in_turn(live.encode, requests), in_turn(scorer.model.predict, batches), take_in]
         table.add_row(*(f"{ms:.1f}" for ms in np.median(milliseconds(calls, seconds), axis=1)))
     return table
 
@@ -205,6 +227,7 @@ def main() -> None:
             if options.overload:
                 console.print(asyncio.run(overload(server, port, users, options.overload)))
                 return
+            console.print(asyncio.run(side_by_side(port, scorer, full, options.seconds)))
             console.print(asyncio.run(latency(port, users, full, options.seconds)))
         console.print(parts(scorer, store, full, options.seconds / 2))
 
