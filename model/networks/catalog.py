@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctxunits.model.networks import unicon, unidot
-from ctxunits.model.networks.baselines import base, onetrans, rankmixer
+from ctxunits.model.networks.baselines import base, hyformer, onetrans, rankmixer
 from ctxunits.model.networks.network import Network, NetworkConfig
 from ctxunits.model.networks.options import with_options
 from ctxunits.model.networks.paths import MutualPaths
@@ -28,6 +28,7 @@ FAMILIES = {
     "base": Family(base.Base, base.SIZES),
     "rankmixer": Family(rankmixer.RankMixer, rankmixer.SIZES),
     "onetrans": Family(onetrans.OneTrans, onetrans.SIZES),
+    "hyformer": Family(hyformer.HyFormer, hyformer.HyFormer.sizes),
 }
 
 

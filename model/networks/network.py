@@ -69,6 +69,10 @@ class Network(Ranker):
         predictions: Predictions = self.heads(self.represent(batch))
         return predictions
 
+    def represent_with_losses(self, batch: Batch[Tensor]) -> tuple[Tensor, dict[str, LossTerm]]:
+        """What `represent` returns, and terms like `own_losses` on values that arise within it."""
+        return self.represent(batch), {}
+
     def own_losses(
         self, batch: Batch[Tensor], candidates: Tensor, predictions: Predictions
     ) -> dict[str, LossTerm]:
@@ -76,16 +80,17 @@ class Network(Ranker):
         return {}
 
     def own_loss_rows(self, batch: Batch[Tensor]) -> dict[str, Tensor]:
-        """The number of rows behind each of `own_losses`, found without running the network."""
+        """The number of rows behind each of its own terms, found without running the network."""
         return {}
 
     def supervise(self, batch: Batch[Tensor]) -> tuple[Predictions, dict[str, LossTerm]]:
-        candidates = self.represent(batch)
+        candidates, inner = self.represent_with_losses(batch)
         predictions = self.heads(candidates)
         losses = self.heads.losses(predictions, batch)
         if self.heads.delay is not None:
             losses["delay"] = self.heads.delay_loss(candidates, batch.labels)
-        return predictions, joined_terms(losses, self.own_losses(batch, candidates, predictions))
+        own = joined_terms(inner, self.own_losses(batch, candidates, predictions))
+        return predictions, joined_terms(losses, own)
 
     def losses(self, batch: Batch[Tensor]) -> dict[str, LossTerm]:
         return self.supervise(batch)[1]

@@ -61,6 +61,12 @@ def require_heads(width: int, heads: int) -> None:
         raise ValueError(f"attention_heads must cut width into parts of up to {MAX_HEAD_SIZE}")
 
 
+def require_head_size(option: str, size: int) -> None:
+    """Refuses an option whose attention heads, as wide as an embedding, would be too wide."""
+    if size > MAX_HEAD_SIZE:
+        raise ConfigError(f"{option}: embeddings.size must be at most {MAX_HEAD_SIZE}")
+
+
 def _coerce(value: Any, hint: Any) -> Any:
     """Turns lists into tuples, and text such as YAML's `1e-3` into a number unless text is due."""
     if isinstance(value, list):

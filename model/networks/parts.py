@@ -6,8 +6,9 @@ Shapes: T tokens, N rows, C candidates, d width. An axis of tokens comes first.
 import torch
 from torch import Tensor, nn
 
+from ctxunits.model.kernels import segment_attention
 from ctxunits.model.kernels.segments import segment_softmax, segment_sum
-from ctxunits.model.networks.layout import Runs
+from ctxunits.model.networks.layout import Runs, even_offsets
 
 
 def side_by_side(tokens: Tensor) -> Tensor:
@@ -18,6 +19,11 @@ def side_by_side(tokens: Tensor) -> Tensor:
 def token_axis_first(rows: Tensor, tokens: int) -> Tensor:
     """Cuts each row into T tokens: [N, T * d] becomes [T, N, d]."""
     return torch.unflatten(rows, 1, (tokens, rows.shape[1] // tokens)).transpose(0, 1)
+
+
+def mix_tokens(tokens: Tensor) -> Tensor:
+    """Cuts each of T tokens into T slices, and makes token i of slice i of all: [T, N, d]."""
+    return tokens.unflatten(2, (tokens.shape[0], -1)).transpose(0, 2).flatten(2)
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
@@ -40,6 +46,37 @@ def tokenwise_mlp(tokens: int, inputs: int, hidden: int, outputs: int) -> nn.Mod
     return nn.Sequential(
         TokenwiseLinear(tokens, inputs, hidden), nn.GELU(), TokenwiseLinear(tokens, hidden, outputs)
     )
+
+
+def attend(
+    queries: Tensor, keys_values: Tensor, heads: int, *offsets: Tensor, window: int | None = None
+) -> Tensor:
+    """Runs `segment_attention` on queries [Q, d] and their keys and values [K, 2 * d]: [Q, d]."""
+    shape = heads, queries.shape[1] // heads
+    split = torch.unflatten(queries, 1, shape), torch.unflatten(keys_values, 1, (2, *shape))
+    return segment_attention(*split, *offsets, window=window).flatten(1)
+
+
+class Attention(nn.Module):
+    """Attention of several heads within segments, with its four linear maps."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query, self.output = nn.Linear(width, width), nn.Linear(width, width)
+        self.key_value = nn.Linear(width, 2 * width)
+
+    def forward(self, queries: Tensor, keys: Tensor, *offsets: Tensor) -> Tensor:
+        attended = attend(self.query(queries), self.key_value(keys), self.heads, *offsets)
+        outputs: Tensor = self.output(attended)
+        return outputs
+
+    def within_rows(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Each row's queries [N, Q, d] attend that row's keys [N, K, d]: [N, Q, d]."""
+        rows, count, width = queries.shape
+        offsets = (even_offsets(rows, part.shape[1], part.device) for part in (queries, keys))
+        outputs: Tensor = self(queries.flatten(0, 1), keys.flatten(0, 1), *offsets)
+        return outputs.view(rows, count, width)
 
 
 class DinPooling(nn.Module):

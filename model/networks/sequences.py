@@ -95,6 +95,11 @@ class Sequences(NamedTuple):
         segments = self.segments.flatten()
         return take_runs(self.offsets[segments], lengths_of(self.offsets)[segments])
 
+    def reader_offsets(self) -> Tensor:
+        """The readers of each segment, among runs as in `of_candidates`: [S * E + 1]."""
+        bounds = torch.arange(self.offsets.shape[0], device=self.offsets.device)
+        return torch.searchsorted(self.segments.flatten(), bounds).int()
+
 
 class Inputs(NamedTuple):
     request: Tensor  # [F, E, e]: the target's context fields, then its user fields
@@ -102,6 +107,11 @@ class Inputs(NamedTuple):
     events: Tensor  # [F, V, e]: item fields, context fields, feedback, position and age
     examples: Tensor  # [C]
     sequences: Sequences
+    units: Tensor  # [V]: each event's unit
+
+    def of_targets(self) -> Tensor:
+        """Each candidate's request fields, and then its own: [F, C, e]."""
+        return torch.cat([self.request.index_select(1, self.examples), self.candidate])
 
 
 class SequenceReader(nn.Module):
@@ -140,6 +150,7 @@ class SequenceReader(nn.Module):
             events=torch.cat([event_items, event_context, self._observed(batch, events, units)]),
             examples=examples,
             sequences=sequences,
+            units=units,
         )
 
     def find(self, batch: Batch[Tensor], readers: Tensor) -> tuple[Tensor, Tensor, Sequences]:

@@ -1,1 +1,1 @@
-"""The networks that the UniCon paper compares with. They read the merged stream of events."""
+"""The networks that UniCon is compared with. They read a timeline as sequences of events."""

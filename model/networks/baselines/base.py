@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from ctxunits.model.networks.baselines.backbone import Backbone, BackboneConfig
 from ctxunits.model.networks.baselines.pooled import PooledFields
 from ctxunits.model.networks.embeddings import EmbeddingConfig
 from ctxunits.model.networks.heads import HeadConfig, Heads
-from ctxunits.model.networks.network import Network, NetworkConfig, matrix_flops
+from ctxunits.model.networks.network import matrix_flops
 from ctxunits.model.networks.options import require_positive
-from ctxunits.model.networks.sequences import StreamConfig
+from ctxunits.model.networks.sequences import Inputs, StreamConfig
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import FeatureSchema
 
 
 @dataclass(frozen=True)
-class BaseConfig(NetworkConfig):
+class BaseConfig(BackboneConfig):
     sequences: StreamConfig = field(default_factory=StreamConfig)
     cross_layers: int = 2
     rank: int = 32
@@ -70,22 +71,21 @@ class Interaction(nn.Module):
         return joined
 
 
-class Base(Network):
-    thread_safe = True
-
+class Base(Backbone):
     def __init__(self, config: BaseConfig, schema: FeatureSchema) -> None:
         super().__init__()
         self.fields = PooledFields(schema, config.embeddings, config.sequences)
-        self.interaction = Interaction(config, self.fields.count)
+        fields = self.fields.count + self.attach(self.fields.reader, config.dsin, config.cim)
+        self.interaction = Interaction(config, fields)
         self.add_heads(Heads(config.hidden[-1], config.heads, schema))
 
-    def represent(self, batch: Batch[Tensor]) -> Tensor:
-        represented: Tensor = self.interaction(self.fields(batch))
+    def interact(self, inputs: Inputs, added: list[Tensor]) -> Tensor:
+        represented: Tensor = self.interaction(self.fields.of_inputs(inputs, *added))
         return represented
 
     def regions(self) -> list[nn.Module]:
         return [self.fields.pooling, self.interaction, self.heads]
 
-    def flops(self, batch: Batch[Tensor]) -> float:
+    def backbone_flops(self, batch: Batch[Tensor]) -> float:
         per_candidate = matrix_flops(self.interaction, self.heads)
         return self.fields.flops(batch) + per_candidate * len(batch.labels.exposed)

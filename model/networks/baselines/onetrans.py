@@ -11,21 +11,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ctxunits.model.kernels import segment_attention
 from ctxunits.model.kernels.segments import lengths_of
+from ctxunits.model.networks.baselines.backbone import Backbone, CimConfig
 from ctxunits.model.networks.embeddings import EmbeddingConfig
 from ctxunits.model.networks.heads import HeadConfig, Heads
-from ctxunits.model.networks.layout import Runs, take_runs
-from ctxunits.model.networks.network import Network, NetworkConfig, matrix_flops
+from ctxunits.model.networks.layout import Runs, even_offsets, extend_runs, take_runs
+from ctxunits.model.networks.network import matrix_flops
 from ctxunits.model.networks.options import require_heads, require_positive
-from ctxunits.model.networks.parts import TokenwiseLinear, mlp, side_by_side, token_axis_first
+from ctxunits.model.networks.parts import (
+    TokenwiseLinear,
+    attend,
+    mlp,
+    side_by_side,
+    token_axis_first,
+)
 from ctxunits.model.networks.sequences import Inputs, SequenceReader, StreamConfig
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import FeatureSchema
 
 
 @dataclass(frozen=True)
-class OneTransConfig(NetworkConfig):
+class OneTransConfig(CimConfig):
     sequences: StreamConfig = field(default_factory=StreamConfig)
     width: int = 32
     tokens: int = 3
@@ -93,12 +99,9 @@ class PyramidLayer(nn.Module):
         self.of_features = Weights(config, config.tokens)
 
     def plan(self, offsets: Tensor, leaders: Tensor, events: int) -> LayerLayout:
-        lengths, tokens = lengths_of(offsets), self.config.tokens
-        kept = lengths.clamp(max=self.tail)
-        keys = take_runs(offsets[leaders], lengths[leaders] + tokens)
-        past = keys.rows - offsets[leaders + 1][keys.run_ids]
-        rows = torch.where(past < 0, keys.rows, events + keys.run_ids * tokens + past)
-        return LayerLayout(offsets, take_runs(offsets[1:] - kept, kept), rows, keys.offsets)
+        kept = lengths_of(offsets).clamp(max=self.tail)
+        keys = extend_runs(offsets, leaders, events, self.config.tokens, first=False)
+        return LayerLayout(offsets, take_runs(offsets[1:] - kept, kept), keys.rows, keys.offsets)
 
     def forward(self, events: Tensor, features: Tensor, plan: LayerLayout) -> tuple[Tensor, Tensor]:
         """Takes the events [1, N, d] and the feature tokens [T, C, d] through this layer."""
@@ -109,7 +112,7 @@ class PyramidLayer(nn.Module):
         attended = self._attend(
             own.query(normed).transpose(0, 1).flatten(0, 1),
             keys.index_select(0, plan.keys),
-            tokens * torch.arange(candidates + 1, dtype=torch.int32, device=keys.device),
+            even_offsets(candidates, tokens, keys.device),
             plan.key_offsets,
         )
         features = own.finish(features, attended.view(candidates, tokens, width).transpose(0, 1))
@@ -121,27 +124,23 @@ class PyramidLayer(nn.Module):
 
     def _attend(self, queries: Tensor, keys_values: Tensor, *offsets: Tensor) -> Tensor:
         config = self.config
-        heads = config.attention_heads, config.width // config.attention_heads
         whole = config.sequences.length + config.tokens
-        split = queries.unflatten(1, heads), keys_values.unflatten(1, (2, *heads))
-        return segment_attention(*split, *offsets, window=whole).flatten(1)
+        return attend(queries, keys_values, config.attention_heads, *offsets, window=whole)
 
 
-class OneTrans(Network):
-    thread_safe = True
-
+class OneTrans(Backbone):
     def __init__(self, config: OneTransConfig, schema: FeatureSchema) -> None:
         super().__init__()
         self.config, size, width = config, config.embeddings.size, config.width
         self.reader = SequenceReader(schema, config.embeddings, config.sequences)
+        fields = self.reader.target_fields + self.attach(self.reader, dsin=False, cim=config.cim)
         self.event = nn.Linear(self.reader.event_fields * size, width)
-        self.features = mlp(self.reader.target_fields * size, 2 * width, config.tokens * width)
+        self.features = mlp(fields * size, 2 * width, config.tokens * width)
         self.layers = nn.ModuleList(PyramidLayer(config, tail) for tail in config.tails)
         self.add_heads(Heads(config.tokens * width, config.heads, schema))
 
-    def represent(self, batch: Batch[Tensor]) -> Tensor:
-        inputs: Inputs = self.reader(batch)
-        fields = torch.cat([inputs.request.index_select(1, inputs.examples), inputs.candidate])
+    def interact(self, inputs: Inputs, added: list[Tensor]) -> Tensor:
+        fields = torch.cat([inputs.of_targets(), *added])
         features = token_axis_first(self.features(side_by_side(fields)), self.config.tokens)
         # With one sequence, its members are the events. The residual streams stay in float32.
         events = self.event(side_by_side(inputs.events))[None]
@@ -159,7 +158,7 @@ class OneTrans(Network):
     def regions(self) -> list[nn.Module]:
         return [*self.layers, self.heads]
 
-    def flops(self, batch: Batch[Tensor]) -> float:
+    def backbone_flops(self, batch: Batch[Tensor]) -> float:
         config, (events, paired) = self.config, self.reader.lengths(batch)
         width, tokens = config.width, config.tokens
         per_candidate = (

@@ -1,4 +1,4 @@
-"""The input of Base and RankMixer: a candidate's fields, and its history pooled by DIN.
+"""The input of Base, RankMixer and HubMixer: a candidate's fields, and its history pooled by DIN.
 
 Shapes: F fields, C candidates, e embedding size, w the width of an event.
 """
@@ -29,16 +29,24 @@ class PooledFields(nn.Module):
 
     def forward(self, batch: Batch[Tensor]) -> Tensor:
         """Each candidate's fields, with its pooled history among them: [C, F, e]."""
-        inputs: Inputs = self.reader(batch)
+        return self.of_inputs(self.reader(batch))
+
+    def of_inputs(self, inputs: Inputs, *added: Tensor) -> Tensor:
+        """The same from what the reader gave, followed by any added fields [F, C, e]."""
+        request = inputs.request.index_select(1, inputs.examples)
+        history = token_axis_first(self.history(inputs), HISTORY_FIELDS)
+        fields = [request, inputs.candidate, history, *added]
+        return torch.cat([part.transpose(0, 1) for part in fields], dim=1)
+
+    def history(self, inputs: Inputs) -> Tensor:
+        """Each candidate's pooled events: [C, w]."""
         # With one sequence, its members are the events.
-        history = self.pooling(
+        pooled: Tensor = self.pooling(
             self.query(side_by_side(inputs.candidate)),
             self.event(side_by_side(inputs.events)),
             inputs.sequences.of_candidates(),
         )
-        request = inputs.request.index_select(1, inputs.examples)
-        fields = [request, inputs.candidate, token_axis_first(history, HISTORY_FIELDS)]
-        return torch.cat([part.transpose(0, 1) for part in fields], dim=1)
+        return pooled
 
     def flops(self, batch: Batch[Tensor]) -> float:
         events, pairs = (float(lengths.sum()) for lengths in self.reader.lengths(batch))

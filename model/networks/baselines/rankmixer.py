@@ -7,19 +7,20 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from ctxunits.model.networks.baselines.backbone import Backbone, BackboneConfig
 from ctxunits.model.networks.baselines.pooled import PooledFields
 from ctxunits.model.networks.embeddings import EmbeddingConfig
 from ctxunits.model.networks.heads import HeadConfig, Heads
-from ctxunits.model.networks.network import Network, NetworkConfig, matrix_flops
+from ctxunits.model.networks.network import matrix_flops
 from ctxunits.model.networks.options import require_positive
-from ctxunits.model.networks.parts import token_axis_first, tokenwise_mlp
-from ctxunits.model.networks.sequences import StreamConfig
+from ctxunits.model.networks.parts import mix_tokens, token_axis_first, tokenwise_mlp
+from ctxunits.model.networks.sequences import Inputs, StreamConfig
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import FeatureSchema
 
 
 @dataclass(frozen=True)
-class RankMixerConfig(NetworkConfig):
+class RankMixerConfig(BackboneConfig):
     sequences: StreamConfig = field(default_factory=StreamConfig)
     width: int = 32
     tokens: int = 4
@@ -54,33 +55,30 @@ class MixerLayer(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Mixes token i from slice i of every token, then applies its FFN: [T, C, d]."""
-        mixed = tokens.unflatten(2, (tokens.shape[0], -1)).transpose(0, 2).flatten(2)
-        tokens = self.mixing_norm(tokens + mixed)
+        tokens = self.mixing_norm(tokens + mix_tokens(tokens))
         outputs: Tensor = self.ffn_norm(tokens + self.ffn(tokens))
         return outputs
 
 
-class RankMixer(Network):
-    thread_safe = True
-
+class RankMixer(Backbone):
     def __init__(self, config: RankMixerConfig, schema: FeatureSchema) -> None:
         super().__init__()
         self.config = config
         self.fields = PooledFields(schema, config.embeddings, config.sequences)
-        self.tokenizer = nn.Linear(
-            self.fields.count * config.embeddings.size, config.tokens * config.width
-        )
+        fields = self.fields.count + self.attach(self.fields.reader, config.dsin, config.cim)
+        self.tokenizer = nn.Linear(fields * config.embeddings.size, config.tokens * config.width)
         self.layers = nn.Sequential(*(MixerLayer(config) for _ in range(config.layers)))
         self.add_heads(Heads(config.width, config.heads, schema))
 
-    def represent(self, batch: Batch[Tensor]) -> Tensor:
-        tokens = token_axis_first(self.tokenizer(self.fields(batch).flatten(1)), self.config.tokens)
+    def interact(self, inputs: Inputs, added: list[Tensor]) -> Tensor:
+        fields = self.fields.of_inputs(inputs, *added).flatten(1)
+        tokens = token_axis_first(self.tokenizer(fields), self.config.tokens)
         mixed: Tensor = self.layers(tokens.contiguous())
         return mixed.mean(0)
 
     def regions(self) -> list[nn.Module]:
         return [self.fields.pooling, *self.layers, self.heads]
 
-    def flops(self, batch: Batch[Tensor]) -> float:
+    def backbone_flops(self, batch: Batch[Tensor]) -> float:
         per_candidate = matrix_flops(self.tokenizer, self.layers, self.heads)
         return self.fields.flops(batch) + per_candidate * len(batch.labels.exposed)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ctxunits.model.kernels.segments import lengths_of, ranges
 from ctxunits.model.networks.heads import Heads
-from ctxunits.model.networks.layout import candidate_examples, target_units
+from ctxunits.model.networks.layout import candidate_examples, mean_rivals, target_units
 from ctxunits.model.networks.network import Network
 from ctxunits.model.networks.unicon.config import UniConConfig
 from ctxunits.model.networks.unicon.flops import forward_flops
@@ -23,9 +23,6 @@ from ctxunits.model.networks.unicon.sharing import distinct_units
 from ctxunits.model.networks.unicon.tokenizer import AgeEmbedding, Tokenizer
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.features import FeatureSchema
-
-FEWEST_RIVALS = 0.01
-"""Trained on lists of one, a network all but ignores other candidates, having never seen any."""
 
 
 class UniCon(Network):
@@ -50,8 +47,7 @@ class UniCon(Network):
         sample = list(batches)
         super().fit_scalers(sample)
         if self.rivals is not None:
-            sizes = torch.cat([lengths_of(batch.labels.offsets) for batch in sample]).double()
-            self.rivals.copy_((sizes @ sizes / sizes.sum() - 1).clamp(min=FEWEST_RIVALS))
+            self.rivals.copy_(mean_rivals(sample))
 
     def candidate_weights(self, batch: Batch[Tensor]) -> CandidateWeights | None:
         """Shares the weight of `rivals` keys among each target's candidates.

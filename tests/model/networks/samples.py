@@ -50,11 +50,11 @@ def gradients(network, outputs):
     return {n: w.grad.to_dense() for n, w in network.named_parameters() if w.grad is not None}
 
 
-def assert_transcribed(network, transcription, device="cpu"):
+def assert_transcribed(network, transcription, device="cpu", batch=None):
     """In outputs and every gradient, against the plain form in float64, with a split request."""
     network = network.to(device)
     exact = copy.deepcopy(network).double()
-    batch = take(rich_batch(), [0, 0, 1, 2, 3]).map(lambda array: array.to(device))
+    batch = take(batch or rich_batch(), [0, 0, 1, 2, 3]).map(lambda array: array.to(device))
     doubled = batch.map(lambda array: array.double() if array.is_floating_point() else array)
     if not uses_triton(torch.device(device)):  # Only the kernels need float32, and its rounding.
         network, batch = network.double(), doubled

@@ -1,8 +1,11 @@
 """Each baseline against its equations, padded and for each candidate apart."""
 
+import pytest
 import torch
 from torch.nn import functional as F
 
+from tests.model.networks.paper_add_ons import added_fields, session_batch
+from tests.model.networks.paper_hyformer import paper_hyformer
 from tests.model.networks.paper_unicon import heads
 from tests.model.networks.plain_history import (
     attention,
@@ -16,16 +19,18 @@ from tests.model.networks.samples import assert_transcribed, make_network
 SHORT = {"length": 7}
 
 
-def pooled_fields(module, batch):
+def pooled_fields(network, batch):
+    module = network.fields
     request, own, [(events, mask)], *_ = plain_inputs(module.reader, batch)
     history = din(
         module.pooling, module.query(own.flatten(1)), module.event(events.flatten(2)), mask
     )
-    return torch.cat([request, own, history.unflatten(1, (2, -1))], 1)
+    added = added_fields(network, module.reader, batch)
+    return torch.cat([request, own, history.unflatten(1, (2, -1)), *added], 1)
 
 
 def paper_base(network, batch):
-    fields, module = pooled_fields(network.fields, batch), network.interaction
+    fields, module = pooled_fields(network, batch), network.interaction
     x = x0 = (fields * 2 * module.excite(fields.mean(2)).sigmoid()[..., None]).flatten(1)
     for v, u in module.crosses:
         x = x0 * (x @ (u.weight @ v.weight).T + u.bias) + x
@@ -34,9 +39,7 @@ def paper_base(network, batch):
 
 def paper_rankmixer(network, batch):
     count = network.config.tokens
-    x = torch.stack(
-        network.tokenizer(pooled_fields(network.fields, batch).flatten(1)).chunk(count, 1), 1
-    )
+    x = torch.stack(network.tokenizer(pooled_fields(network, batch).flatten(1)).chunk(count, 1), 1)
     for layer in network.layers:
         x = layer.mixing_norm(torch.stack([part.flatten(1) for part in x.chunk(count, 2)], 1) + x)
         x = layer.ffn_norm(tokenwise_mlp(layer.ffn, x) + x)
@@ -47,9 +50,8 @@ def paper_onetrans(network, batch):
     """One causal sequence for each candidate. A pruned event stays, but is no one's key again."""
     config = network.config
     request, own, [(events, alive)], *_ = plain_inputs(network.reader, batch)
-    features = network.features(torch.cat([request, own], 1).flatten(1)).unflatten(
-        1, (config.tokens, -1)
-    )
+    fields = torch.cat([request, own, *added_fields(network, network.reader, batch)], 1)
+    features = network.features(fields.flatten(1)).unflatten(1, (config.tokens, -1))
     x, count = torch.cat([network.event(events.flatten(2)), features], 1), events.shape[1]
     from_end = alive.sum(1, keepdim=True) - torch.arange(count, device=x.device)
 
@@ -88,3 +90,23 @@ def test_rankmixer_matches_its_equations():
 def test_onetrans_matches_its_equations(target):
     network = make_network("onetrans", sequences=SHORT, layers=3)
     assert_transcribed(network, paper_onetrans, target.device)
+
+
+def test_hyformer_matches_its_equations():
+    network = make_network("hyformer", sequences=SHORT | {"domain_length": 4})
+    assert_transcribed(network, paper_hyformer)
+
+
+@pytest.mark.parametrize(
+    ("model", "transcription", "options"),
+    [
+        ("base", paper_base, {"dsin": True}),
+        ("rankmixer", paper_rankmixer, {"dsin": True, "cim": True}),
+        ("onetrans", paper_onetrans, {"cim": True, "sequences": SHORT, "layers": 3}),
+        ("hyformer", paper_hyformer, {"dsin": True, "cim": True}),
+    ],
+)
+def test_a_backbone_with_add_ons_matches_its_equations(model, transcription, options):
+    network, batch = make_network(model, **options), session_batch()
+    network.fit_scalers([batch])
+    assert_transcribed(network, transcription, batch=batch)

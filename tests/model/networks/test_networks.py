@@ -27,6 +27,8 @@ WHOLE_UNIDOT = {
 }
 VARIANTS = {model: (model, {}) for model in FAMILIES} | {
     "unidot-whole": ("unidot", WHOLE_UNIDOT),
+    "hyformer-whole": ("hyformer", {"dsin": True, "cim": True}),
+    "onetrans-cim": ("onetrans", {"cim": True}),
     "two-paths": ("base", {"paths": {"count": 2}}),
     **{
         structure: ("unicon", {"structure": structure})
@@ -101,7 +103,9 @@ def least_batch():
     return batch
 
 
-@pytest.mark.parametrize("name", ["unidot-whole", "two-paths", "rankmixer", "onetrans"])
+@pytest.mark.parametrize(
+    "name", ["unidot-whole", "two-paths", "rankmixer", "onetrans", "hyformer-whole"]
+)
 @pytest.mark.slow
 def test_the_traced_program_scores_other_shapes(name):
     network = variant(name)
@@ -146,6 +150,9 @@ def test_sizes_have_the_papers_dense_parameters(model, size, millions):
         ("base", {}),
         ("rankmixer", {}),
         ("onetrans", {}),
+        ("hyformer", {}),
+        ("rankmixer", {"dsin": True}),
+        ("base", {"cim": True}),
     ],
 )
 def test_the_flop_estimate_is_near_the_count(model, options):
@@ -180,6 +187,10 @@ def test_a_stored_config_comes_back_the_same(model):
         ("base", {"embeddings": {"number_bins": 0}}, "embeddings.number_bins must be above 0"),
         ("base", {"heads": {"action": "2"}}, "no action is named '2'"),
         ("rankmixer", {"tokens": 5}, "multiple of tokens"),
+        ("onetrans", {"dsin": True}, "dsin: unknown option"),
+        ("base", {"cim": True, "embeddings": {"size": 130}}, "cim: embeddings.size must be at"),
+        ("hyformer", {"width": 6}, "width: 6 is too small for 4 sequences and 3 tokens"),
+        ("hyformer", {"dsin": True, "sequences": {"merged": False}}, "reads the merged stream"),
     ],
 )
 def test_a_wrong_option_is_named(model, options, message):
