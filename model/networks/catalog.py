@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctxunits.model.networks import unicon, unidot
-from ctxunits.model.networks.baselines import base, hyformer, onetrans, rankmixer
+from ctxunits.model.networks.baselines import (
+    base,
+    hstu,
+    hubmixer,
+    hyformer,
+    onetrans,
+    rankmixer,
+    sif,
+    tmallgs,
+)
 from ctxunits.model.networks.network import Network, NetworkConfig
 from ctxunits.model.networks.options import with_options
 from ctxunits.model.networks.paths import MutualPaths
@@ -29,6 +38,10 @@ FAMILIES = {
     "rankmixer": Family(rankmixer.RankMixer, rankmixer.SIZES),
     "onetrans": Family(onetrans.OneTrans, onetrans.SIZES),
     "hyformer": Family(hyformer.HyFormer, hyformer.HyFormer.sizes),
+    "hstu": Family(hstu.Hstu, hstu.Hstu.sizes),
+    "hubmixer": Family(hubmixer.HubMixer, hubmixer.HubMixer.sizes),
+    "sif": Family(sif.Sif, sif.Sif.sizes),
+    "tmallgs": Family(tmallgs.TMallGs, tmallgs.TMallGs.sizes),
 }
 
 

@@ -95,6 +95,12 @@ class Sequences(NamedTuple):
         segments = self.segments.flatten()
         return take_runs(self.offsets[segments], lengths_of(self.offsets)[segments])
 
+    def newer(self) -> Tensor:
+        """How many members of its segment follow each member: [N]."""
+        count = self.members.shape[0]
+        ends = self.offsets[segment_ids(self.offsets, count) + 1]
+        return ends - 1 - torch.arange(count, device=ends.device)
+
     def reader_offsets(self) -> Tensor:
         """The readers of each segment, among runs as in `of_candidates`: [S * E + 1]."""
         bounds = torch.arange(self.offsets.shape[0], device=self.offsets.device)

@@ -15,11 +15,19 @@ from ctxunits.model.export.inputs import flatten_inputs
 from ctxunits.model.export.samples import random_batch
 from ctxunits.model.kernels import backend
 from ctxunits.model.networks.catalog import FAMILIES, build_network, network_config
-from ctxunits.model.networks.layout import candidate_items
+from ctxunits.model.networks.layout import candidate_items, target_units
 from ctxunits.schemas.batch import Lists
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.features import DOMAIN, ITEM_ID, FeatureSchema
-from tests.model.networks.samples import RICH, SCHEMA, SHAPE, make_network, rich_batch, take
+from tests.model.networks.samples import (
+    RICH,
+    SCHEMA,
+    SHAPE,
+    make_network,
+    rich_batch,
+    take,
+    with_candidates,
+)
 
 WHOLE_UNIDOT = {
     "candidate_aware": ["words"],
@@ -29,6 +37,7 @@ VARIANTS = {model: (model, {}) for model in FAMILIES} | {
     "unidot-whole": ("unidot", WHOLE_UNIDOT),
     "hyformer-whole": ("hyformer", {"dsin": True, "cim": True}),
     "onetrans-cim": ("onetrans", {"cim": True}),
+    "sif-per-candidate": ("sif", {"history_sees_target": True}),
     "two-paths": ("base", {"paths": {"count": 2}}),
     **{
         structure: ("unicon", {"structure": structure})
@@ -52,6 +61,36 @@ def test_an_example_scores_the_same_alone_and_in_a_batch(network):
     alone = [network(take(batch, [example])) for example in order]
     joined = list(map(torch.cat, zip(*alone, strict=True)))
     torch.testing.assert_close(list(network(take(batch, order))), joined)
+
+
+def test_pages_of_a_request_keep_their_own_context(network):
+    batch = take(rich_batch(), [0, 0, 0, 3])
+    batch.units.features["query"][target_units(batch.example_offsets)[1]] = 7
+    apart = replace(batch, request_keys=torch.arange(4))
+    torch.testing.assert_close(network(batch), network(apart))
+
+
+def test_more_candidates_of_the_same_kinds_change_no_score(network):
+    batch = rich_batch()
+    network.fit_scalers([batch])
+    few, many = (network(with_candidates(batch, 0, [torch.arange(10).repeat(n)])) for n in (1, 30))
+    torch.testing.assert_close(many.click[:10], few.click, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["unicon", "hyformer-whole", "onetrans-cim"])
+def test_after_training_on_lists_of_one_a_candidate_ignores_the_others(name):
+    network, batch = variant(name), rich_batch()
+    network.fit_scalers([rich_batch([[3, 1]] * 20)])
+    alone = network(with_candidates(batch, 0, list(torch.arange(30).split(1))))
+    together = network(with_candidates(batch, 0, [torch.arange(30)]))
+    torch.testing.assert_close(together.click, alone.click, atol=0.01, rtol=0)
+
+
+def test_a_thread_safe_pass_changes_no_state(network):
+    before = {name: value.clone() for name, value in network.state_dict().items()}
+    network.train().losses(rich_batch())
+    assert network.thread_safe
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 
 def test_history_reaches_the_predictions_and_labels_do_not(network):
@@ -103,9 +142,11 @@ def least_batch():
     return batch
 
 
-@pytest.mark.parametrize(
-    "name", ["unidot-whole", "two-paths", "rankmixer", "onetrans", "hyformer-whole"]
-)
+TRACED = "unidot-whole", "two-paths", "rankmixer", "onetrans", "hyformer-whole"
+TRACED += "hstu", "hubmixer", "sif", "tmallgs"
+
+
+@pytest.mark.parametrize("name", TRACED)
 @pytest.mark.slow
 def test_the_traced_program_scores_other_shapes(name):
     network = variant(name)
@@ -151,6 +192,11 @@ def test_sizes_have_the_papers_dense_parameters(model, size, millions):
         ("rankmixer", {}),
         ("onetrans", {}),
         ("hyformer", {}),
+        ("hstu", {}),
+        ("hubmixer", {}),
+        ("sif", {}),
+        ("sif", {"history_sees_target": True}),
+        ("tmallgs", {}),
         ("rankmixer", {"dsin": True}),
         ("base", {"cim": True}),
     ],

@@ -17,7 +17,6 @@ from tests.model.networks.samples import (
     make_network,
     rich_batch,
     take,
-    with_candidates,
 )
 
 
@@ -119,21 +118,3 @@ def test_the_benchmarks_baselines_compute_the_same_function(keep_ratio):
     twin = copy.deepcopy(network)
     baseline = BaselineA(twin) if keep_ratio == 1 else BaselineB(twin, "bucketed", "bucketed")
     torch.testing.assert_close(baseline(batch), network(batch))
-
-
-@pytest.mark.parametrize(
-    "structure", ["units", "no_intra", "no_organization", "no_target_unit", "flat"]
-)
-def test_more_candidates_of_the_same_kinds_change_no_score(structure):
-    network, batch = make(structure=structure).eval(), rich_batch()
-    network.fit_scalers([batch])
-    few, many = (network(with_candidates(batch, 0, [torch.arange(10).repeat(n)])) for n in (1, 30))
-    torch.testing.assert_close(many.click[:10], few.click, atol=1e-4, rtol=0)
-
-
-def test_after_training_on_lists_of_one_a_candidate_ignores_the_others():
-    network, batch = make().eval(), rich_batch()
-    network.fit_scalers([rich_batch([[3, 1]] * 20)])
-    alone = network(with_candidates(batch, 0, list(torch.arange(30).split(1))))
-    together = network(with_candidates(batch, 0, [torch.arange(30)]))
-    torch.testing.assert_close(together.click, alone.click, atol=0.01, rtol=0)
