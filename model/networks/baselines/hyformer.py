@@ -5,7 +5,7 @@ together. The sequences never see the candidate, so they run once for each reque
 Shapes: S sequences, N members of them, M feature tokens, T = S + M, C candidates, d width.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -33,8 +33,19 @@ from ctxunits.schemas.features import FeatureSchema
 
 
 @dataclass(frozen=True)
+class FewSequences(SequenceConfig):
+    most_domains: int = 4
+    """With more domains, only those named in `domains` have a sequence beside the merged stream.
+    Each sequence has its own weights, so many small ones would swell the network (ours)."""
+
+    def caps(self, domains: tuple[str, ...]) -> dict[str | None, int]:
+        are_many = self.merged and len(domains) > self.most_domains
+        return SequenceConfig.caps(replace(self, domain_length=0) if are_many else self, domains)
+
+
+@dataclass(frozen=True)
 class HyFormerConfig(BackboneConfig):
-    sequences: SequenceConfig = field(default_factory=SequenceConfig)
+    sequences: FewSequences = field(default_factory=FewSequences)
     width: int = 32
     tokens: int = 3
     """The fewest feature tokens. There are more if T would not divide the width (ours)."""

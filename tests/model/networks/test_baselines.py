@@ -189,3 +189,11 @@ def test_the_codes_of_sif_that_no_sample_chooses_come_back_into_use():
         loss.backward()
         optimizer.step()
     assert used[0] <= 2 < 8 <= used[-1]
+
+
+def test_of_many_domains_hyformer_gives_a_sequence_only_to_those_named():
+    def lengths(**sequences):
+        return [cap for _, cap in make_network("hyformer", sequences=sequences).reader.caps]
+
+    assert lengths(most_domains=3) == [16, 16, 16, 32]
+    assert lengths(most_domains=2, domains={"feed": 5}) == [5, 32]

@@ -30,10 +30,23 @@ def test_a_model_finds_what_links_an_item_to_its_request_or_history(log, tmp_pat
     assert_finds_signals(log, tmp_path, model=model, epochs=2)
 
 
+@pytest.fixture(scope="module")
+def log_of_lists(tmp_path_factory):
+    return planted.plant(tmp_path_factory.mktemp("lists"), OF_THE_LIST, requests=1200)
+
+
 @pytest.mark.slow
-def test_unicon_compares_an_item_with_the_rest_of_its_list(tmp_path):
-    log = planted.plant(tmp_path, OF_THE_LIST, requests=1200)
-    assert_finds_signals(log, tmp_path / "run")
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("unicon", {}),
+        ("onetrans", {"cim": True}),
+        ("rankmixer", {"dsin": True, "cim": True}),
+        ("hyformer", {"dsin": True, "cim": True}),
+    ],
+)
+def test_a_model_compares_an_item_with_the_rest_of_its_list(log_of_lists, tmp_path, model, options):
+    assert_finds_signals(log_of_lists, tmp_path, model=model, options=options)
 
 
 @pytest.mark.slow
