@@ -46,7 +46,7 @@ class FewSequences(SequenceConfig):
 @dataclass(frozen=True)
 class HyFormerConfig(BackboneConfig):
     sequences: FewSequences = field(default_factory=FewSequences)
-    width: int = 32
+    width: int = 24
     tokens: int = 3
     """The fewest feature tokens. There are more if T would not divide the width (ours)."""
     layers: int = 2

@@ -26,6 +26,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 TORCHRUN += ["--local-addr=127.0.0.1"]
 ROUNDING = 1e-4
 RECIPE = {"reset_embeddings": True, "max_tokens": 3800}
+SIF = RECIPE | {"model": "sif", "max_steps": 4}
 
 # The caller's group carries no CPU tensors, as a plain NCCL group does not.
 TWO_RANKS = f"""
@@ -43,6 +44,7 @@ with join_ranks("cpu") as ranks:
     train(lake, out + "/copied", quick(**options))
     train(lake, out + "/sharded", quick(**options, shard_embeddings=True))
     train(lake, out + "/stopped", quick(**options, shard_embeddings=True, max_steps=2))
+    train(lake, out + "/sif", quick(**{SIF} | {{"accumulate": 2, "max_steps": 2}}))
 torch.distributed.destroy_process_group()
 """
 
@@ -127,6 +129,12 @@ def test_a_run_of_two_ranks_resumes_on_one(lake, runs):
     assert len(list((runs / "stopped").glob("checkpoints/*/tables-*.pt"))) == 2
     train(lake, runs / "stopped", quick(accumulate=4, **RECIPE))
     assert_same_weights(runs / "stopped", runs / "one", ROUNDING)
+
+
+def test_the_codebooks_of_sif_hold_across_ranks_accumulation_and_a_resume(lake, runs):
+    for name in ("sif", "sif-on-one"):
+        train(lake, runs / name, quick(accumulate=4, **SIF))
+    assert_same_weights(runs / "sif", runs / "sif-on-one", ROUNDING)
 
 
 def test_the_command_under_torchrun_drops_ddp_before_it_leaves_the_group(config, tmp_path):
