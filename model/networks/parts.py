@@ -23,7 +23,7 @@ def token_axis_first(rows: Tensor, tokens: int) -> Tensor:
 
 def mix_tokens(tokens: Tensor) -> Tensor:
     """Cuts each of T tokens into T slices, and makes token i of slice i of all: [T, N, d]."""
-    return tokens.unflatten(2, (tokens.shape[0], -1)).transpose(0, 2).flatten(2)
+    return torch.unflatten(tokens, 2, (tokens.shape[0], -1)).transpose(0, 2).flatten(2)
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:

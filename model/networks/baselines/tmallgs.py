@@ -181,7 +181,7 @@ class TMallGs(Network):
         """Takes the pages of a request to share a context."""
         events, paired = self.reader.lengths(batch)
         events = events[~follows_its_request(batch.request_keys)]
-        rows, keys = (len(events), len(events), events.sum(), len(paired)), events + 2
+        rows, keys = (len(events), len(events), int(events.sum()), len(paired)), events + 2
         total = (
             matrix_flops(self.request_bias) * rows[0]
             + matrix_flops(self.fusion, self.heads) * rows[3]
