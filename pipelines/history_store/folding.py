@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from ctxunits.pipelines.history_store.entries import Encoding, Entries, Entry, hash_in, user_key
-from ctxunits.pipelines.history_store.retention import RECEIVED, fitted
+from ctxunits.pipelines.history_store.retention import RECEIVED, fitted, fitted_units
 from ctxunits.pipelines.history_store.table_rows import ItemRows, table_rows_in, updated
 from ctxunits.pipelines.online.devices import loans_to
 from ctxunits.pipelines.online.history_arrays import HistoryArrays
@@ -21,7 +21,7 @@ from ctxunits.pipelines.online.user_timeline import Timeline
 from ctxunits.pipelines.planning.fingerprints import fingerprint
 from ctxunits.pipelines.stages.links import NO_LINKS
 from ctxunits.pipelines.stages.lookups import IndexedTable, in_order
-from ctxunits.pipelines.stages.nesting import conform, logged_features, table_schema
+from ctxunits.pipelines.stages.nesting import logged_features, table_schema
 from ctxunits.pipelines.stages.rows import stack
 from ctxunits.schemas.config import Config
 
@@ -119,8 +119,4 @@ class Folder:
         return {name: rows for name, parts in found.items() if len(rows := stack(parts))}
 
     def _units(self, entry: Entry) -> pa.Table:
-        try:
-            return conform(entry.units or self._schema.empty_table(), self._schema)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            # The lake was rebuilt with a feature of another kind, and one of us has yet to follow.
-            return self._schema.empty_table()
+        return fitted_units(entry.units or self._schema.empty_table(), self._schema)

@@ -31,6 +31,7 @@ from ctxunits.pipelines.history_store.entries import (
 )
 from ctxunits.pipelines.history_store.folding import Folder, encoded_features
 from ctxunits.pipelines.history_store.key_values import KeyValues
+from ctxunits.pipelines.history_store.retention import fitted_units
 from ctxunits.pipelines.history_store.routing import Router, owners_by_request
 from ctxunits.pipelines.history_store.state import Plan, State, oldest_needed, place_of, plan_load
 from ctxunits.pipelines.history_store.table_rows import ItemRows
@@ -46,7 +47,7 @@ from ctxunits.pipelines.stages.days import day_of, day_start
 from ctxunits.pipelines.stages.grouping import Ints, ints, run_starts
 from ctxunits.pipelines.stages.interleaving import tails
 from ctxunits.pipelines.stages.links import FORGOTTEN_USER, NO_LINKS
-from ctxunits.pipelines.stages.nesting import conform, lengths_of, table_schema, without_adopted
+from ctxunits.pipelines.stages.nesting import lengths_of, table_schema, without_adopted
 from ctxunits.pipelines.stages.rows import hash_range
 from ctxunits.schemas.config import Config
 
@@ -193,7 +194,7 @@ class _Load:
         if not self._is_whole:
             parts += filter(None, (entry.units for entry in old.values()))
         schema = _widened([*{part.schema for part in parts[1:]}, new.schema])
-        units = pa.concat_tables(conform(part, schema) for part in parts).combine_chunks()
+        units = pa.concat_tables(fitted_units(part, schema) for part in parts).combine_chunks()
         times, is_new = units["time"].to_numpy(), np.arange(len(units)) < len(parts[0])
         units = units.filter((is_new | (times < self._start)) & (times >= self._oldest))
 

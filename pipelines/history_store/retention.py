@@ -16,7 +16,7 @@ from ctxunits.pipelines.stages.links import (
     with_owners,
     without_forgotten,
 )
-from ctxunits.pipelines.stages.nesting import logged_features
+from ctxunits.pipelines.stages.nesting import LISTS, conform, logged_features
 from ctxunits.pipelines.stages.rows import hashes_of, size_of, stack
 from ctxunits.pipelines.stages.versions import TIMES
 from ctxunits.schemas.config import Config
@@ -86,6 +86,28 @@ def fitted(rows: pl.DataFrame, config: Config) -> pl.DataFrame:
         return rows
     declared = pl.Schema(pa.schema(feature_fields(logged_features(config))))
     return rows.drop(name for name, kind in rows.schema.items() if declared.get(name, kind) != kind)
+
+
+def fitted_units(units: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Returns stored units in this schema, with no value of a feature that is of another kind.
+
+    So a model keeps the rest of each history when the lake is rebuilt for its successor.
+    """
+    if units.schema == schema:
+        return units
+    return conform(conform(units, _alike(units.schema, schema)), schema)
+
+
+def _alike(stored: pa.Schema, wanted: pa.Schema) -> pa.Schema:
+    """Returns the wanted columns, but for features that are not stored as they are wanted."""
+    found, kinds, fields = pl.Schema(stored), pl.Schema(wanted), []
+    for field in wanted:
+        if (name := field.name) in LISTS and name in found:
+            members = (pa.schema(own.field(name).type.value_type) for own in (stored, wanted))
+            fields.append(field.with_type(pa.list_(pa.struct(_alike(*members)))))
+        elif not name.startswith((FEATURE, WEIGHTS)) or found.get(name) == kinds[name]:
+            fields.append(field)
+    return pa.schema(fields)
 
 
 def answerable_since(until: int, config: Config) -> int:

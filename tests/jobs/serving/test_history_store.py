@@ -285,6 +285,21 @@ def test_a_rebuilt_lake_is_loaded_anew_and_another_is_refused(built, tmp_path):
     )
 
 
+def test_an_older_model_keeps_its_histories_when_a_feature_changes_its_kind(tmp_path):
+    shop = Shop(tmp_path, features={"item": {"price": "numeric", "sku": "categorical"}}).trade(1)
+    shop.build()
+    older = worker_on(tmp_path / "store", shop.config)
+    before = older.encode(ask(at(2))).batch.items
+    shop.settings["features"]["item"]["price"] = "ids"
+    shop.build(rebuild=True)
+    newer = worker_on(tmp_path / "store", shop.config)
+    assert_same_inputs(newer.encode(ask(at(2))), from_lake(shop.config, ask(at(2))))
+    after = older.encode(ask(at(2))).batch.items
+    assert after.feedback.tolist() == before.feedback.tolist() == [1, 0, 0]
+    assert after.features["sku"].tolist() == before.features["sku"].tolist()
+    assert np.isnan(after.features["price"]).all()
+
+
 def test_forget_leaves_nothing_of_a_user_and_their_later_events_are_dropped(tmp_path, redis_url):
     market, user = Market(tmp_path), "ann-to-be-forgotten"
     market.show(at(1, 9), "r1", "her-own-phone").show(at(1, 9), "r2", "pc", "bo")
