@@ -86,7 +86,8 @@ class Quantiser(nn.Module):
         left, losses = slots.transpose(0, 1), []
         for codes in self.codebooks.unbind():
             with torch.no_grad(), torch.autocast(slots.device.type, enabled=False):
-                nearest = (codes.square().sum(2)[:, None] - 2 * left @ codes.mT).argmin(2)
+                norms = codes.square().sum(2)[:, None]
+                nearest = torch.baddbmm(norms, left.contiguous(), codes.mT, alpha=-2).argmin(2)
             chosen = codes.gather(1, nearest[:, :, None].expand(-1, -1, codes.shape[2]))
             fixed, left = left.detach(), left - chosen.detach()
             # The mean squared distance of every code from every row, summed over the rows.
