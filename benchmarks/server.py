@@ -140,14 +140,14 @@ async def side_by_side(port: int, scorer: Scorer, full: list[str], seconds: floa
 
 
 async def overload(server: psutil.Process, port: int, users: list[str], minutes: int) -> Table:
-    """Sends twice what the server can take, whatever it replies. Every fifth call is of events."""
+    """Sends twice the most that the server has yet taken. Every fifth call is of events."""
     client, scores, events = Client(port), scores_for(users), events_for(users)
     kinds = [events, *[scores] * 4]
     capacity = len(kinds) * (await closed_loop(client, kinds, CALLERS, 10))[1]
     table = Table(
         *("Minute", "200", "503", "Other", "200: p50 ms", "p99 ms", "503: p50 ms", "p99 ms"),
         *("Not ready", "/ready p99 ms", "Memory, MB"),
-        title=f"{2 * capacity:.0f} calls a second, where it can take {capacity:.0f}",
+        title="Twice the server's capacity",
     )
     calls = (next(kind) for kind in cycle(kinds))
     for minute in range(1, minutes + 1):
@@ -161,6 +161,7 @@ async def overload(server: psutil.Process, port: int, users: list[str], minutes:
                 checks.append(asyncio.create_task(client.call(message("/ready"))))
         replies, ready = [np.array(await asyncio.gather(*own)) for own in (sent, checks)]
         good, refused = (replies[replies[:, 0] == status, 1] for status in (200, 503))
+        capacity = max(capacity, len(good) / 60)  # Other programs may have left it more of a core.
         memory = sum(one.memory_info().rss for one in (server, *server.children()))
         table.add_row(
             *map(str, (minute, len(good), len(refused), len(replies) - len(good) - len(refused))),
