@@ -1,6 +1,6 @@
 """How weights change: Adagrad for id tables, AdamW or Muon for the rest, warm-up and averaging."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,8 +19,15 @@ BETAS = (0.9, 0.99)
 class Optimizers:
     """Updates a network's dense weights and id tables. Nothing in `step` waits for the GPU."""
 
-    def __init__(self, network: nn.Module, tables: list[PlacedTable], training: Training) -> None:
-        self._tables, self._training = tables, training
+    def __init__(
+        self,
+        network: nn.Module,
+        tables: list[PlacedTable],
+        training: Training,
+        resting: Collection[nn.Module] = (),
+    ) -> None:
+        """The tables under `resting` start at zero, and do not learn."""
+        self._tables, self._training, self._resting = tables, training, resting
         in_tables = {id(table.weight) for table in tables}
         self._dense = {
             name: weight
@@ -38,7 +45,8 @@ class Optimizers:
         """Draws the id tables afresh, and starts to warm up."""
         seed = derive_seed(self._training.seed, epoch)
         for table in self._tables:
-            table.draw(self._training.embedding_scale, seed, common.get(table.module))
+            scale = 0 if table.module in self._resting else self._training.embedding_scale
+            table.draw(scale, seed, common.get(table.module))
             self.squares[table.name].zero_()
         self._steps = 0
 
@@ -57,10 +65,13 @@ class Optimizers:
             optimizer.step()
             optimizer.zero_grad()
         for table in self._tables:
+            gradient = table.take_gradient()
+            if table.module in self._resting:
+                continue
             adagrad_step(
                 table.weight,
                 self.squares[table.name],
-                *table.take_gradient(),
+                *gradient,
                 rate=warmth * training.embedding_learning_rate,
                 epsilon=training.embedding_epsilon,
             )

@@ -35,6 +35,7 @@ from ctxunits.model.training.seeds import derive_seed
 from ctxunits.model.training.splits import DayRange, Part, SplitRule
 from ctxunits.model.training.step import Step
 from ctxunits.model.training.threads import is_large, threads_for
+from ctxunits.model.training.weekday import resting_tables
 from ctxunits.schemas.batch import Batch
 from ctxunits.schemas.errors import ConfigError
 from ctxunits.schemas.training import Training
@@ -103,7 +104,8 @@ class _Trainer:
         sized = with_batch_sizes(run.training, self.totals["train"], ranks, is_large(self.network))
         self.run = run = replace(run, training=sized)
         self.training, self.progress = run.training, run.progress
-        self.optimizers = Optimizers(self.network, self.tables, run.training)
+        resting = resting_tables(self.network, run.lineage)
+        self.optimizers = Optimizers(self.network, self.tables, run.training, resting)
 
         self.loader = run.split.train.loader(lake, **loader_options(run, ranks))
         self.mask = run.split.train.masker(lake, run.schema.actions)
