@@ -39,7 +39,8 @@ def demo(
 
     result = demo.demo(folder or tempfile.mkdtemp(prefix="ctxunits-demo-"))
     evaluations.print_parts(result.metrics)
-    print(f"Test AUC {result.metrics['test']['auc']:.3f}; best possible {result.best_auc:.3f}")
+    auc = result.metrics["test"]["auc"]
+    print(f"Test AUC {auc:.3f}; knowing each user's hidden taste would give {result.best_auc:.3f}")
     print(f"Config: {result.config}")
     print(f"Report: {result.report}")
     print(f"Run:    {result.run}")

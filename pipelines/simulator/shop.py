@@ -49,7 +49,7 @@ class Users:
 
     def tastes(self, times: NDArray[np.int64]) -> NDArray[np.float64]:
         angles = (2 * np.pi / TASTE_PERIOD_MS * (times % TASTE_PERIOD_MS))[:, None]
-        return self.first_tastes * np.cos(angles) + self.later_tastes * np.sin(angles)
+        return np.asarray(self.first_tastes * np.cos(angles) + self.later_tastes * np.sin(angles))
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,8 @@ class Shop:
     def draw_users(self, count: int, rng: np.random.Generator) -> Users:
         first, later = 1.8 * _directions(rng, 2 * count).reshape(2, count, TASTE_DIMENSIONS)
         segments = rng.integers(len(SEGMENTS), size=count)
-        return Users(first, later, segments, rng.normal(0, 0.5, count), 0.4 * (segments - 1))
+        price_liking = 0.4 * (segments - 1).astype(np.float64)
+        return Users(first, later, segments, rng.normal(0, 0.5, count), price_liking)
 
     def query_logits(self, users: Users, times: NDArray[np.int64]) -> NDArray[np.float64]:
         """Returns the logits of the category that each user would search for."""

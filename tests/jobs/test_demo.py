@@ -18,7 +18,7 @@ def test_the_demo_learns_without_beating_the_truth_and_its_last_lines_work(tmp_p
     small = Simulation(days=4, requests=800, users=100, items=100, max_units=4)
     monkeypatch.setattr(demo, "demo", partial(demo.demo, simulation=small))
     printed = CliRunner().invoke(app, ["demo", str(tmp_path)], catch_exceptions=False).stdout
-    auc, best = map(float, re.search(r"Test AUC (\S+); best possible (\S+)", printed).groups())
+    auc, best = map(float, re.search(r"Test AUC (\S+); .* would give (\S+)", printed).groups())
     assert 0.66 < auc < best
     assert Path(re.search("Report: (.+)", printed)[1]).is_file()
     serve, (_, url, _, body) = map(shlex.split, printed.splitlines()[-2:])
