@@ -21,7 +21,10 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 LARGE_MATRIX = 2**16
-"""A network with a dense matrix of this many weights has products that are worth sharing."""
+"""A dense matrix of this many weights has products that are worth sharing."""
+LARGE_NETWORK = 2**18
+"""A large network has this many weights in such matrices. A small one may have one of them, as its
+first layer on a log with many features."""
 MOST_THREADS = 8
 """More would only wait for Python's lock."""
 
@@ -73,4 +76,5 @@ def threads_for(network: Ranker, ranks: Ranks) -> Iterator[BatchThreads]:
 def is_large(network: nn.Module) -> bool:
     dense = (module for module in network.modules() if not isinstance(module, nn.Embedding))
     weights = (weight for module in dense for weight in module.parameters(recurse=False))
-    return any(weight.numel() >= LARGE_MATRIX and min(weight.shape) >= 128 for weight in weights)
+    large = (w for w in weights if w.numel() >= LARGE_MATRIX and min(w.shape) >= 128)
+    return sum(weight.numel() for weight in large) >= LARGE_NETWORK

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from ctxunits.model.training import Training, train
 from ctxunits.model.training.batching import with_batch_sizes
 from ctxunits.model.training.checkpoints import Checkpoint
 from ctxunits.model.training.ranks import Ranks
+from ctxunits.model.training.threads import is_large
+from ctxunits.schemas.features import Feature
+from tests.model.networks.samples import RICH, make_network
 from tests.model.training.runs import QUICK, assert_same_weights, quick
 
 
@@ -52,6 +56,13 @@ def test_a_large_network_keeps_torchs_threads(lake, tmp_path, passes):
     options = QUICK.options | {"width": 256, "attention_heads": 4, "expert_size": 16}
     train(lake, tmp_path, quick(options=options, accumulate=2, max_steps=1, max_units=0))
     assert set(passes) == {(threading.current_thread().name, 3)}
+
+
+@pytest.mark.parametrize("model", ["base", "rankmixer"])
+def test_a_tiny_network_stays_small_on_a_log_with_many_features(model):
+    more = (Feature(f"trait{n}", "user", "categorical") for n in range(40))
+    schema = replace(RICH, features=(*RICH.features, *more))
+    assert not is_large(make_network(model, schema, dsin=True, cim=True))
 
 
 @pytest.mark.parametrize(("width", "native"), [(256, True), (256, False), (32, True)])
