@@ -195,6 +195,7 @@ def _aucs(
         (name, label): auc
         for label, rows in labelled.items()
         for name in inputs
+        if not _is_empty(FEATURE + name, (rows,))
         if (auc := lone_auc(rows[FEATURE + name], rows["label"], rows["unit"] % 2 == 0)) is not None
     }
 

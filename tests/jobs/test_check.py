@@ -58,6 +58,13 @@ def test_a_feature_that_knows_the_label_is_flagged_unless_it_is_an_outcome(logs)
     assert check(config_of(logs, {"dwell": {"kind": "numeric", "outcome": True}})).warnings == []
 
 
+def test_a_feature_with_no_value_has_no_auc(logs):
+    shown = pl.read_parquet(logs / "shown.parquet")
+    shown.with_columns(blank=pl.lit(None, pl.Float64)).write_parquet(logs / "shown.parquet")
+    found = check(config_of(logs, {"price": "numeric", "blank": "numeric"}))
+    assert list(found.aucs) == [("price", "click")]
+
+
 def test_late_requests_and_a_misspelt_domain_are_flagged(logs):
     written = config_of(logs).model_dump(mode="json")
     columns = {"request_id": "req", "time": "ts + 20"}
