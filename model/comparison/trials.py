@@ -107,6 +107,7 @@ def _run_trial(entry: Entry, folder: Path) -> Trial:
         if stored.get("asked") == asked:
             return cast(Trial, stored)
 
+    print(f"{entry.name}, seed {entry.training.seed}:", file=sys.stderr)
     if entry.training.model == LIGHTGBM:
         valid, test = map(dict, train_boosted(entry.lake, entry.training, split))
         folder.mkdir(parents=True, exist_ok=True)

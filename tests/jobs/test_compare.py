@@ -131,13 +131,14 @@ def test_a_wrong_file_is_refused_before_any_training(shop, tmp_path, entries, ke
     assert not (tmp_path / "out").exists()
 
 
-def test_lightgbm_and_a_model_of_ones_own_are_measured_on_the_same_rows(shop, tmp_path):
+def test_lightgbm_and_a_model_of_ones_own_are_measured_on_the_same_rows(shop, tmp_path, capsys):
     entries = {
         "own": {"training": {"model": "examples.gated:Gated"}},
         "trees": {"training": {"model": "lightgbm", "options": {"min_data_in_leaf": 10}}},
     }
     file = write(tmp_path, shop, entries, seeds=[0])
     own, trees = compare(file, tmp_path / "out")
+    assert {"own, seed 0:", "trees, seed 0:"} <= set(capsys.readouterr().err.splitlines())
     assert trees.metrics["auc"].mean > 0.55
     assert trees.differences["auc"].mean == trees.metrics["auc"].mean - own.metrics["auc"].mean
     assert compare(file, tmp_path / "out") == [own, trees]
