@@ -84,10 +84,12 @@ def _imported(model: str) -> Any:
     sys.path.append(folder := str(Path.cwd()))
     try:
         return pkgutil.resolve_name(model)
-    except (ImportError, AttributeError, ValueError) as error:
+    except ImportError as error:
         raise ConfigError(
             f"model: {model} cannot be imported ({error}); install its package, or put its "
             "folder on PYTHONPATH"
         ) from error
+    except (AttributeError, ValueError) as error:
+        raise ConfigError(f"model: {model} cannot be imported ({error})") from error
     finally:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]

@@ -58,7 +58,10 @@ def require_positive(config: object, *names: str) -> None:
 
 def require_heads(width: int, heads: int) -> None:
     if width % heads or width > MAX_HEAD_SIZE * heads:
-        raise ValueError(f"attention_heads must cut width into parts of up to {MAX_HEAD_SIZE}")
+        raise ValueError(
+            f"attention_heads must cut width into equal parts of up to {MAX_HEAD_SIZE}, "
+            f"but they are {heads} and {width}"
+        )
 
 
 def require_head_size(option: str, size: int) -> None:

@@ -234,6 +234,7 @@ def test_a_stored_config_comes_back_the_same(model):
         ("base", {"heads": {"action": "2"}}, "no action is named '2'"),
         ("rankmixer", {"tokens": 5}, "multiple of tokens"),
         ("onetrans", {"dsin": True}, "dsin: unknown option"),
+        ("hstu", {"width": 33}, "into equal parts of up to 128, but they are 2 and 33"),
         ("base", {"cim": True, "embeddings": {"size": 130}}, "cim: embeddings.size must be at"),
         ("hyformer", {"width": 6}, "width: 6 is too small for 4 sequences and 3 tokens"),
         ("hyformer", {"dsin": True, "sequences": {"merged": False}}, "reads the merged stream"),

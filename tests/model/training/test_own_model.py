@@ -79,7 +79,7 @@ def test_it_is_found_in_the_working_folder(tmp_path, monkeypatch):
     ("model", "message"),
     [
         ("no_such_package.net:Net", "cannot be imported .No module named 'no_such_package'"),
-        ("examples.gated:Gate", "has no attribute 'Gate'"),
+        ("examples.gated:Gate", "has no attribute 'Gate'.$"),
         ("examples.gated:GatedConfig", "is not a subclass of"),
         ("examples.gated:Network", "must define represent"),
     ],
