@@ -54,7 +54,7 @@ def forget(
     erased = forget(load_config(config), ids, engine=engine.value, master=master, store=store)
     print(f"erased {erased.units:,} units; days rewritten: {describe_days(erased.days) or 'none'}")
     for absent in erased.not_found:
-        print(f"not found: {absent}")
+        print(f"not found in the lake: {absent}")
 
 
 @commands.command()

@@ -75,6 +75,10 @@ def names_candidates(name: str) -> bool:
     return bool(re.search("candidate|scored|retriev", _last(name)))
 
 
+def names_logins(name: str) -> bool:
+    return bool(re.search("log.?in|sign.?in|identif|alias", _last(name)))
+
+
 def names_code(name: str) -> bool:
     return bool(re.search("(id|type|code|category|brand|zip|group|class|gender)s?$", _last(name)))
 

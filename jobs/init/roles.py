@@ -186,6 +186,9 @@ def _beside(stream: Stream, first: Keys, shown: pl.DataFrame, is_whole: bool) ->
     has = aligned.columns.keys() | ({"time"} if aligned.time else set())
     is_log = has >= {"item_id", "time"} and aligned.names_someone
     is_past = aligned.has_entry_times or len(aligned.view) < hints.FEW
+    can_link = has >= {"user_id", "anonymous_id", "time"}
+    # Where each user logs in once, a log of logins would also pass for a table of users.
+    is_logins = can_link and (hints.names_logins(stream.name) or len(aligned.view.columns) == 3)
     if is_log and (kinds := stream.named_kind()):
         for part in stream.split(kinds):
             part.others = stream.others
@@ -196,11 +199,11 @@ def _beside(stream: Stream, first: Keys, shown: pl.DataFrame, is_whole: bool) ->
         yield Part(stream, "actions", link.keys, evidence, link)
     elif is_log and not link and _is_named_action(stream):
         yield Part(stream, "actions", aligned, f"{NAMED}; few rows read follow an exposure")
-    elif not (is_log and is_past) and (table := _as_table(stream, first)):
+    elif not (is_log and is_past) and not is_logins and (table := _as_table(stream, first)):
         yield table
     elif is_log and has & {"user_id", "anonymous_id"}:
         yield Part(stream, "events", aligned, "it has the users and items, but answers no list")
-    elif has >= {"user_id", "anonymous_id", "time"}:
+    elif can_link:
         yield Part(stream, "links", aligned, "its rows name a user and a device together")
     else:
         lacking = next((key for key in ("item_id", "time") if key not in has), "user_id")

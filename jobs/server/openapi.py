@@ -3,29 +3,34 @@
 from importlib.metadata import version
 from typing import Any
 
+from ctxunits.pipelines.sources.layout import Layout
 from ctxunits.schemas.config import Config
 
 Schema = dict[str, Any]
 
 _TEXT, _NUMBER, _COUNT = {"type": "string"}, {"type": "number"}, {"type": "integer"}
-_ROW = {"type": "object", "description": "A row in the log's own fields."}
 _REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The token is missing or wrong.",
+    "403": "A web page called a server that has no token.",
+    "408": "The body took too long to come.",
     "413": "The body is over limits.line_length.",
+    "415": "The body is compressed.",
     "422": "A key or a value cannot be read. The error names it.",
     "503": "The server is overloaded, or its store failed. Try again.",
 }
 
 
 def openapi(config: Config, *, has_token: bool) -> Schema:
-    tables = [*config.sources_of("items", "users")]
+    rows = {name: _row(Layout.of(config, name)) for name in config.sources}
+    tables = config.sources_of("items", "users")
+    shown = {"anyOf": [rows[name] for name in config.sources_of("candidates", "exposures")]}
     request = _object(
-        fields=_ROW | {"description": "The user, time and context, in the log's own fields."},
-        candidates=_list(_ROW),
+        fields=shown | {"description": "The user, time and context, and any list of the row."},
+        candidates=_list(shown) | {"description": "Left out if the log holds a list in each row."},
         source={"enum": [*config.sources_of("candidates", "exposures")]},
-        history=_by_source([name for name in config.sources if name not in tables]),
-        tables=_by_source(tables),
+        history=_by_source({name: row for name, row in rows.items() if name not in tables}),
+        tables=_by_source({name: rows[name] for name in tables}),
     )
     by_position = _list(_list(_NUMBER)) | {
         "description": "For each candidate: at an unknown position, then at each one from 1."
@@ -47,7 +52,7 @@ def openapi(config: Config, *, has_token: bool) -> Schema:
         set_aside={"type": "object", "additionalProperties": _COUNT},
         unknown_keys=_list(_TEXT),
     )
-    events = _by_source([*config.sources])
+    events = _by_source(rows)
     ready = _get("Whether requests can be answered.", {"503": {"description": "They cannot."}})
     return {
         "openapi": "3.1.0",
@@ -93,5 +98,15 @@ def _list(items: Schema) -> Schema:
     return {"type": "array", "items": items}
 
 
-def _by_source(names: list[str]) -> Schema:
-    return _object(**dict.fromkeys(names, _list(_ROW)))
+def _by_source(rows: dict[str, Schema]) -> Schema:
+    return _object(**{name: _list(row) for name, row in rows.items()})
+
+
+def _row(layout: Layout) -> Schema:
+    """Describes each field that a source reads. None has a type, since several are taken."""
+    uses: dict[str, list[str]] = {}
+    for key, entry in layout.entries.items():
+        for field in sorted({path[0] for path in layout.paths_of(key)}):
+            uses.setdefault(field, []).append(f"{key}: {entry.text}")
+    fields = {field: {"description": "; ".join(own)} for field, own in uses.items()}
+    return {"type": "object", "description": "A row in the log's own fields.", "properties": fields}

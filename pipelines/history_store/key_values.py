@@ -1,6 +1,7 @@
 """What a history store asks of its database, and how an address names one."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -58,11 +59,11 @@ def default_store(lake: str) -> str:
 def open_store(address: str) -> KeyValues:
     """Opens a Redis or Valkey by its URL, or else an SQLite file, which is made if need be."""
     scheme, is_url, rest = address.partition("://")
-    if not is_url:
+    if not is_url and not re.fullmatch(r"[^/]+:\d+(/\d*)?", address):
         from ctxunits.pipelines.history_store.sqlite_store import SqliteStore
 
         return SqliteStore(Path(address))
-    if scheme.lower() not in ("redis", "rediss"):
+    if not is_url or scheme.lower() not in ("redis", "rediss"):
         raise ConfigError("store: name a file, or a URL that begins with redis:// or rediss://")
     try:
         from ctxunits.pipelines.history_store.redis_store import RedisStore

@@ -1,10 +1,12 @@
 """A store on Redis or Valkey, which several hosts share."""
 
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import redis
 from redis.backoff import ConstantBackoff
@@ -57,6 +59,9 @@ class RedisStore:
             self._refuse_url()
         # A password's own / or ? would make a part of it the host, which messages name.
         if "@" in url.partition("://")[2].translate(str.maketrans("?#", "//")).partition("/")[2]:
+            self._refuse_url()
+        # The client would take database 0 for one that is no number.
+        if not re.fullmatch(r"/?\d*/?", urlsplit(url).path):
             self._refuse_url()
         given = self._redis.connection_pool.connection_kwargs
         self._secret = given.get("password")
@@ -125,6 +130,9 @@ class RedisStore:
     def _asking(self) -> Iterator[None]:
         try:
             yield
+        except redis.AuthenticationError:
+            advice = f"put the right one in {PASSWORD_VARIABLE}"
+            raise StoreError(f"{self.name}: the password is missing or wrong; {advice}") from None
         except redis.RedisError as error:
             cause = str(error).replace(self._secret, "***") if self._secret else str(error)
             raise StoreError(f"{self.name}: the history store failed: {cause:.200}") from None

@@ -31,7 +31,7 @@ class RawRows(NamedTuple):
 def parse_rows(rows: LogRows, layout: Layout, where: str, most: int) -> RawRows:
     """Returns the columns that the layout reads. A value's type may vary from row to row."""
     if not isinstance(rows, pl.DataFrame | list | tuple):
-        raise InputError(f"{where}: it must be a list of rows, or a Polars DataFrame")
+        raise InputError(f"{where}: it must be a list of rows")
     if len(rows) > most:
         raise InputError(f"{where}: {len(rows):,} rows are over the limit of {most:,}")
     is_unmarked = layout.source.csv.decimal is None

@@ -12,7 +12,7 @@ from ctxunits.pipelines.online.raw_rows import LogRows, RawRows, parse_rows, wit
 from ctxunits.pipelines.online.remarks import LONGEST_NAME, MOST_NAMED, KnownKeys
 from ctxunits.pipelines.sources import SourceReader
 from ctxunits.pipelines.sources.batches import RawBatch
-from ctxunits.pipelines.sources.layout import Layout
+from ctxunits.pipelines.sources.layout import Layout, fold
 from ctxunits.pipelines.stages.rows import STILL_LINKS, stack
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.config.sources import DEFAULT_DOMAIN, ROLE_COLUMNS, Role
@@ -182,7 +182,18 @@ def _parse_candidates(fields: Mapping[str, Any], rows: LogRows | None, layout: L
     own = parse_rows(rows, layout, where, layout.limits.list_length)
     if own.frame.is_empty():
         raise InputError(f"{where}: there are none")
+    if layout.exploded and not _names_items(own.frame, layout):
+        raise InputError(
+            f"{where}: this source holds a list in each row; leave this key out, and send the "
+            f"list as fields.{layout.source.explode[0]}"
+        )
     return RawRows(with_shared(own.frame, shared.frame, where), own.needs_mark or shared.needs_mark)
+
+
+def _names_items(rows: pl.DataFrame, layout: Layout) -> bool:
+    """Whether these raw rows have one of the source's lists, or a field of its item ids."""
+    wanted = {fold(path[0]) for path in (*layout.exploded, *layout.paths_of("columns.item_id"))}
+    return any(fold(name.partition(".")[0]) in wanted for name in rows.columns)
 
 
 def is_constant(column: pl.Series) -> bool:

@@ -196,7 +196,8 @@ def _require_keys(config: Config, entries: Entries, columns: Columns) -> None:
             from_requests = role in ("exposures", "candidates") and config.sources_of("requests")
             if key == "time" and from_requests and "request_id" in columns:
                 missing &= columns["request_id"].is_null()
-            entries.fields.fault(missing, reason, f"columns.{key} is blank")
+            mapped = entries.layout.source.columns.get(key, key)
+            entries.fields.fault(missing, reason, f"{mapped} (columns.{key}) is blank")
     if "action" in entries.layout.source.columns:
         actions = columns["action"]
         known = config.action_names if role == "events" else tuple(config.actions)

@@ -170,7 +170,9 @@ def test_forget_takes_one_id_or_a_file_and_says_which_it_did_not_find(tmp_path):
     assert forget(shop.config, "ann").units == 1
     (tmp_path / "ids.txt").write_bytes("\ufeffbo\r\n\r\n nobody \r\ncy".encode())
     done = run("forget", shop.file, "--users-file", tmp_path / "ids.txt")
-    assert done.stdout == "erased 2 units; days rewritten: 2026-03-01\nnot found: nobody\n"
+    assert (
+        done.stdout == "erased 2 units; days rewritten: 2026-03-01\nnot found in the lake: nobody\n"
+    )
     assert {example["user_id"] for example in shop.examples()} == {"a", "di"}
 
 

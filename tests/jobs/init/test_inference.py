@@ -367,6 +367,21 @@ def test_a_device_stands_in_for_a_user_who_has_not_signed_in(draft):
         assert people == (masked("user"), masked("device"))
 
 
+def test_one_login_for_each_user_is_no_table_of_users(draft):
+    def row(visit, lag=0, is_signed_in=True):
+        user = f"u{visit.user}" if is_signed_in else None
+        return {"user": user, "device": f"d{visit.user}", "time": visit.time + lag}
+
+    drafted = draft(
+        {
+            "a.csv": [row(v, 0, v.time % 2) | {"item": item} for v, _, item in ROWS],
+            "b.csv": [row(v, 5000) | {"item": item} for v, item in CLICKS],
+            "c.csv": list({v.user: row(v, 9000) for v in VISITS}.values()),
+        }
+    )
+    assert drafted.config.sources["c"].role == "links"
+
+
 def test_lists_that_are_shown_again_are_no_kind_of_action(draft):
     rows = [
         {"user": v.user, "time": v.time + lag, "shown": v.items, "clicked": clicked, "depth": depth}

@@ -378,6 +378,19 @@ def test_a_store_that_is_empty_damaged_or_newer_gives_no_history(built, tmp_path
             live.encode(ask(at(3), uid="bo"))
 
 
+@pytest.mark.parametrize(
+    "address", ["127.0.0.1:6379", "localhost:6379/0", "redis://localhost/zero"]
+)
+def test_a_mistyped_address_is_refused(address):
+    with pytest.raises(ConfigError, match="redis://"):
+        open_store(address)
+
+
+def test_a_missing_password_names_its_variable(redis_url):
+    with pytest.raises(StoreError, match="CTXUNITS_STORE_PASSWORD"):
+        open_store(redis_url.replace(":dummy-password@", "")).get(["head"])
+
+
 def test_no_message_repeats_a_password(redis_url, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

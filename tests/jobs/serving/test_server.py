@@ -64,6 +64,7 @@ def test_a_reply_has_the_scorers_scores_and_names_what_is_odd(server, scorer, sm
     assert min(counted) == 1
     assert PRIVATE not in server.ask("/metrics")[1]
     described = server.ask("/openapi.json")[1]["paths"]["/score"]["post"]
+    assert "columns.item_id: sku" in str(described["requestBody"])
     for value, part in ((small_request, "requestBody"), (reply, "responses")):
         content = described[part].get("200", described[part])["content"]
         jsonschema.validate(value, content["application/json"]["schema"])

@@ -72,6 +72,14 @@ def test_with_no_lake_a_request_is_encoded_as_its_logged_example(built):
     assert encoded.candidates.rows["item_id"].to_list() == ["c", "a", "b"]
 
 
+def test_candidates_beside_a_list_in_the_row_are_refused(built):
+    request = {"fields": LOGS["asked"][-1] | {"docs": "a b"}, "candidates": [{"doc": "c"}]}
+    with pytest.raises(InputError, match=r"send the list as fields\.docs"):
+        built[0].encode(request)
+    pages = built[0].encode(request | {"candidates": [{"docs": "c"}, {"docs": "d e"}]})
+    assert pages.candidates.rows["item_id"].to_list() == ["c", "d", "e"]
+
+
 def test_a_request_that_its_source_of_requests_cannot_read_is_refused(built):
     with pytest.raises(InputError, match=r"cannot be read as asked.*no time"):
         built[0].encode({"fields": {"q": "q9", "who": "ann", "docs": "a"}})

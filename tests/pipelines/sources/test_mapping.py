@@ -17,7 +17,7 @@ def test_rejected_rows_have_reason_file_and_cause(write):
     result = read(path, items(price="numeric"))
     assert len(result.rows) == 1
     assert sorted(result.rejected.select("reason", "detail", "file").rows()) == [
-        ("no item", "columns.item_id is blank", str(path)),
+        ("no item", "sku (columns.item_id) is blank", str(path)),
         ("no time", "columns.time: soon", str(path)),
         ("unreadable", "columns.price: a", str(path)),
     ]
