@@ -5,6 +5,7 @@ checks, refusing overload and replacing workers whatever they are doing.
 
 serve, app, openapi, metrics    the front: its life, its endpoints, and what they publish
 pool, watching                  its workers, and the new models and lakes that they take up
+scratch                         its temporary folder
 messages                        what passes between the two sides
 worker, answers                 a worker: its life, and what it replies
 """

@@ -4,11 +4,14 @@ import asyncio
 import logging
 import os
 import pickle
+import shutil
 import statistics
 import sys
+import tempfile
 import time
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 from ctxunits.jobs.server.messages import (
@@ -46,27 +49,32 @@ class FailedError(Exception):
 
 
 class Child:
-    """A process that runs `worker`."""
+    """A process that runs `worker`, with a temporary folder that goes when it ends."""
 
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, folder: str) -> None:
         assert process.stdin is not None
         assert process.stdout is not None
         self.process, self._calls, self._replies = process, process.stdin, process.stdout
         self.is_ended = False
         """Whether it takes no more calls."""
+        # Torch unpacks a bundle there, and removes it only if the process ends in the usual way.
+        self._end = asyncio.create_task(process.wait())
+        self._end.add_done_callback(lambda _: shutil.rmtree(folder, ignore_errors=True))
 
     @classmethod
-    async def start(cls, order: object, threads: int) -> tuple[Self, Any]:
+    async def start(cls, order: object, threads: int, scratch: Path) -> tuple[Self, Any]:
         """Returns a new process and its reply to the order, or raises `FailedError`."""
         shares = dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), str(threads))
+        folder = tempfile.mkdtemp(dir=scratch)
         child = cls(
             await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "ctxunits.jobs.server.worker"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                env=shares | dict(os.environ),
+                env=shares | dict(os.environ) | {"TMPDIR": folder},
                 limit=_PIPE_BUFFER,
-            )
+            ),
+            folder,
         )
         try:
             reply = await child.ask(order)
@@ -103,8 +111,8 @@ class Child:
 
 
 class Pool:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
+    def __init__(self, settings: Settings, metrics: Metrics, scratch: Path) -> None:
+        self._settings, self._metrics, self._scratch = settings, metrics, scratch
         self._idle: asyncio.Queue[Child] = asyncio.Queue()
         self._serving: set[Child] = set()
         self._keepers: list[asyncio.Task[None]] = []
@@ -190,7 +198,7 @@ class Pool:
         await asyncio.gather(*(child.kill() for child in self._retired))
 
     async def _start(self, order: Start) -> tuple[Child, Ready]:
-        return await Child.start(order, max(cores() // self._settings.workers, 1))
+        return await Child.start(order, max(cores() // self._settings.workers, 1), self._scratch)
 
     def _add(self, child: Child) -> None:
         self._serving.add(child)

@@ -5,7 +5,6 @@ import ipaddress
 import logging
 import signal
 import socket
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ import uvicorn
 from ctxunits.jobs.server.app import Endpoints
 from ctxunits.jobs.server.metrics import Metrics
 from ctxunits.jobs.server.pool import FailedError, Pool
+from ctxunits.jobs.server.scratch import scratch_folder
 from ctxunits.jobs.server.settings import Settings
 from ctxunits.jobs.server.watching import Watcher
 from ctxunits.jobs.server.worker import LOG_FORMAT
@@ -37,10 +37,10 @@ def serve(settings: Settings) -> None:
     """Serves until SIGINT or SIGTERM. Requests in progress then finish."""
     logging.basicConfig(format=LOG_FORMAT)
     logging.getLogger("ctxunits").setLevel(logging.INFO)
-    with _bound(settings) as port, tempfile.TemporaryDirectory(prefix="ctxunits-") as copies:
+    with _bound(settings) as port, scratch_folder() as scratch:
         try:
             with suppress(asyncio.CancelledError):
-                asyncio.run(_run(settings, port, Path(copies)))
+                asyncio.run(_run(settings, port, scratch))
         except FailedError as error:
             failed = CtxunitsError(error.failure.message)
             failed.exit_code = error.failure.exit_code
@@ -70,10 +70,10 @@ def _bound(settings: Settings) -> socket.socket:
     return port
 
 
-async def _run(settings: Settings, port: socket.socket, copies: Path) -> None:
+async def _run(settings: Settings, port: socket.socket, scratch: Path) -> None:
     metrics = Metrics()
-    pool = Pool(settings, metrics)
-    watcher = Watcher(settings, pool, metrics, copies)
+    pool = Pool(settings, metrics, scratch)
+    watcher = Watcher(settings, pool, metrics, scratch)
     # h11, unlike httptools, bounds the size of a request's headers. A path may be a caller's text.
     options = uvicorn.Config(
         Endpoints(pool, metrics, settings.token).app(),

@@ -23,8 +23,8 @@ _log = logging.getLogger(__name__)
 class Watcher:
     """Looks at the model's path and at the lake's records, by their sizes and times alone."""
 
-    def __init__(self, settings: Settings, pool: Pool, metrics: Metrics, copies: Path) -> None:
-        self._settings, self._pool, self._metrics, self._copies = settings, pool, metrics, copies
+    def __init__(self, settings: Settings, pool: Pool, metrics: Metrics, scratch: Path) -> None:
+        self._settings, self._pool, self._metrics, self._scratch = settings, pool, metrics, scratch
         self._files = Filesystem(settings.lake)
         self._model: object = None
         self._lake: object = None
@@ -66,8 +66,9 @@ class Watcher:
                 _log.info("serving the model %s", self._pool.ready.version)
         if lake != self._lake or self._pool.store_failed:
             config = self._pool.ready.config.model_copy(update={"output": self._settings.lake})
+            order = Load(config, self._settings.store)
             try:
-                loader, _ = await Child.start(Load(config, self._settings.store), threads=1)
+                loader, _ = await Child.start(order, threads=1, scratch=self._scratch)
             except FailedError:
                 self._metrics.changes.labels("lake", "failed").inc()
                 raise
@@ -79,15 +80,15 @@ class Watcher:
 
     async def _take_up(self, model: object, lake: object) -> None:
         """Starts workers on a copy of a bundle, so that one can restart whatever becomes of it."""
-        given, earlier = self._settings.model, list(self._copies.iterdir())
+        given, earlier = self._settings.model, list(self._scratch.glob("*.pt2"))
         path = given.resolve()
         try:
             if not path.is_dir():
-                path = self._copies / f"{uuid.uuid4().hex}.pt2"
+                path = self._scratch / f"{uuid.uuid4().hex}.pt2"
                 await asyncio.to_thread(shutil.copyfile, given, path)
             await self._pool.take_up(str(path))
         except (FailedError, OSError) as error:
-            if path.parent == self._copies:
+            if path.parent == self._scratch:
                 path.unlink(missing_ok=True)
             failure = (
                 error.failure

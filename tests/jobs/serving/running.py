@@ -44,13 +44,16 @@ class Server:
         wanted = f"ctxunits_{name}", labels
         return sum(one.value for one in samples if (one.name, one.labels) == wanted)
 
-    def score_until(self, is_done, request):
-        """Scores the request again and again, and none may fail. Returns the last reply."""
+    def wait_until(self, is_done):
         deadline = time.monotonic() + 300
-        while not is_done(reply := self.post("/score", request)):
+        while not (found := is_done()):
             assert time.monotonic() < deadline, self.log
             time.sleep(0.2)
-        return reply
+        return found
+
+    def score_until(self, is_done, request):
+        """Scores the request again and again, and none may fail. Returns the last reply."""
+        return self.wait_until(lambda: is_done(reply := self.post("/score", request)) and reply)
 
     def workers(self):
         import psutil

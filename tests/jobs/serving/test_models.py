@@ -3,7 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -58,11 +57,13 @@ def test_a_bundle_gives_evaluations_scores(shop, bundle):
 
 @pytest.mark.serving
 def test_a_server_outlasts_a_broken_bundle_its_worker_and_an_emptied_redis(
-    shop, bundle, small_request, redis_url, tmp_path
+    shop, bundle, small_request, redis_url, tmp_path, monkeypatch
 ):
     served = shutil.copy(bundle, tmp_path)
     events = {"orders": [{"uid": 1, "sku": 2, "ts": "2026-03-03T17:00:00Z"}]}
     scorer = Scorer(bundle, shop.morning_lake)
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
     with serving(served, "--lake", shop.morning_lake, "--store", redis_url) as server:
         assert server.ask("/events", events, {"Origin": "http://127.0.0.1"})[0] == 403
         server.post("/events", events)
@@ -78,11 +79,12 @@ def test_a_server_outlasts_a_broken_bundle_its_worker_and_an_emptied_redis(
 
         redis.Redis.from_url(redis_url).flushall()
         assert [server.ask(*a)[0] for a in (("/score", small_request), ("/ready",))] == [503, 503]
-        while server.ask("/ready")[0] == 503:
-            time.sleep(0.2)
+        server.wait_until(lambda: server.ask("/ready")[0] == 200)
         click = server.post("/score", small_request)["click"]
         np.testing.assert_allclose(click, scorer.score(small_request).click, atol=1e-6)
         assert "dummy-password" not in server.log
+        assert len(list(temporary.rglob("*.so"))) == len(server.workers())
+    assert list(temporary.iterdir()) == []
 
 
 @pytest.mark.serving

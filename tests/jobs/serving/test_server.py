@@ -118,12 +118,18 @@ def test_large_bodies_are_refused_unread_and_many_at_once_too(server):
     assert server.ask("/events", iter([b" " * 2**20] * 8 + [b" "]))[0] == 413
     head = f"POST /score HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {TOKEN}\r\n"
     unfinished = f"{head}Content-Length: {2**23}\r\n\r\n".encode() + b" " * (2**23 - 1)
-    refused = server.metric("requests_total", endpoint="score", status="503")
+
+    def replies(*statuses):
+        return sum(server.metric("requests_total", endpoint="score", status=s) for s in statuses)
+
+    refused, ended = replies("503"), replies("503", "408")
     with ExitStack() as callers:
         for _ in range(12):
             address = "127.0.0.1", server.port
             callers.enter_context(socket.create_connection(address)).sendall(unfinished)
-        assert server.metric("requests_total", endpoint="score", status="503") > refused
+        server.wait_until(lambda: replies("503") > refused)
+    # Until then their bodies leave no room for the next test's.
+    server.wait_until(lambda: replies("503", "408") == ended + 12)
 
 
 def test_overload_gets_a_503_and_health_a_reply_while_the_workers_are_busy(server, small_request):
