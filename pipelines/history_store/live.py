@@ -42,7 +42,7 @@ class LiveHistory:
         """Stores rows of any sources. Once it returns, they count for every reader of the store."""
         rows, set_aside, unknown_keys = self.encoder.reader.events(events)
         self._read(None)
-        users, more = self._router.add(rows)
+        users, more = self._router.add(rows, self.lake.until)
         accepted = sum(map(len, rows.values())) - more.total()
         return Receipt(accepted, set_aside + more, unknown_keys, users)
 

@@ -7,6 +7,7 @@ history or a forgotten user loads everything again. Each step can be done twice.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
 from functools import partial, reduce
@@ -69,11 +70,11 @@ class Loaded(NamedTuple):
 def load(store: KeyValues, address: str, config: Config) -> Loaded:
     """Loads what the store lacks of a lake. It waits for any other load of the same store."""
     entries = Entries(store)
-    with store.loading() as check_lock:
-        forgotten, state = (
-            ForgottenUsers.load(Lake(address)).user_hashes,
-            State.of(entries.one(STATE)),
-        )
+    with store.loading() as check_lock, ExitStack() as at_end:
+        forgotten = ForgottenUsers.load(Lake(address)).user_hashes
+        if forgotten:  # Each time, since the load that erased them may have been cut off.
+            at_end.callback(store.purge)
+        state = State.of(entries.one(STATE))
         is_erasing = state.forgotten != fingerprint(sorted(forgotten))
         if is_erasing and state.lake == place_of(address):  # At once, even if the load then fails.
             erase = partial(retention.without_users, forgotten=forgotten)
@@ -81,10 +82,7 @@ def load(store: KeyValues, address: str, config: Config) -> Loaded:
         lake = LakeView(address, config)
         if (plan := plan_load(state, lake, forgotten, config, store.name)) is None:
             return Loaded([], 0)
-        loaded = _Load(entries, lake, config, plan, forgotten, check_lock).run()
-        if is_erasing:
-            store.purge()
-        return loaded
+        return _Load(entries, lake, config, plan, forgotten, check_lock).run()
 
 
 class _Load:
@@ -113,6 +111,8 @@ class _Load:
         """For each user, the devices that were linked to them lately."""
         for device, time, user in recent.select("device", "time", "user_id").rows():
             self._devices[user_key(user)][user_key(device)] = time
+        self._waiting_devices: set[str] = set()
+        """The keys of the linked devices whose events have yet to be screened."""
 
     def run(self) -> Loaded:
         entries, store = self._entries, self._entries.store
@@ -123,10 +123,12 @@ class _Load:
             expired = retention.answerable_since(self._lake.until, self._config)
             ranges = (-expired, -1), (1, self._oldest), (self._start, WAITING)
             keys = {key for ranks in ranges for key in store.keys(*ranks)}
-        self._update([*(key for key in keys if key.startswith("r:")), ITEMS], self._screened)
         linked = self._lake.links.filter(pl.col("time") >= self._start)["device"]
         named = (hash_in(key) for key in (*keys, *self._devices) if key.startswith("u:"))
         users = self._load_units(np.union1d(np.fromiter(named, np.int64), ints(linked)))
+        # Others draw on these, so they keep their rows until all have the units of those rows.
+        shared = [*(key for key in keys if key.startswith("r:")), *self._waiting_devices, ITEMS]
+        self._update(shared, self._screened)
         self._write_state(self._plan.after)
 
         folder = Folder(entries, self._config, self._lake)
@@ -147,7 +149,8 @@ class _Load:
     def _screened(self, key: str, entry: Entry) -> Entry:
         """Returns the entry without the events that the lake has, and without forgotten users."""
         if self._plan.first is not None:
-            entry = retention.caught_up(entry, self._lake, self._config)
+            earlier = self._plan.during.tables_until
+            entry = retention.caught_up(entry, self._lake, earlier, self._config)
         if key.startswith("r:") and not entry.owners:
             entry = replace(entry, is_forgotten=False)
         return retention.without_users(key, entry, self._forgotten)
@@ -228,6 +231,9 @@ class _Load:
             entry = entry.with_links(links, entry.new_links)
         linked = retention.newest_keys(entry.linked, self._devices.get(key, {}))
         entry = replace(entry.with_units(units), newest=max(times, default=0), linked=linked)
+        if entry.has_links and entry.is_waiting:
+            self._waiting_devices.add(key)
+            return retention.without_users(key, entry, self._forgotten)
         entry = self._screened(key, entry)
         if history is None or entry.is_waiting or entry.is_forgotten:
             return entry

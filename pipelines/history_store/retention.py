@@ -18,7 +18,7 @@ from ctxunits.pipelines.stages.links import (
 )
 from ctxunits.pipelines.stages.nesting import LISTS, conform, logged_features
 from ctxunits.pipelines.stages.rows import hashes_of, size_of, stack
-from ctxunits.pipelines.stages.versions import TIMES
+from ctxunits.pipelines.stages.versions import ALWAYS, TIMES
 from ctxunits.schemas.config import Config
 from ctxunits.schemas.tables import BY_DEVICE, FEATURE, WEIGHTS, feature_fields
 
@@ -120,13 +120,19 @@ def linked_since(until: int, config: Config) -> int:
     return until - reach_back(config)
 
 
-def caught_up(entry: Entry, lake: LakeView, config: Config) -> Entry:
-    """Returns the entry without the rows, links and owners that the lake has made needless."""
+def caught_up(entry: Entry, lake: LakeView, earlier: Mapping[str, int], config: Config) -> Entry:
+    """Returns the entry without the rows, links and owners that the lake has made needless.
+
+    Workers read the lake's earlier tables until a load has ended. So a table's rows go only from
+    before `earlier`, which is the last load's `tables_until`.
+    """
     if not entry.is_waiting and not entry.owners:
         return entry
     rows = {}
     for name in entry.sources:
-        frame, since = entry.rows(name), min(lake.until, lake.exported.get(name, lake.until))
+        frame, since = entry.rows(name), lake.until_of(name)
+        if name in config.sources_of("items", "users"):
+            since = min(since, earlier.get(name, ALWAYS))
         if name in config.sources_of("requests"):
             since -= config.units.max_span  # It may still complete newer rows.
         rows[name] = frame.filter(stamp_of(frame) >= since)

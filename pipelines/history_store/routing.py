@@ -33,11 +33,17 @@ from ctxunits.pipelines.stages.rows import links_in, stack
 from ctxunits.pipelines.stages.units import feature_columns
 from ctxunits.pipelines.stages.versions import TIMES
 from ctxunits.schemas.config import Config
+from ctxunits.schemas.config.base import DAY
 from ctxunits.schemas.errors import InputError
 from ctxunits.schemas.tables import BY_DEVICE, Reason
 
 MOST_IDS = 20_000
 """How many users, devices and requests one call may name."""
+MOST_AHEAD = 30 * DAY
+"""How long after both the clock and the lake's end a row may be stamped.
+
+A later one would never leave the store, and as the newest would push out those of the present.
+"""
 
 Times = dict[str, dict[str, int]]
 """For some keys, other keys with a time each."""
@@ -64,10 +70,12 @@ class Router:
     def __init__(self, entries: Entries, config: Config) -> None:
         self._entries, self._config = entries, config
 
-    def add(self, rows: Mapping[str, pl.DataFrame]) -> Routed:
+    def add(self, rows: Mapping[str, pl.DataFrame], lake_until: int) -> Routed:
         """Stores canonical rows, by source."""
-        config, set_aside = self._config, Counter[str]()
-        rows = {name: self._prepared(name, own) for name, own in rows.items()}
+        config, set_aside, now = self._config, Counter[str](), time.time_ns() // 10**6
+        latest = max(now, lake_until) + MOST_AHEAD
+        rows = {name: _up_to(latest, own, set_aside) for name, own in rows.items()}
+        rows = {name: self._prepared(name, own, now) for name, own in rows.items() if len(own)}
         items = {name: rows.pop(name) for name in config.sources_of("items") if name in rows}
         logs = [self._log(name, own) for name, own in rows.items()]
         ids = sum(len({i for log in logs for i in getattr(log, k)}) for k in ("users", "requests"))
@@ -90,7 +98,7 @@ class Router:
         self._entries.update(owners, lambda key, one: _owned(key, one, owners[key], told))
         self._tell(told)
 
-    def _prepared(self, name: str, rows: pl.DataFrame) -> pl.DataFrame:
+    def _prepared(self, name: str, rows: pl.DataFrame, now: int) -> pl.DataFrame:
         source = self._config.sources[name]
         if source.role == "candidates":
             # A history has no candidates. They only give their unit its time and context.
@@ -102,8 +110,8 @@ class Router:
             rows = rows.with_columns(time=pl.lit(None, pl.Int64))
         if not rows[stated].has_nulls():
             return rows
-        now = pl.lit(time.time_ns() // 10**6, pl.Int64)
-        return rows.with_columns(pl.when(pl.col(stated).is_null()).then(now).alias(RECEIVED))
+        received = pl.when(pl.col(stated).is_null()).then(pl.lit(now, pl.Int64))
+        return rows.with_columns(received.alias(RECEIVED))
 
     def _log(self, name: str, rows: pl.DataFrame) -> _Log:
         role = self._config.sources[name].role
@@ -231,6 +239,16 @@ class Router:
         self._entries.update(told, lambda key, entry: link(key, entry, told))
         self._entries.update(list(further), lambda key, entry: link(key, entry, further))
         return [*told, *further]
+
+
+def _up_to(latest: int, rows: pl.DataFrame, set_aside: Counter[str]) -> pl.DataFrame:
+    """Returns the rows that are stamped no later than this, and counts the others."""
+    for name in (name for name in TIMES if name in rows.columns):
+        if cast(int, rows[name].max() or 0) > latest:
+            is_stray = (rows[name] > latest).fill_null(False)
+            set_aside[Reason.STRAY_TIME.value] += int(is_stray.sum())
+            rows = rows.filter(~is_stray)
+    return rows
 
 
 def _owned(key: str, request: Entry, owners: Mapping[str, int], told: Times) -> Entry:

@@ -62,6 +62,8 @@ class State(BaseModel):
     reach: Reach = Reach()
     forgotten: str = ""
     """A fingerprint of the users who have been erased."""
+    tables_until: dict[str, int] = {}
+    """For each table, the time before which the lake has all its rows."""
     is_usable: bool = False
     """Whether some load has finished."""
 
@@ -101,6 +103,7 @@ def plan_load(
         since=since,
         reach=state.reach.covering(config),
         forgotten=fingerprint(sorted(forgotten)),
+        tables_until={name: lake.until_of(name) for name in config.sources_of("items", "users")},
         is_usable=True,
     )
     changed = [day for day in {*days, *state.days} if days.get(day) != state.days.get(day)]

@@ -97,7 +97,7 @@ def add_item_rows(entries: Entries, rows: Mapping[str, pl.DataFrame], config: Co
             if len(merged[name]) > MOST_ITEM_ROWS or size_of(merged[name]) > MOST_ITEM_BYTES:
                 raise InputError(
                     f"events.{name}: at most {MOST_ITEM_ROWS:,} rows and {MOST_ITEM_BYTES >> 20} "
-                    "MiB of a table of items may wait for the lake; let a build take them"
+                    "MiB of a table of items may wait for the lake; let builds take them"
                 )
         changed = entry.with_rows({name: merged[name] for name in rows})
         return replace(changed, notes={"calls": call})

@@ -57,8 +57,9 @@ class LakeView:
         if changed := last.inputs.conflicts(meaning(config)):
             raise InputError(f"{address}: its {changed[0]} is not what the model was trained with")
 
-        ends = (last.as_of, day_end(self._last, config.timezone), *last.inputs.watermarks.values())
-        end = min(*ends, *self._ends_of_logs())
+        # A log that has never had a row has its watermark before all times, and holds nothing up.
+        reached = (mark for mark in last.inputs.watermarks.values() if mark > 0)
+        end = min(last.as_of, day_end(self._last, config.timezone), *reached, *self._ends_of_logs())
         # Rows just before the end may belong with later ones: a click that beat its exposure, or
         # the candidates of a list that had not been shown yet.
         self.until: int = end - max(config.matching.early_action, config.units.max_pause)
@@ -69,7 +70,7 @@ class LakeView:
         self._newest = [table.snapshot for table in kept.values()]
         self._newest += [snapshot for snapshot in last.snapshots if snapshot.source not in kept]
 
-        self.exported = {
+        self._exported = {
             table.source: max(export.time for export in table.exports)
             for table in self._newest
             if table.exports
@@ -90,6 +91,10 @@ class LakeView:
         self._table = lru_cache(4 * len(config.sources))(partial(_read_table, self.files, config))
         self.counts()
         self.tables()
+
+    def until_of(self, source: str) -> int:
+        """Returns `until`, or the time of the source's newest export if that is earlier."""
+        return min(self.until, self._exported.get(source, self.until))
 
     def counts(self, time: int | None = None) -> ItemCounts:
         return self._counts(self._day(time))

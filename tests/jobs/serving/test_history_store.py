@@ -9,6 +9,7 @@ from copy import deepcopy
 from itertools import permutations
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,8 +18,8 @@ from typer.testing import CliRunner
 from ctxunits.jobs.cli import app
 from ctxunits.jobs.forget import forget
 from ctxunits.jobs.load_store import load_store, load_stores
-from ctxunits.pipelines.history_store import retention, routing, table_rows
-from ctxunits.pipelines.history_store.entries import WAITING, Entries, Entry, user_key
+from ctxunits.pipelines.history_store import loading, retention, routing, table_rows
+from ctxunits.pipelines.history_store.entries import ITEMS, WAITING, Entries, Entry, user_key
 from ctxunits.pipelines.history_store.key_values import Change, default_store, open_store
 from ctxunits.pipelines.history_store.live import LiveHistory
 from ctxunits.pipelines.online.lake_view import LakeView
@@ -201,6 +202,16 @@ def test_a_flood_keeps_the_newest_rows_or_is_refused(built, tmp_path, monkeypatc
         live.add({"items": [row(at(3), sku=sku) for sku in "abc"]})
 
 
+def test_rows_from_the_far_future_push_out_none_of_the_present(built, tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, "MOST_ROWS", 2)
+    live, never = worker_on(tmp_path / "store", built.config), at(3).replace(year=2999)
+    shown = [row(never, req="a"), row(never, req="b"), row(at(3, 9))]
+    assert live.add({"shown": shown, "items": [row(never)]})[:2] == (1, {"stray time": 3})
+    assert len(feedback(live, ask(at(3, 10)))) == 4 + 1
+    monkeypatch.setattr(routing, "time", SimpleNamespace(time_ns=lambda: 0))
+    assert live.add({"shown": [row(at(20)), row(at(40))]})[:2] == (1, {"stray time": 1})
+
+
 def test_a_bad_row_refuses_the_call_and_a_useless_one_is_counted(built, tmp_path):
     live = worker_on(tmp_path / "store", built.config)
     with pytest.raises(InputError, match=r"events\.clicks: 1 of 1 rows .* columns\.item_id"):
@@ -254,6 +265,57 @@ def test_a_night_reads_only_its_days_and_drops_the_events_that_they_hold(tmp_pat
     shop.build(override="a quiet day")
     assert load_store(shop.config, store).days == days(1, 9)
     assert feedback(worker_on(store, shop.config), ask(at(10, 10), uid="bo"))[-1] == 0
+
+
+def test_the_rows_of_requests_and_devices_count_once_at_each_step_of_a_load(tmp_path, monkeypatch):
+    market, store, devices = Market(tmp_path), str(tmp_path / "store"), ("pc", "tv", "phone")
+    market.show(at(1, 9), "old", "pc", "ann")
+    for device in devices:
+        market.log_in(at(1, 10), device, "ann")
+    market.build()
+    live = worker_on(store, market.config)
+    for hour, device in enumerate(devices, 8):
+        market.show(at(2, hour), device, device).click(at(2, hour, 1), device, None)
+    live.add({"shown": market.rows["shown"][2:], "clicks": market.rows["clicks"]})
+    market.show(at(2, 23), "bo's", "laptop", "bo").click(at(2, 23, 1), "bo's", "laptop", "bo")
+    market.log_in(at(2, 23), "laptop", "bo").build()
+    seen, update_together = [], Entries.update_together
+
+    def followed_by_a_request(*arguments):
+        update_together(*arguments)
+        seen.append(sorted(feedback(live, ask(at(3, 10)) | {"history": {"shown": [row(at(3))]}})))
+
+    monkeypatch.setattr(loading, "_USERS_AT_ONCE", 1)
+    monkeypatch.setattr(Entries, "update_together", followed_by_a_request)
+    load_store(market.config, store)
+    assert {tuple(one) for one in seen} == {(0,) * 6 + (1,) * 3}
+    # The log of orders has no row yet, and must not keep the others' events for ever.
+    assert not any(entry.sources for entry in Entries(open_store(store)).read(waiting(store)))
+
+
+def test_a_tables_rows_outlast_the_load_that_a_worker_has_yet_to_follow(tmp_path):
+    shop = Shop(tmp_path, features={"item": {"brand": "categorical"}, "user": {"age": "numeric"}})
+    files = {
+        "items": "sku,brand,ts\ntea,a,2026-01-01\n",
+        "users": "uid,age,ts\nann,30,2026-01-01\n",
+    }
+    for name, ids in (("items", {"item_id": "sku"}), ("users", {"user_id": "uid"})):
+        (tmp_path / f"{name}.csv").write_text(files[name])
+        columns = ids | {"available_time": "ts"}
+        shop.settings["sources"][name] = {"role": name, "path": f"{name}.csv", "columns": columns}
+    shop.trade(1).build()
+    store, when = str(tmp_path / "store"), at(1, 23)
+    live = worker_on(store, shop.config)
+    live.add({"items": [row(when, brand="b")], "users": [row(when, age=31)]})
+    for name, values in (("items", "tea,b"), ("users", "ann,31")):
+        (tmp_path / f"{name}.csv").write_text(f"{files[name]}{values},{when.isoformat()}\n")
+
+    for day, sources in ((2, ["items", "users"]), (3, [])):
+        shop.trade(day).build()
+        earlier, live, request = live, worker_on(store, shop.config), ask(at(day, 12))
+        assert_same_inputs(earlier.encode(request), from_lake(shop.config, request))
+        entries = Entries(open_store(store)).read([ITEMS, user_key("ann")])
+        assert [name for entry in entries for name in entry.sources] == sources
 
 
 def test_models_with_other_features_and_histories_share_a_store(built, tmp_path):
@@ -338,13 +400,19 @@ def test_forget_leaves_nothing_of_a_user_and_their_later_events_are_dropped(tmp_
     assert not any(held())
 
 
-def test_forget_reaches_a_user_of_whom_only_the_store_knows(tmp_path):
+def test_forget_reaches_a_user_of_whom_only_the_store_knows_though_the_load_fails(tmp_path):
     shop = Shop(tmp_path).trade(1)
     shop.build()
     live = worker_on(default_store(shop.config.output), shop.config)
     live.add({"shown": [row(at(2, 9), uid="newcomer")]})
     assert feedback(live, ask(at(2, 10), uid="newcomer")) == [0]
-    forget(shop.config, "newcomer")
+    with (
+        mock.patch.object(loading, "plan_load", side_effect=StoreError("cut off")),
+        pytest.raises(StoreError, match="cut off"),
+    ):
+        forget(shop.config, "newcomer")
+    files = Path(default_store(shop.config.output)).parent.iterdir()
+    assert not any(b"newcomer" in file.read_bytes() for file in files)
     assert feedback(live, ask(at(2, 10), uid="newcomer")) == []
 
 
