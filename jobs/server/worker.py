@@ -57,7 +57,9 @@ class _Front:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The front first finishes what it has taken.
+    # These may go to the whole group of processes, and the front first finishes what it has taken.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     logging.basicConfig(format=LOG_FORMAT)
     front = _Front()
     try:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ctxunits.pipelines.history_store.entries import HEAD, ITEMS, STATE, Entries, Entry, user_key
 from ctxunits.pipelines.history_store.folding import Folder
@@ -14,7 +14,10 @@ from ctxunits.pipelines.online.encoder import Encoded, Encoder, Target
 from ctxunits.pipelines.online.history_arrays import HistoryArrays
 from ctxunits.pipelines.online.raw_rows import LogRows
 from ctxunits.pipelines.stages.lookups import in_order
-from ctxunits.schemas.errors import StoreError
+from ctxunits.schemas.config.base import DAY
+from ctxunits.schemas.errors import InputError, StoreError
+
+_YEAR = 365 * DAY
 
 
 class Receipt(NamedTuple):
@@ -41,6 +44,11 @@ class LiveHistory:
     def add(self, events: Mapping[str, LogRows]) -> Receipt:
         """Stores rows of any sources. Once it returns, they count for every reader of the store."""
         rows, set_aside, unknown_keys = self.encoder.reader.events(events)
+        for name in rows.keys() - self.encoder.config.sources_of("items", "users").keys():
+            if "time" in rows[name].columns:
+                self._refuse_too_coarse(
+                    cast(int | None, rows[name]["time"].min()), f"events.{name}"
+                )
         self._read(None)
         users, more = self._router.add(rows, self.lake.until)
         accepted = sum(map(len, rows.values())) - more.total()
@@ -56,6 +64,7 @@ class LiveHistory:
         encoder = self.encoder
         target, entry = self._with_entry(encoder.read(request))
         user_id, time = target.candidates.user_id, target.candidates.time
+        self._refuse_too_coarse(time, "request")
         stored = self._folder.tables(entry, self._items, time)
         tables = in_order([*target.tables, *stored], encoder.config)
         if user_id is None or entry.is_forgotten:
@@ -69,6 +78,13 @@ class LiveHistory:
         if target.recent:
             timeline = timeline.extended(target.recent, tables, self.lake, time)
         return encoder.pack(target, tables, timeline.arrays)
+
+    def _refuse_too_coarse(self, time: int | None, where: str) -> None:
+        """Refuses a time in 1970 beside a lake of this century, as seconds read as milliseconds."""
+        if time is not None and time < _YEAR < 30 * _YEAR < self.lake.until:
+            raise InputError(
+                f"{where}: its time is in 1970 or before; send it in the logs' own time_unit"
+            )
 
     def _with_entry(self, target: Target) -> tuple[Target, Entry]:
         """Returns the request as its user's, by the links of its device, and that user's entry."""

@@ -212,6 +212,14 @@ def test_rows_from_the_far_future_push_out_none_of_the_present(built, tmp_path, 
     assert live.add({"shown": [row(at(20)), row(at(40))]})[:2] == (1, {"stray time": 1})
 
 
+def test_a_time_in_too_coarse_a_unit_is_refused(built, tmp_path):
+    live, then = worker_on(tmp_path / "store", built.config), at(3).replace(year=1970)
+    with pytest.raises(InputError, match=r"events\.shown: its time is in 1970"):
+        live.add({"shown": [row(at(3)), row(then)]})
+    with pytest.raises(InputError, match="request: its time is in 1970"):
+        live.encode(ask(then))
+
+
 def test_a_bad_row_refuses_the_call_and_a_useless_one_is_counted(built, tmp_path):
     live = worker_on(tmp_path / "store", built.config)
     with pytest.raises(InputError, match=r"events\.clicks: 1 of 1 rows .* columns\.item_id"):
