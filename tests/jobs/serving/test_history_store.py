@@ -222,7 +222,7 @@ def test_a_time_in_too_coarse_a_unit_is_refused(built, tmp_path):
 
 def test_a_bad_row_refuses_the_call_and_a_useless_one_is_counted(built, tmp_path):
     live = worker_on(tmp_path / "store", built.config)
-    with pytest.raises(InputError, match=r"events\.clicks: 1 of 1 rows .* columns\.item_id"):
+    with pytest.raises(InputError, match=r"events\.clicks: 1 of 1 rows .* sku \(columns"):
         live.add({"shown": [row(at(3))], "clicks": [row(at(3), sku=None)]})
     with pytest.raises(InputError, match=r"events\.show: no such source"):
         live.add({"show": []})
