@@ -9,6 +9,11 @@ entries:
   onetrans-cim: {training: {model: onetrans, options: {cim: true}}}
   hyformer: {training: {model: hyformer}}
   hyformer-dsin-cim: {training: {model: hyformer, options: {dsin: true, cim: true}}}
+  # A baseline's history holds only the items that got an action. This one also reads the others.
+  hyformer-dsin-cim-shown:
+    training:
+      model: hyformer
+      options: {dsin: true, cim: true, sequences: {events: shown, length: 128, domain_length: 64}}
   hstu: {training: {model: hstu}}
   hubmixer: {training: {model: hubmixer}}
   sif: {training: {model: sif}}
