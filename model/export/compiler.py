@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from ctxunits.model.export.bundle import FORMAT_VERSION, METADATA_KEY, Bundle, load_bundle
 from ctxunits.model.export.inputs import flatten_inputs, rebuild_batch
 from ctxunits.model.export.samples import random_batch
-from ctxunits.model.kernels.attention.native import c_shims
 from ctxunits.model.networks.ranker import Ranker
 from ctxunits.model.training.acceleration import mixed_precision
 from ctxunits.schemas.batch import Batch
@@ -126,7 +125,6 @@ def trace(
 def _compile(program: ExportedProgram, path: Path, description: dict[str, Any]) -> None:
     options = {
         "aot_inductor.metadata": {METADATA_KEY: json.dumps(description)},
-        "aot_inductor.custom_ops_to_c_shims": c_shims(),
         # Tuning at compile time feeds GPU kernels random offsets, which lead them out of bounds.
         # Without it they are tuned in a real pass over the traced batch. It would not do to set
         # `autotune_with_sample_inputs`: that spares our kernels, but not Inductor's own gathers.

@@ -58,11 +58,6 @@ def segment_attention(
             queries, keys_values, query_offsets, key_offsets, key_bias, window, short
         )
     if torch.compiler.is_exporting():
-        from ctxunits.model.kernels.attention.native import HEAD_SIZES, native_attention
-
-        is_plain = queries.is_cpu and queries.dtype == torch.float32 and window is None
-        if is_plain and queries.shape[2] in HEAD_SIZES:
-            return native_attention(queries, keys_values, query_offsets, key_offsets, key_bias)
         return exportable_attention(
             queries, keys_values, query_offsets, key_offsets, key_bias, window, short
         )

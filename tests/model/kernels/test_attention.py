@@ -3,7 +3,6 @@ import torch
 
 from ctxunits.model.kernels import segment_attention
 from ctxunits.model.kernels.attention.exportable import exportable_attention
-from ctxunits.model.kernels.attention.native import c_shims
 from ctxunits.model.kernels.attention.reference import reference_attention
 
 UNITS = [0, 3, 1, 15, 0, 0, 7, 1, 77, 4, 9, 0]
@@ -45,47 +44,6 @@ def test_the_form_for_export_matches_the_reference(case):
     inputs = torch.randn(queries, 2, 16), torch.randn(keys, 2, 2, 16), *offsets, torch.randn(keys)
     found = exportable_attention(*inputs, options.get("window"), options.get("short", False))
     torch.testing.assert_close(found, reference_attention(*inputs, options.get("window")))
-
-
-class _Attention(torch.nn.Module):
-    def forward(self, queries, keys_values, *layout):
-        *offsets, bias = layout
-        return (
-            segment_attention(queries, keys_values, *offsets, key_bias=bias),
-            segment_attention(queries[:, :1, :4], keys_values[:, :, :1, :4], *offsets),
-        )
-
-
-@pytest.mark.serving
-def test_the_compiled_native_form_matches_the_reference(tmp_path):
-    def inputs(*lengths, spread=1):
-        offsets = [torch.tensor([0, *part]).cumsum(0).int() for part in lengths]
-        queries, keys = map(sum, lengths)
-        drawn = spread * torch.randn(queries, 3, 32), torch.randn(keys, 2, 3, 32)
-        return *drawn, *offsets, torch.randn(keys)
-
-    torch.manual_seed(0)
-    any_rows = {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(
-        _Attention(), inputs([5, 9], [6, 7]), dynamic_shapes=(any_rows, any_rows, (any_rows,) * 3)
-    )
-    assert str(program.graph).count("ctxunits.native_attention") == 2
-    package = torch._inductor.aoti_compile_and_package(
-        program,
-        package_path=str(tmp_path / "attention.pt2"),
-        inductor_configs={"aot_inductor.custom_ops_to_c_shims": c_shims()},
-    )
-    compiled = torch._inductor.aoti_load_package(package)
-    every_length = list(range(70)), list(range(140, 0, -2))
-    for lengths in (*(case[:2] for case in CASES.values()), every_length):
-        for spread in (1, 30):
-            q, kv, *offsets, bias = arguments = inputs(*lengths, spread=spread)
-            expected = (
-                reference_attention(q.double(), kv.double(), *offsets, bias, None),
-                reference_attention(q[:, :1, :4], kv[:, :, :1, :4], *offsets, None, None),
-            )
-            for found, wanted in zip(compiled(*arguments), expected, strict=True):
-                torch.testing.assert_close(found, wanted.float(), atol=3e-6 * spread, rtol=0)
 
 
 @pytest.mark.parametrize("size", [24, 32, 64, 128])
