@@ -28,7 +28,7 @@ from ctxunits.pipelines.history_store.key_values import STAMP_BYTES, Change, Key
 from ctxunits.pipelines.online.history_arrays import HistoryArrays
 from ctxunits.pipelines.shards.hashing import SEED
 from ctxunits.pipelines.stages.links import NO_LINKS
-from ctxunits.schemas.errors import InputError, StoreError
+from ctxunits.schemas.errors import StoreError
 
 FORMAT_VERSION = 1
 HEAD, STATE, ITEMS = "head", "state", "items"
@@ -226,7 +226,7 @@ class Entries:
             )
         header, sections = _unpack(packed)
         if (version := header.pop("format_version")) > FORMAT_VERSION:
-            raise InputError(
+            raise StoreError(
                 f"{self.store.name}: format version {version}, but this release reads up to "
                 f"{FORMAT_VERSION}"
             )

@@ -450,7 +450,7 @@ def test_a_store_that_is_empty_damaged_or_newer_gives_no_history(built, tmp_path
         live.encode(ask(at(3)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ctxunits.pipelines.history_store.entries.FORMAT_VERSION", 0)
-        with pytest.raises(InputError, match="format version 1, but"):
+        with pytest.raises(StoreError, match="format version 1, but"):
             live.encode(ask(at(3), uid="bo"))
 
 

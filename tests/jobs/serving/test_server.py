@@ -158,6 +158,9 @@ def test_a_replay_gives_evaluations_scores_though_a_worker_is_killed(server, sho
     gaps, expected = [], evaluated_scores(shop.config, shop.run, "2026-03-03")
     for found in replay(server, events, requests, expected):
         gaps.append(found)
+        if len(gaps) == 1:  # As a signal to the whole group would. Only the front may heed it.
+            for worker in server.workers():
+                worker.terminate()
         if len(gaps) == len(requests) // 2:
             server.workers()[0].kill()
     assert len(gaps) > 30
