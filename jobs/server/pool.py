@@ -33,6 +33,8 @@ PATIENCE_SECONDS = 20
 """How long a queued call waits, as for the only worker to start again."""
 DEADLINE_SECONDS = 120
 """A worker that takes longer over one call is stuck, and is replaced."""
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "3000"}
+"""With OpenMP's 300,000, a thread on a busy machine spins on the core that its partner needs."""
 
 _FEWEST_WAITING = 2
 _PAUSE_SECONDS = 5
@@ -71,7 +73,7 @@ class Child:
                 *(sys.executable, "-P", "-m", "ctxunits.jobs.server.worker"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                env=shares | dict(os.environ) | {"TMPDIR": folder},
+                env=_SHORT_SPIN | shares | dict(os.environ) | {"TMPDIR": folder},
                 limit=_PIPE_BUFFER,
             ),
             folder,

@@ -70,6 +70,7 @@ def test_a_server_outlasts_a_broken_bundle_its_worker_and_an_emptied_redis(
         Path(served).write_bytes(b"half a bundle")
         server.score_until(lambda _: f"{served}: is not a ctxunits" in server.log, small_request)
         for worker in server.workers():
+            assert int(worker.environ()["GOMP_SPINCOUNT"]) < 10_000  # or busy cores stall it
             worker.kill()
         while (answer := server.ask("/score", small_request))[0] == 503:
             assert "no worker became free" in answer[1]["error"]
