@@ -67,13 +67,14 @@ class Child:
     async def start(cls, order: object, threads: int, scratch: Path) -> tuple[Self, Any]:
         """Returns a new process and its reply to the order, or raises `FailedError`."""
         shares = dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), str(threads))
+        spin = {} if "OMP_WAIT_POLICY" in os.environ else _SHORT_SPIN
         folder = tempfile.mkdtemp(dir=scratch)
         child = cls(
             await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "ctxunits.jobs.server.worker"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                env=_SHORT_SPIN | shares | dict(os.environ) | {"TMPDIR": folder},
+                env=spin | shares | dict(os.environ) | {"TMPDIR": folder},
                 limit=_PIPE_BUFFER,
             ),
             folder,

@@ -64,6 +64,7 @@ def test_a_server_outlasts_a_broken_bundle_its_worker_and_an_emptied_redis(
     scorer = Scorer(bundle, shop.morning_lake)
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     with serving(served, "--lake", shop.morning_lake, "--store", redis_url) as server:
         assert server.ask("/events", events, {"Origin": "http://127.0.0.1"})[0] == 403
         server.post("/events", events)
